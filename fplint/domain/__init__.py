@@ -1,0 +1,1 @@
+"""Frozen values that need neither torch nor libcst."""

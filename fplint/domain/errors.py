@@ -1,0 +1,5 @@
+"""The one exception that fplint raises on purpose."""
+
+
+class FplintError(ValueError):
+    """fplint could not do the job. The message names the cause and says what to do."""

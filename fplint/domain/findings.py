@@ -1,0 +1,47 @@
+"""What the linter reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, order=True)
+class Position:
+    """Counted from 1, in characters."""
+
+    row: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replace the text from `start` up to `end`. Lines in `content` end as the file's do."""
+
+    start: Position
+    end: Position
+    content: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    message: str
+    edits: tuple[Edit, ...]
+    safe: bool
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Another place in the same file that explains a finding, such as "cast to bfloat16"."""
+
+    message: str
+    start: Position
+    end: Position
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    start: Position
+    end: Position  # exclusive
+    help: str = ""
+    causes: tuple[Cause, ...] = ()
+    fix: Fix | None = None

@@ -1,0 +1,1 @@
+"""From source and rules to findings and fixes."""

@@ -1,0 +1,1 @@
+"""Floating-point arithmetic: tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""Running torch code at a chosen precision."""

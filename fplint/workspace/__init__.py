@@ -1,0 +1,1 @@
+"""From files to findings: discovery, settings, rules, baseline and cache."""

@@ -1,0 +1,1 @@
+"""The lint rules: one file per rule, one folder per family."""
