@@ -52,7 +52,9 @@ def round_scaled(x: Tensor, fmt: Format) -> Tensor:
         return x
     wide = x.detach() if x.dtype in _BITS else x.detach().float()
     scale = (wide.abs().amax() / fmt.max).clamp_(min=FP32.min_normal)
-    return round_to((wide / scale).clamp_(-fmt.max, fmt.max), fmt).mul_(scale).to(x.dtype)
+    scaled = wide / scale
+    gap = spacing(scaled, fmt)
+    return scaled.div_(gap).round_().mul_(gap).mul_(scale).to(x.dtype)
 
 
 def round_stochastic(x: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
@@ -88,12 +90,20 @@ def _drop_bits(x: Tensor, count: int, mode: Mode) -> Tensor:
         kept = (bits >> count).bitwise_and_(1).add_(bits).add_((1 << (count - 1)) - 1).bitwise_and_(-(1 << count))
     else:
         kept = bits & -(1 << count)
-    # A NaN's payload can carry into the sign or be cut away. A sum rules NaN out at a fifth of the cost.
+    # A NaN's payload can carry into the sign or be cut away. A sum is the quickest way to rule NaN out.
     rounded = kept.view(x.dtype)
-    if type(x) is Tensor and x.device.type == "cpu" and not x.sum().isnan():
+    if _cheap_to_inspect(x) and not x.sum().isnan():
         return rounded
     return torch.where(x.isnan(), x, rounded)
 
 
 def _overflow(rounded: Tensor, fmt: Format) -> Tensor:
-    return torch.where(rounded.abs() > fmt.max, rounded * math.inf if fmt.has_infinity else math.nan, rounded)
+    size = rounded.abs()
+    if _cheap_to_inspect(size) and size.amax() <= fmt.max:
+        return rounded
+    return torch.where(size > fmt.max, rounded * math.inf if fmt.has_infinity else math.nan, rounded)
+
+
+def _cheap_to_inspect(x: Tensor) -> bool:
+    """Whether the values can be read without stalling a GPU or breaking a trace."""
+    return type(x) is Tensor and x.device.type == "cpu" and x.numel() > 0
