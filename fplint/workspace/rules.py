@@ -1,16 +1,50 @@
-"""Finding the rules: every module of `fplint_rules` that exposes `RULE`."""
+"""Finding the rules, and choosing among them by code."""
 
-import pkgutil
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 import fplint_rules
+from fplint.domain.errors import FplintError
 from fplint.lint import Rule
+from fplint.workspace.notices import NOTICES, Notice
 
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
     """Every rule, in the order of their codes."""
-    names = (module.name for module in pkgutil.walk_packages(fplint_rules.__path__, f"{fplint_rules.__name__}."))
-    rules = (module.RULE for module in map(import_module, names) if hasattr(module, "RULE"))
-    return tuple(sorted(rules, key=lambda rule: rule.code))
+    root = Path(fplint_rules.__file__).parent
+    names = (".".join(path.relative_to(root).with_suffix("").parts) for path in root.rglob("[a-z]*.py"))
+    modules = (import_module(f"{fplint_rules.__name__}.{name}") for name in names)
+    return tuple(sorted((module.RULE for module in modules if hasattr(module, "RULE")), key=lambda rule: rule.code))
+
+
+@cache
+def catalogue() -> dict[str, Rule | Notice]:
+    """Everything that `check` can report, by code."""
+    entries: list[Rule | Notice] = [*NOTICES, *all_rules()]
+    return {entry.code: entry for entry in entries}
+
+
+def codes_of(selector: str) -> frozenset[str]:
+    """The codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
+    prefix = _prefix(selector)
+    codes = frozenset(code for code in catalogue() if code.startswith(prefix))
+    if not codes or not prefix.startswith("FP"):
+        raise FplintError(f"no rule matches {selector!r}: `fplint rule` lists the codes")
+    return codes
+
+
+def narrow(enabled: frozenset[str], select: Iterable[str], ignore: Iterable[str]) -> frozenset[str]:
+    """Switch codes on and off. The longer prefix wins, and `ignore` wins a tie."""
+    choices = [(selector, True) for selector in select] + [(selector, False) for selector in ignore]
+    for selector, on in sorted(choices, key=lambda choice: len(_prefix(choice[0]))):
+        enabled = enabled | codes_of(selector) if on else enabled - codes_of(selector)
+    return enabled
+
+
+def _prefix(selector: str) -> str:
+    aliases = {entry.name.upper(): code for code, entry in catalogue().items()} | {"ALL": "FP"}
+    word = selector.strip().upper()
+    return aliases.get(word, word)

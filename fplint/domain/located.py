@@ -1,0 +1,46 @@
+"""A finding together with its file: what the output formats are given."""
+
+from dataclasses import dataclass
+
+from fplint.domain.findings import Finding, Position
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A code cell of a notebook."""
+
+    number: int  # counted from 1, Markdown cells included
+    first_row: int  # in the text that joins all code cells
+    file_rows: range  # the lines of the notebook's JSON that hold its source
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position as the user sees it: in a notebook, `row` counts from the top of the cell."""
+
+    cell: int | None
+    row: int
+    column: int
+    file_row: int
+
+
+@dataclass(frozen=True)
+class Located:
+    path: str  # as it is shown: relative to the working directory where it lies below it
+    finding: Finding
+    line: str = ""  # the source line on which the finding starts, without its line end
+    scope: str = ""  # the classes and functions around it, such as "Block.forward"
+    cells: tuple[Cell, ...] = ()
+
+    def place(self, position: Position) -> Place:
+        for cell in reversed(self.cells):
+            if cell.first_row <= position.row:
+                offset = position.row - cell.first_row
+                file_row = cell.file_rows[min(offset, len(cell.file_rows) - 1)]
+                return Place(cell.number, offset + 1, position.column, file_row)
+        return Place(None, position.row, position.column, position.row)
+
+    @property
+    def statement(self) -> str:
+        """The line without its layout, by which a finding is known again after code has moved."""
+        return " ".join(self.line.split())

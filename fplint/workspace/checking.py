@@ -1,0 +1,100 @@
+"""Checking one file: bytes in, located findings out. This is what a worker process runs."""
+
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fplint.domain.findings import Finding
+from fplint.domain.located import Located
+from fplint.lint import SourceError, lint_source
+from fplint.workspace.imports import Imports, Lookups
+from fplint.workspace.noqa import Suppressions
+from fplint.workspace.notices import INTERNAL_ERROR, SYNTAX_ERROR, TOO_COMPLEX, UNUSED_SUPPRESSION, Uncheckable
+from fplint.workspace.rules import all_rules, catalogue
+from fplint.workspace.sources import Source, decode
+from fplint.workspace.text import line_at, scope_at, split_lines
+
+_SPLIT = "split the longest statement, or list the file under `exclude` in [tool.fplint]"
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path  # absolute
+    name: str  # as reports show it
+    data: bytes
+    codes: frozenset[str]
+    encoding: str | None = None  # where the coding line does not apply
+    follow_imports: bool = True
+
+    def source(self) -> Source:
+        return decode(self.path, self.data, self.encoding)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: tuple[Located, ...]
+    lookups: Lookups = ()
+    checked: bool = True  # False if the rules could not run
+
+
+def check(job: Job) -> Outcome:
+    try:
+        source = job.source()
+    except Uncheckable as error:
+        return unchecked(job, error.finding)
+    lines = split_lines(source.text)
+    imports = Imports(job.path)
+    try:
+        findings, checked = _findings(job, source, lines, imports), True
+    except Exception as error:  # a bug on one file must not end the run
+        findings, checked = [_failure(error)], False
+    located = (
+        Located(job.name, found, line_at(lines, found.start.row), scope_at(lines, found.start.row), source.cells)
+        for found in sorted(findings, key=lambda found: (found.start, found.code))
+        if found.code in job.codes
+    )
+    return Outcome(tuple(located), imports.lookups, checked)
+
+
+def unchecked(job: Job, finding: Finding) -> Outcome:
+    return Outcome((Located(job.name, finding),) if finding.code in job.codes else (), checked=False)
+
+
+def crashed(job: Job) -> Outcome:
+    """For a job that took its worker process down."""
+    return unchecked(job, TOO_COMPLEX.finding("the file crashed the parser or ran it out of memory", _SPLIT))
+
+
+def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> list[Finding]:
+    suppressions = Suppressions(lines)
+    judging = UNUSED_SUPPRESSION.code in job.codes
+    wanted = job.codes | suppressions.named_codes() if judging else job.codes
+    found = lint_source(
+        source.text,
+        [rule for rule in all_rules() if rule.code in wanted],
+        filename=str(job.path),
+        imports=imports if job.follow_imports else lambda _: None,
+    )
+    findings = [
+        replace(finding, fix=None) if finding.fix and suppressions.drops_comment(finding.fix) else finding
+        for finding in found
+        if not suppressions.silence(finding)
+    ]
+    if judging:
+        findings += [finding for finding in suppressions.unused(catalogue()) if not suppressions.silence(finding)]
+    return [
+        replace(finding, fix=None) if finding.fix and not all(map(source.accepts, finding.fix.edits)) else finding
+        for finding in findings
+    ]
+
+
+def _failure(error: Exception) -> Finding:
+    if isinstance(error, SourceError) and "nested" in error.message and "deep" in error.message:
+        return TOO_COMPLEX.finding(error.message, _SPLIT, error.position)
+    if isinstance(error, SourceError):
+        return SYNTAX_ERROR.finding(error.message, "no rule runs on this file until it parses", error.position)
+    if isinstance(error, RecursionError | MemoryError):
+        return TOO_COMPLEX.finding("the file is too deeply nested to check", _SPLIT)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"fplint failed on this file: {error!r} at {Path(frame.filename).name}:{frame.lineno}"
+    return INTERNAL_ERROR.finding(message, "this is a bug in fplint: please report it")

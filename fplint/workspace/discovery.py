@@ -1,0 +1,105 @@
+"""Which files a run checks."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from fplint.domain.errors import FplintError
+from fplint.workspace.patterns import Patterns, is_pattern
+from fplint.workspace.settings import SettingsFinder
+
+_SUFFIXES = (".py", ".ipynb")
+_FOREIGN_FOLDERS = frozenset(
+    {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".nox", ".svn", ".tox", ".venv"}
+    | {"__MACOSX", "__pycache__", "__pypackages__", "node_modules", "site-packages", "venv"}
+)
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+def absolute(path: str | Path) -> Path:
+    """Without `..`, but with symbolic links left as the user named them."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def shown(path: Path) -> str:
+    """Relative to the working directory if it lies below it."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def is_excluded(file: Path, finder: SettingsFinder) -> bool:
+    """Whether settings above the file exclude it, or a folder on the way to it."""
+    return any(finder.for_folder(folder).exclude.verdict(file) for folder in reversed(file.parents))
+
+
+def discover(
+    paths: Iterable[str], finder: SettingsFinder, complain: Callable[[str], None], *, force_exclude: bool
+) -> list[Path]:
+    """The absolute paths to check, in order. What is named is checked even if a pattern would skip it."""
+    found: list[Path] = []
+    for name in paths:
+        path = absolute(name)
+        try:
+            path.lstat()
+            if path.is_dir():
+                above = [ignores for folder in _repository_above(path) for ignores in _ignore_files(folder)]
+                inherited = [ignores for ignores in above if not ignores.verdict(path, folder=True)]
+                found += _walk(path, inherited, finder, complain, path)
+            elif not (force_exclude and is_excluded(path, finder)):
+                found.append(path)
+        except OSError as error:
+            complain(f"cannot check {name}: {error.strerror}")
+        except FplintError as error:
+            complain(str(error))
+    # A file that is reached by two names is checked and fixed once, under its own if that is among them.
+    by_target = {os.path.realpath(path): path for path in sorted(found, key=lambda path: not os.path.islink(path))}  # noqa: PTH114
+    return sorted(by_target.values())
+
+
+def _walk(
+    folder: Path, inherited: list[Patterns], finder: SettingsFinder, complain: Callable[[str], None], top: Path
+) -> Iterator[Path]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing)
+        if folder != top and any(name in _ENVIRONMENT_MARKS for name, _ in entries):
+            return
+        exclude = finder.for_folder(folder).exclude
+    except OSError as error:
+        complain(f"cannot list {shown(folder)}: {error.strerror}")
+        return
+    except FplintError as error:
+        complain(str(error))
+        return
+    ignores = [*inherited, *_ignore_files(folder)]
+    layers = ignores if exclude.verdict(top, folder=True) else [*ignores, exclude]
+    for name, is_folder in entries:
+        # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
+        wanted = (
+            name not in _FOREIGN_FOLDERS if is_folder else name.endswith(_SUFFIXES) and name[:2] not in (".#", "._")
+        )
+        path = folder / name
+        if wanted and not _skipped(path, is_folder, layers):
+            yield from _walk(path, ignores, finder, complain, top) if is_folder else [path]
+
+
+def _skipped(path: Path, is_folder: bool, layers: list[Patterns]) -> bool:
+    verdicts = (patterns.verdict(path, folder=is_folder) for patterns in reversed(layers))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _repository_above(path: Path) -> list[Path]:
+    """The folders whose ignore files reach `path`, outermost first: up to the repository, or else to here."""
+    folders = [path, *path.parents]
+    repositories = (folder for folder in folders if (folder / ".git").exists())
+    root = next(repositories, Path.cwd())
+    return [folder for folder in reversed(path.parents) if root in folders and folder.is_relative_to(root)]
+
+
+def _ignore_files(folder: Path) -> Iterator[Patterns]:
+    for name in (".git/info/exclude", ".gitignore"):
+        try:
+            text = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape")
+        except OSError:
+            continue
+        yield Patterns(folder, tuple(filter(is_pattern, text.split("\n"))))  # git skips malformed lines too

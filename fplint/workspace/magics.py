@@ -1,0 +1,63 @@
+"""Turning a notebook cell into plain Python with the same rows and columns."""
+
+import keyword
+import re
+import tokenize
+from collections.abc import Sequence
+
+_PYTHON_BODY = re.compile(r"%%(time|timeit|capture|prun|debug|px)\b")
+_ASSIGNED = re.compile(r"(\s*[\w.,\[\]\s]+=\s*)[!%]")
+_TIMED = re.compile(r"(\s*)%time (\s*([^\W\d]\w*).*)", re.DOTALL)
+_MAGIC = re.compile(
+    r"""\s*(?:
+        [%!?]
+      | [\w.*\[\]]+\?{1,2}\s*$                                        # help
+      | (?:pip|conda|cd|ls|cat|cp|mv|rm|mkdir|run|env|load_ext|autoreload|matplotlib)
+        \s+(?:-{1,2}\w|[./~]+[\w/]|\.\.|(?!(?:if|in|is|not|and|or)\b)[\w"'$])    # a magic without its %
+    )""",
+    re.VERBOSE,
+)
+
+
+def is_cell_magic(line: str) -> bool:
+    return line.lstrip().startswith("%%")
+
+
+def mask(lines: Sequence[str]) -> list[str]:
+    """Each line, given without its end, as it is or with a stand-in for IPython's syntax."""
+    head = next((line.strip() for line in lines if line.strip() and not line.startswith("#")), "")
+    if is_cell_magic(head) and not _PYTHON_BODY.match(head):
+        return ["#"] * len(lines)
+    masked: list[str] = []
+    boundary = 0  # where the last statement that is known to be whole ended
+    continued = False
+    for line in lines:
+        stand_in = "#" if continued else _stand_in(line)
+        if stand_in is not None and _is_whole(masked[boundary:]):
+            masked.append(stand_in)
+            boundary = len(masked)
+            continued = line.endswith("\\") and not stand_in.endswith("\\")
+            boundary -= stand_in.lstrip().startswith("pass; ")
+        else:
+            masked.append(line)
+    return masked
+
+
+def _stand_in(line: str) -> str | None:
+    # The statement after %time runs like any other, so what it assigns must be seen.
+    if (timed := _TIMED.match(line)) and not keyword.iskeyword(timed[3]):
+        return f"{timed[1]}pass; {timed[2]}"
+    if assigned := _ASSIGNED.match(line):
+        return f"{assigned[1]}__magic__"
+    if _MAGIC.match(line):
+        return line[: len(line) - len(line.lstrip())] + "pass"
+    return None
+
+
+def _is_whole(lines: Sequence[str]) -> bool:
+    """False inside brackets or a string, where a leading `%` or `!=` is Python's own."""
+    try:
+        list(tokenize.generate_tokens(iter(f"{line.lstrip()}\n" for line in lines).__next__))
+    except tokenize.TokenError:
+        return False
+    return True

@@ -1,0 +1,36 @@
+"""Path patterns in the syntax of .gitignore, which the settings use too."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+
+@dataclass(frozen=True)
+class Patterns:
+    base: Path
+    lines: tuple[str, ...] = ()
+
+    def verdict(self, path: Path, *, folder: bool = False) -> bool | None:
+        """True if the path matches, False if a `!` pattern takes it back, None if nothing speaks of it."""
+        if not self.lines or self.base not in path.parents:
+            return None
+        return _compile(self.lines).check_file(path.relative_to(self.base).as_posix() + "/" * folder).include
+
+
+def is_pattern(line: str) -> bool:
+    try:
+        _compile.__wrapped__((line,))
+    except ValueError:
+        return False
+    return True
+
+
+@lru_cache(maxsize=256)
+def _compile(lines: tuple[str, ...]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # slow to import, and most one-file runs match no pattern
+
+    return GitIgnoreSpec.from_lines(lines)

@@ -1,0 +1,102 @@
+"""One run of the linter over many files."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+from fplint.domain.errors import FplintError
+from fplint.domain.located import Located
+from fplint.workspace.baseline import Baseline, Entry, beyond
+from fplint.workspace.cache import Cache
+from fplint.workspace.checking import Job, Outcome, check, crashed, unchecked
+from fplint.workspace.discovery import shown
+from fplint.workspace.fixing import applicable, repair
+from fplint.workspace.notices import Uncheckable
+from fplint.workspace.settings import SettingsFinder
+from fplint.workspace.sources import read
+from fplint.workspace.workers import Workers
+
+
+@dataclass(frozen=True)
+class FileResult:
+    job: Job
+    known: tuple[Entry, ...]  # to the baseline
+    outcome: Outcome
+
+    @property
+    def new(self) -> list[Located]:
+        return beyond(self.outcome.findings, self.known)
+
+
+@dataclass(frozen=True)
+class FixedFile:
+    before: FileResult
+    after: FileResult
+    applied: int
+
+
+@dataclass
+class Run:
+    finder: SettingsFinder
+    workers: Workers
+    complain: Callable[[str], None]  # about a problem that leaves part of the job undone
+    cache: Cache | None = None
+    baseline: Path | None = None  # in place of the settings' own
+    use_baseline: bool = True
+    _load_baseline: Callable[[Path], Baseline] = field(init=False, default_factory=lambda: cache(Baseline.load))
+
+    def job(self, path: Path, data: bytes = b"") -> tuple[Job, tuple[Entry, ...]]:
+        """What the settings make of a file, and what the baseline knows of it."""
+        settings = self.finder.for_folder(path.parent)
+        file = self.use_baseline and (self.baseline or settings.baseline)
+        known = self._load_baseline(file).known_in(path) if file else ()
+        return Job(path, shown(path), data, settings.codes_for(path)), known
+
+    def check_text(self, job: Job, known: tuple[Entry, ...]) -> FileResult:
+        """For contents that are not on disk."""
+        [(done, outcome)] = self.workers.run([(check, job)])
+        return FileResult(done, known, outcome or crashed(done))
+
+    def check_files(self, paths: Sequence[Path]) -> list[FileResult]:
+        """In the order given."""
+        results: dict[Path, FileResult] = {}
+        known: dict[Path, tuple[Entry, ...]] = {}
+
+        def uncached() -> Iterator[tuple[Callable[[Job], Outcome], Job]]:
+            for path in paths:
+                try:
+                    job, known[path] = self.job(path)
+                    job = replace(job, data=read(path))
+                    outcome = self.cache and self.cache.get(job)
+                except FplintError as error:
+                    self.complain(str(error))
+                    continue
+                except Uncheckable as error:
+                    outcome = unchecked(job, error.finding)
+                if outcome:
+                    results[path] = FileResult(job, known[path], outcome)
+                else:
+                    yield check, job
+
+        for job, outcome in self.workers.run(uncached()):
+            if self.cache and outcome and outcome.checked and job.follow_imports:
+                self.cache.put(job, outcome)
+            results[job.path] = FileResult(job, known[job.path], outcome or crashed(job))
+        return [results[path] for path in paths if path in results]
+
+    def fix(self, results: Iterable[FileResult], *, unsafe: bool) -> list[FixedFile]:
+        """The files that fixes would change. Nothing is written, so the order of jobs cannot matter."""
+        fixable = {result.job.path: result for result in results if applicable(result.new, unsafe=unsafe)}
+        tasks = ((partial(repair, unsafe=unsafe, known=result.known), result.job) for result in fixable.values())
+        repairs = {job.path: repaired for job, repaired in self.workers.run(tasks)}
+        fixed = []
+        for path, before in fixable.items():
+            repaired = repairs[path]
+            if repaired is None or repaired.problem:
+                problem = repaired.problem if repaired else "fixing it failed"
+                self.complain(f"{before.job.name}: {problem}; this is a bug in fplint, please report it")
+            if repaired and repaired.applied:
+                after = FileResult(replace(before.job, data=repaired.data), before.known, repaired.outcome)
+                fixed.append(FixedFile(before, after, repaired.applied))
+        return fixed

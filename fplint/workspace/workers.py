@@ -1,0 +1,89 @@
+"""Running jobs in child processes, because libcst's parser can take its process down."""
+
+import faulthandler
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, Self, TypeVar
+
+from fplint.domain.errors import FplintError
+from fplint.workspace.checking import Job
+
+T = TypeVar("T")
+
+
+class Workers:
+    """Unlike the standard pools, this one knows which job killed a process, and goes on without it."""
+
+    def __init__(self, count: int, *, fork: bool = True) -> None:
+        """Forking saves importing the linter again, but is not safe in a process that has threads."""
+        method = "fork" if fork and "fork" in multiprocessing.get_all_start_methods() else "spawn"
+        self._context: Any = multiprocessing.get_context(method)
+        self._count = count
+        self._processes: dict[Connection, BaseProcess] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection in list(self._processes):
+            self._stop(connection)
+
+    def run(self, tasks: Iterable[tuple[Callable[[Job], T], Job]]) -> Iterator[tuple[Job, T | None]]:
+        """Each job with its result as they finish, or with None if it crashed."""
+        waiting = iter(tasks)
+        retries: deque[tuple[Callable[[Job], T], Job]] = deque()
+        busy: dict[Connection, tuple[Callable[[Job], T], Job]] = {}
+        while True:
+            while len(busy) < self._count and (task := retries.popleft() if retries else next(waiting, None)):
+                connection = next((idle for idle in self._processes if idle not in busy), None) or self._start()
+                busy[connection] = task
+                with suppress(OSError):  # a dead worker shows when its answer is read
+                    connection.send(task)
+            if not busy:
+                return
+            ready = wait(list(busy))
+            for connection in [connection for connection in busy if connection in ready]:
+                function, job = busy.pop(connection)
+                try:
+                    result = connection.recv()
+                except (EOFError, OSError):
+                    self._stop(connection)
+                    if job.follow_imports:  # a module that it imports may be the one at fault
+                        retries.append((function, replace(job, follow_imports=False)))
+                        continue
+                    result = None
+                yield job, result
+
+    def _start(self) -> Connection:
+        try:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs, ours), daemon=True)
+            process.start()
+        except OSError as error:
+            raise FplintError(f"cannot start a worker process: {error.strerror}; try fewer --jobs") from error
+        theirs.close()
+        connection: Connection = ours
+        self._processes[connection] = process
+        return connection
+
+    def _stop(self, connection: Connection) -> None:
+        process = self._processes.pop(connection)
+        process.kill()  # workers write no file, so this loses nothing
+        process.join()
+        connection.close()
+
+
+def _serve(connection: Connection, parents_end: Connection) -> None:
+    parents_end.close()  # or the pipe would stay open, and this process alive, after the parent is killed
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.disable()
+    with suppress(EOFError, OSError):
+        while True:
+            function, job = connection.recv()
+            connection.send(function(job))
