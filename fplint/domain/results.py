@@ -1,0 +1,94 @@
+"""What the profiler reports. Mappings of errors are keyed by format name; an overflow is an infinite error."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fplint.domain.hazards import Hazard
+from fplint.domain.plans import Plan
+
+Role = Literal["forward", "input-gradient", "weight-gradient"]
+Verdict = Literal["within budget", "over budget", "low headroom", "unsafe", "fails"]
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """The calls of one matmul or convolution: one op, issued by one line of one layer."""
+
+    op: str
+    role: Role
+    file: str | None
+    line: int | None
+    calls: int
+    terms: int  # in each dot product
+    flops: int
+    condition: float  # norm(|A| |B|) / norm(A B)
+    local_error: Mapping[str, float]
+    probable_bound: Mapping[str, float]
+    worst_case_bound: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    file: str | None
+    line: int | None
+    flops: int
+    local_error: Mapping[str, float]  # of its worst matmul
+    sensitivity: Mapping[str, float]  # the model's error when this layer alone uses the format
+    recommended: str
+    peak: float  # the largest magnitude among its matmuls' operands and results
+    rms: float  # the smallest root mean square among them
+    matmuls: tuple[Matmul, ...]
+    corrected: Mapping[str, float] = field(default_factory=dict)  # by what factor the tensor-core model raised errors
+    sensitivity_by_role: Mapping[Role, Mapping[str, float]] = field(default_factory=dict)  # in training only
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the real model fared under one recipe or plan, on its worst batch."""
+
+    verdict: Verdict
+    error: float
+    speedup: float | None = None  # over `highest`
+    weight_bytes: int | None = None
+    activation_bytes: int | None = None  # at their peak, on the profiled batch
+    headroom: float | None = None  # 65,504 over the largest fp16 value; None without fp16
+    top1_agreement: float | None = None
+    kl: float | None = None
+    metric: float | None = None
+    held_out_error: float | None = None
+    failure: str | None = None  # why the model does not run
+
+
+@dataclass(frozen=True)
+class Uncovered:
+    """An op that may hold a matmul which fplint cannot see."""
+
+    op: str
+    layer: str
+    file: str | None
+    line: int | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str
+    gpu: str
+    execution: Literal["emulated", "native"]  # native errors and speed-ups come from the GPU itself
+    budget: float
+    method: Literal["adjoint", "exact", "direct"]  # direct: first order was asked for, and did not hold
+    judged: str  # what the error is the error of
+    batches: int
+    held_out: int
+    recipes: Mapping[str, Outcome]
+    plan: Plan
+    outcome: Outcome  # of the plan
+    layers: tuple[Layer, ...]
+    hazards: tuple[Hazard, ...]
+    uncovered: tuple[Uncovered, ...]
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    current_recipe: str | None = None
+    current_detail: str = ""
+    reference_metric: float | None = None
