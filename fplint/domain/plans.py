@@ -1,7 +1,26 @@
-"""A plan: one recipe plus overrides for single layers."""
+"""A plan: one recipe plus overrides for single layers, and the file that holds one."""
 
+import json
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fplint.domain.errors import FplintError
+from fplint.domain.files import write_atomically
+from fplint.domain.formats import LAYER_FORMATS, format_named
+from fplint.domain.recipes import recipe_named
+
+SCHEMA = 1
+_MAX_BYTES = 2**24
+_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
+    **dict.fromkeys(("error", "speedup", "budget"), ((int, float), "a number")),
+    **dict.fromkeys(("recipe", "gpu", "model", "fingerprint"), ((str,), "a string")),
+    "meets_budget": ((bool,), "true or false"),
+}
 
 
 @dataclass(frozen=True)
@@ -17,3 +36,79 @@ class Plan:
     # The model that it was made for: its class name, and a digest of its modules' paths and shapes.
     model: str | None = None
     fingerprint: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The file's contents, as strict JSON: a figure that is not finite is None."""
+        data: dict[str, Any] = {"schema": SCHEMA, "recipe": self.recipe, "overrides": dict(self.overrides)}
+        for each in fields(self)[2:]:
+            value = getattr(self, each.name)
+            if value is not None:
+                data[each.name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        return data
+
+    def save(self, path: str | PathLike[str]) -> None:
+        write_atomically(Path(path), (json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n").encode())
+
+    @classmethod
+    def from_dict(cls, data: object) -> "Plan":
+        """From a plan file's contents, a JSON report, or the report's "plan"."""
+        if not isinstance(data, Mapping):
+            raise FplintError('a plan is an object such as {"schema": 1, "recipe": "high", "overrides": {}}')
+        schema = data.get("schema", SCHEMA)
+        if type(schema) is not int or schema < 1:
+            raise FplintError(f'"schema" must be {SCHEMA}, not {schema!r}')
+        if schema > SCHEMA:
+            raise FplintError(f"the plan has schema {schema} and this fplint reads {SCHEMA}: upgrade fplint")
+        if "recipe" not in data and "plan" in data:
+            return cls.from_dict(data["plan"])
+        known = [each.name for each in fields(cls)]
+        for key, value in data.items():
+            # Other keys are someone's notes, but a misspelt "overrides" would silently change the plan.
+            if key not in known and (meant := get_close_matches(str(key), known, 1, cutoff=0.85)):
+                raise FplintError(f'unknown key "{key}": did you mean "{meant[0]}"?')
+            if key in _TYPES and value is not None and not isinstance(value, _TYPES[key][0]):
+                raise FplintError(f'"{key}" must be {_TYPES[key][1]}, not {value!r}')
+        if data.get("recipe") is None:
+            raise FplintError('the plan has no "recipe"')
+        recipe_named(data["recipe"])
+        return cls(**{key: data[key] for key in _TYPES if key in data}, overrides=_overrides(data.get("overrides", {})))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Plan":
+        try:
+            with Path(path).open("rb") as stream:
+                text = stream.read(_MAX_BYTES + 1)
+            if len(text) > _MAX_BYTES:
+                raise FplintError(f"a plan is a JSON file under {_MAX_BYTES >> 20} MiB")
+            return cls.from_dict(json.loads(text, object_pairs_hook=_without_repeats))
+        except OSError as error:
+            raise FplintError(f"cannot read the plan {path}: {error.strerror}") from error
+        except FplintError as error:
+            raise FplintError(f"{path}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise FplintError(f"the plan {path} is not valid JSON: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in data and data[key] != value:
+            raise FplintError(f'"{key}" is given twice, with different values')
+        data[key] = value
+    return data
+
+
+def _overrides(data: object) -> dict[str, str]:
+    if not isinstance(data, Mapping) or not all(isinstance(layer, str) for layer in data):
+        raise FplintError('"overrides" must map layers to formats, as in {"head": "tf32"}')
+    return {layer: _layer_format(layer, name) for layer, name in data.items()}
+
+
+def _layer_format(layer: str, name: object) -> str:
+    try:
+        if (fmt := format_named(str(name))) in LAYER_FORMATS:
+            return fmt.name
+    except FplintError:
+        pass
+    choices = ", ".join(fmt.name for fmt in LAYER_FORMATS)
+    raise FplintError(f"layer {layer!r} cannot be set to {name!r}: choose from {choices}")

@@ -87,6 +87,9 @@ def saved_flags() -> Iterator[None]:
     cudnn_tf32 = _old_style_cudnn()
     before = _Snapshot()
     try:
+        if before.old_style is None:  # the old setting can be read once no new one contradicts it
+            with Pin({"matmul": "ieee", "host matmul": "ieee"}):
+                before.old_style = _old_style()
         yield
     finally:
         for parent, value in parents.items():

@@ -79,19 +79,25 @@ def switched_off(backend: Any) -> Iterator[None]:
 
 
 @contextmanager
-def unfused() -> Iterator[None]:
-    """Keep torch from choosing kernels that cannot be opened, or whose backward cannot.
+def no_fast_path() -> Iterator[None]:
+    """Keep nn.TransformerEncoder off its fused path.
 
-    Those are the fused RNNs, CUDA's FP32 attention (for its dropout), and the encoder's nested-tensor path. That path
-    returns zeros at padded positions, so runs that are to be compared belong on the same side of this context.
+    That path returns zeros at padded positions, so runs that are to be compared belong on one side of this context.
     """
-    cuda, mha = torch.backends.cuda, torch.backends.mha
-    with ExitStack() as stack:
-        stack.enter_context(switched_off(torch.backends.mkldnn))
-        stack.enter_context(switched_off(torch.backends.cudnn))
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Avoid the kernels that a graph cannot hold opened: RNNs, CUDA's FP32 attention with dropout, nested tensors."""
+    cuda = torch.backends.cuda
+    with switched_off(torch.backends.mkldnn), switched_off(torch.backends.cudnn), no_fast_path(), ExitStack() as stack:
         stack.callback(cuda.enable_mem_efficient_sdp, cuda.mem_efficient_sdp_enabled())
-        mha.set_fastpath_enabled(False)
         cuda.enable_mem_efficient_sdp(False)
         yield
 

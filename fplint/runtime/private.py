@@ -21,7 +21,7 @@ def aten_op(name: str) -> Any:
 
 
 def base_name(op: OpOverload) -> str:
-    """ "mm" for aten.mm.out."""
+    """The name without namespace or overload: "mm" for aten.mm.out."""
     return op._schema.name.partition("::")[2]
 
 
@@ -48,3 +48,94 @@ def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def result_count(op: OpOverload) -> int:
     return len(op._schema.returns)
+
+
+@cache
+def written_arguments(op: OpOverload) -> tuple[tuple[int, str, bool], ...]:
+    """The position and name of each argument that the op writes into, and whether it is an `out=`."""
+    return tuple(
+        (place, argument.name, argument.is_out)
+        for place, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+def latest_autograd_number() -> int:
+    """The number of the newest autograd node. An op gets its node before a dispatch mode sees it."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_backward_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def uncompiled(compiled: Any) -> Any:
+    """The module or function that torch.compile was given, or the argument if it is not compiled."""
+    if isinstance(compiled, torch.nn.Module):
+        return compiled._modules.get("_orig_mod", compiled)
+    inner = getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    return compiled if inner is compiled else uncompiled(inner)
+
+
+def default_device_hook() -> tuple[Any, str]:
+    """The method that `with torch.device(...)` and `set_default_device` both give their device to."""
+    from torch.utils._device import DeviceContext
+
+    return DeviceContext, "__init__"
+
+
+def shapes_only_mode() -> Any:
+    """A mode in which ops work out their results' shapes and compute nothing."""
+    import logging
+
+    from torch._subclasses import fake_tensor
+
+    logging.getLogger(fake_tensor.__name__).setLevel(logging.CRITICAL)  # It logs every error that it raises.
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    """Whether the tensor came from `shapes_only_mode`."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def changes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def aten_ops_with_kernel(key: str) -> list[OpOverload]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return [aten_op(name.removeprefix("aten::")) for name in names if name.startswith("aten::")]
+
+
+def schema_text(op: OpOverload) -> str:
+    return str(op._schema)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends. If the pass fails, the callback is dropped uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Attributes that emulation replaces, as (owner, name).
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+CAST_CUSTOM_INPUTS = (torch.amp.autocast_mode, "_cast")
+
+
+def without_cpu_autocast() -> Any:
+    """A context for an autocast kernel to call its op in."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch._scaled_mm(*args, **kwargs)

@@ -41,6 +41,11 @@ def value_of(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else next(part for part in result if part is not None)
 
 
+def as_result(op: OpOverload, args: Args, value: Tensor) -> Any:
+    """The inverse of `value_of`."""
+    return tuple(value if wanted else None for wanted in args[10]) if op is aten.convolution_backward.default else value
+
+
 def _matmul(first: int, *, uses_tf32: bool = True) -> Product:
     return Product(
         "matmul", lambda _: (first, first + 1), lambda args: args[first].shape[-1], 0 if first else None, uses_tf32

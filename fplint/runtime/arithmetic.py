@@ -1,0 +1,100 @@
+"""A GPU's arithmetic on any device: which format each product runs in, and the dispatch mode that runs it so."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fplint.domain.formats import FP32, FP64, TF32, Format
+from fplint.domain.gpus import DEFAULT_GPU, Gpu
+from fplint.numerics.rounding import format_of
+from fplint.runtime import attention, halves
+from fplint.runtime.flags import allows_tf32
+from fplint.runtime.fused import opener
+from fplint.runtime.private import OpOverload, TorchDispatchMode
+from fplint.runtime.products import PRODUCTS, Args, as_result, multiply, product_of
+
+aten = torch.ops.aten
+
+
+class _State(threading.local):
+    mode: "Arithmetic | None" = None  # of the innermost `emulate`
+    outer_regions: int = 0  # the torch.autocast contexts that were open when it began
+    forced: Format | None = None
+
+
+state = _State()
+
+
+@contextmanager
+def forced(fmt: Format) -> Iterator[None]:
+    """Emulated products run in this format, whatever their dtypes and the flags say."""
+    before, state.forced = state.forced, fmt
+    try:
+        yield
+    finally:
+        state.forced = before
+
+
+def permitted(kind: Any) -> Format:
+    """What the flags and the emulated GPU make of an FP32 "matmul", "conv" or "rnn"."""
+    return TF32 if allows_tf32(kind) and (state.mode.gpu if state.mode else DEFAULT_GPU).has(TF32) else FP32
+
+
+def product_format(op: OpOverload, args: Args) -> Format:
+    """The format in which the GPU would run the matmuls of this product or fused op right now.
+
+    Under `emulate` every layer's matmuls, overridden or not, reach a dispatch mode as plain ATen ops. Ask about fused
+    attention as a whole and pass it on unopened: its parts have FP32 operands in every format.
+    """
+    product = PRODUCTS.get(op)
+    operands = [args[product.operands(args)[0]]] if product else args
+    held = next((format_of(x.dtype) for x in operands if isinstance(x, Tensor) and x.is_floating_point()), FP32)
+    if op in attention.KERNELS:
+        query, key = args[1:3] if "backward" in op.name() else args[:2]
+        return held if held is not FP32 or fuses_attention(query, key) else permitted("matmul")
+    if state.forced and held is not FP64:
+        return state.forced
+    if held is not FP32 or (product and not product.uses_tf32) or _is_depthwise(op, args):
+        return held
+    return permitted(product.kind if product else "matmul")
+
+
+def fuses_attention(query: Tensor, key: Tensor) -> bool:
+    """Whether CUDA has a fused kernel for these. The FP32 one ignores the flags, and is as accurate as FP32."""
+    if query.dim() != 4:
+        return False
+    return query.element_size() == 2 or (query.shape[1] == key.shape[1] and query.shape[-1] % 4 == 0)
+
+
+def _is_depthwise(op: OpOverload, args: Args) -> bool:
+    """torch runs these with its own FP32 kernels, not cuDNN's."""
+    if op is aten.convolution.default:
+        return bool(not args[6] and 1 < args[8] == args[0].shape[1])
+    return op is aten.convolution_backward.default and not args[7] and 1 < args[9] == args[1].shape[1]
+
+
+class Arithmetic(TorchDispatchMode):
+    """Widen, multiply in FP32, round: the CPU's own 16-bit kernels are slow, and round in other places."""
+
+    def __init__(self, gpu: Gpu, kernels: dict[OpOverload, Any]) -> None:
+        super().__init__()
+        self.gpu, self._kernels = gpu, kernels
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self is not state.mode:  # an inner `emulate` has done the rounding
+            return op(*args, **kwargs)
+        if opened := self._kernels.get(op) or opener(op, args):
+            exact = op in attention.KERNELS and product_format(op, args) is not TF32
+            with self, forced(FP32) if exact else nullcontext():
+                return opened(*args, **kwargs)
+        if product_of(op, args) is None:
+            return halves.run(op, args, kwargs)
+        dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+        if len(dtypes) > 1 or (dtype := dtypes.pop()).itemsize not in (2, 4):  # torch refuses mixed dtypes
+            return op(*args, **kwargs)
+        return as_result(op, args, multiply(op, args, kwargs, product_format(op, args), self.gpu).to(dtype))

@@ -1,0 +1,83 @@
+"""Making a context govern the backward pass of a call as well as the call."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fplint.runtime.private import after_backward, latest_autograd_number, node_number
+
+T = TypeVar("T")
+Context = Callable[[], AbstractContextManager[Any]]
+
+_MULTIPLIES = re.compile("[Mm]m|[Mm]v|[Dd]ot|Matmul|Linear|Conv|Rnn|Attention|Trilinear|Euclidean|Affine|CopySlices")
+
+
+def governed(context: Context, call: Callable[[], T]) -> T:
+    """Make the call inside a new `context()`, and later each matmul of its backward pass too.
+
+    It hooks the autograd nodes that the call makes, so the graph and what it saves stay as they were.
+    Where such calls nest, the innermost governs.
+    """
+    first = latest_autograd_number() + 1
+    with context():
+        result = call()
+    made = range(first, latest_autograd_number() + 1)
+    pending = [tensor.grad_fn for tensor in _tensors_in(result, set())] if made else []
+    seen = set()
+    while pending:
+        node: Any = pending.pop()
+        if node is None or node in seen or node_number(node) not in made:
+            continue
+        seen.add(node)
+        pending += [source for source, _ in node.next_functions]
+        if _may_multiply(type(node)) and "fplint" not in node.metadata:
+            node.metadata["fplint"] = hooks = _Hooks(context)
+            node.register_prehook(hooks.enter)
+            node.register_hook(hooks.leave)
+    return result
+
+
+@cache
+def _may_multiply(kind: type) -> bool:
+    return issubclass(kind, torch.autograd.function.BackwardCFunction) or bool(_MULTIPLIES.search(kind.__name__))
+
+
+def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:
+    """Also those in objects that torch's pytrees do not know, such as dataclasses and distributions."""
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen and not callable(value):
+        seen.add(id(value))
+        if isinstance(value, list | tuple):
+            parts = list(value)
+        elif isinstance(value, Mapping):
+            parts = list(value.values())
+        else:
+            parts = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+            parts += getattr(value, "__dict__", {}).values()
+        for part in parts:
+            yield from _tensors_in(part, seen)
+
+
+class _Hooks:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def enter(self, _: object) -> None:
+        self._open = ExitStack()
+        self._open.enter_context(self._context())
+
+        # If the node fails `leave` never runs, but the engine drops its callbacks.
+        def token() -> None: ...
+
+        weakref.finalize(token, self._open.close)
+        after_backward(token)
+
+    def leave(self, *_: object) -> None:
+        self._open.close()

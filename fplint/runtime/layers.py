@@ -1,0 +1,161 @@
+"""Putting a module under a plan, by swapping its class for a subclass with the same name.
+
+Hooks would be ignored by code that is already compiled, and an instance's own `forward` breaks DataParallel.
+Every module is swapped, because `generate` and activation checkpointing enter a model below its root.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fplint.runtime import flags
+from fplint.runtime.backward import governed
+from fplint.runtime.overrides import DTYPES, Router, cast_floats, floats_in, scope
+from fplint.runtime.private import running_backward_number, tree_leaves
+
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A module's share of a plan. Saved models hold these, so a new field needs a default."""
+
+    recipe: str
+    kind: str  # the recipe's
+    recipe_format: str
+    format: str = ""  # the module's override, if any
+    is_root: bool = False
+    routed: bool = False  # whether the calls in its forward must be looked at
+    mixed: bool = False  # whether the plan is a cast with wider overrides
+
+
+_SUBCLASSES: WeakValueDictionary[type, type] = WeakValueDictionary()
+
+
+def setting_of(module: nn.Module) -> Setting | None:
+    return vars(module).get("_fplint_setting")
+
+
+def subclass_of(module: nn.Module) -> type:
+    return _subclass(_original(module))
+
+
+def put_under(module: nn.Module, setting: Setting) -> None:
+    module.__class__ = subclass_of(module)
+    vars(module)["_fplint_setting"] = setting
+    if "forward" in vars(module):  # it would hide the subclass's
+        vars(module)["_fplint_forward"] = vars(module).pop("forward")
+
+
+def release(module: nn.Module) -> None:
+    if vars(module).pop("_fplint_setting", None):
+        module.__class__ = _original(module)
+    if "_fplint_forward" in vars(module):
+        vars(module).setdefault("forward", vars(module).pop("_fplint_forward"))
+
+
+def _original(module: nn.Module) -> Any:
+    return vars(type(module)).get("_fplint_base", type(module))
+
+
+def _subclass(base: Any) -> type:
+    if known := _SUBCLASSES.get(base):
+        return known
+
+    @wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = self._fplint_forward
+        call = partial(base.forward, self) if own is None else own
+        setting = self._fplint_setting
+        if setting is None:  # a new instance, such as a slice of a Sequential
+            return call(*args, **kwargs)
+        if scope.recipe != setting.recipe:
+            return _enter_model(self, setting, call, args, kwargs)
+        if setting.routed or setting.mixed or scope.format:
+            return _enter_layer(self, setting, "", call, args, kwargs)
+        return call(*args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        return _blank, (base,), self.__getstate__()
+
+    members = {
+        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+        **{"forward": forward, "__reduce_ex__": reduce},
+        **{"_fplint_base": base, "_fplint_setting": None, "_fplint_forward": None},
+    }
+    made = _SUBCLASSES[base] = type(base)(base.__name__, (base,), members)
+    return made
+
+
+def _blank(base: type) -> Any:
+    """Saved models name this function."""
+    return object.__new__(_subclass(base))
+
+
+def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, kwargs: Any) -> Any:
+    """The outermost module that runs sets up the recipe."""
+    if setting.kind == "cast":
+        if not (setting.format and next(module.children(), None) is None):  # a lone layer casts for itself
+            args, kwargs = cast_floats((args, kwargs), DTYPES[setting.recipe_format])
+        return _enter_layer(module, setting, "", call, args, kwargs)
+
+    if setting.kind == "autocast":
+        # Checkpointing restores autocast as it was, regions that switch it off included.
+        if not setting.is_root and not torch.compiler.is_compiling() and running_backward_number() is not None:
+            return _enter_layer(module, setting, "", call, args, kwargs)
+        device = _device_type(module, (args, kwargs))
+        with torch.autocast(device, DTYPES[setting.recipe_format]):
+            result = _enter_layer(module, setting, "", call, args, kwargs)
+        # A method other than forward has called this part, and will go on outside autocast.
+        leaves_autocast = not setting.is_root and not torch.is_autocast_enabled(device)
+        return _widened(result) if leaves_autocast else result
+
+    if torch.compiler.is_compiling():
+        flag = "" if _flags_hold(setting.recipe_format) else setting.recipe_format
+        return _enter_layer(module, setting, flag, call, args, kwargs)
+    pin = partial(flags.Pin, _recipe_flags(setting.recipe_format))
+    return governed(pin, partial(_enter_layer, module, setting, "", call, args, kwargs))
+
+
+def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, args: Any, kwargs: Any) -> Any:
+    if setting.mixed and isinstance(module, nn.RNNBase):  # it checks its input's dtype before it calls anything
+        args, kwargs = cast_floats((args, kwargs), module.all_weights[0][0].dtype)
+    outer = scope.recipe, scope.format, scope.routed
+    route = not scope.routed and (setting.routed or setting.mixed or flag != "")
+    scope.recipe, scope.format, scope.routed = setting.recipe, setting.format, scope.routed or route
+    try:
+        if not route:
+            return call(*args, **kwargs)
+        with Router(flag, setting.recipe_format if setting.mixed else ""):
+            return call(*args, **kwargs)
+    finally:
+        scope.recipe, scope.format, scope.routed = outer
+
+
+def _recipe_flags(fmt: str) -> flags.Flags:
+    return {"matmul": "tf32" if fmt == "tf32" else "ieee", "host matmul": "ieee"}
+
+
+@torch.compiler.assume_constant_result
+def _flags_hold(fmt: str) -> bool:
+    """Compiled code is compiled again when the matmul flag changes."""
+    return flags.hold(_recipe_flags(fmt))
+
+
+def _device_type(module: nn.Module, inputs: Any) -> str:
+    for parameter in module.parameters():
+        return parameter.device.type
+    for leaf in tree_leaves(inputs):
+        if isinstance(leaf, Tensor):
+            return leaf.device.type
+    return "cpu"
+
+
+def _widened(result: Any) -> Any:
+    has_doubles = any(tensor.dtype == torch.float64 for tensor in floats_in(result))
+    return result if has_doubles else cast_floats(result, torch.float32)

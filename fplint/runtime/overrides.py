@@ -1,0 +1,158 @@
+"""Running the matmuls and convolutions that a layer issues in the layer's format.
+
+All of this but `_in_format` is traced by torch.compile, so formats go by their names here.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fplint.domain.formats import E4M3, FORMATS
+from fplint.runtime import arithmetic
+from fplint.runtime.backward import Context, governed
+from fplint.runtime.flags import Pin, flags_for
+from fplint.runtime.pinned import Pinning
+from fplint.runtime.private import tree_leaves, tree_map_only
+
+Function = Callable[..., Any]
+
+# What holds a format's operands. FP8 is quantised from bf16 inside each matmul.
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "e4m3": torch.bfloat16,
+}
+
+_MATMULS = """
+    addbmm addmm addmv baddbmm bilinear bmm cdist chain_matmul dot einsum inner matmul matrix_power mm mv tensordot vdot
+    gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell _grouped_mm
+"""
+_CONVOLUTIONS = "conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution"
+_RNNS = "gru lstm rnn_relu rnn_tanh"
+_ATTENTION = "multi_head_attention_forward scaled_dot_product_attention"
+
+_FUNCTIONS: dict[str, Function] = {
+    **{name: getattr(torch, name) for name in f"{_MATMULS} {_CONVOLUTIONS} {_RNNS}".split()},
+    **{name: getattr(functional, name) for name in f"linear affine_grid {_ATTENTION}".split()},
+    **{f"linalg_{name}": getattr(torch.linalg, name) for name in ("matmul", "matrix_power", "multi_dot")},
+    "__matmul__": torch.matmul,
+    "__rmatmul__": lambda right, left: torch.matmul(left, right),
+}
+_IN_PLACE = ("addbmm_", "addmm_", "addmv_", "baddbmm_")
+_OWN_FLAG = tuple(f"{_CONVOLUTIONS} {_RNNS}".split())  # cuDNN's, which no recipe touches
+_WITHOUT_FP8 = tuple(f"{_RNNS} {_ATTENTION}".split())
+_WIDE_NORMS = ("layer_norm", "group_norm")
+_NARROW_NORMS = ("batch_norm", "instance_norm", "prelu")
+
+
+def _spellings(name: str) -> list[Any]:
+    """The function, tensor method and ATen op of this name."""
+    owners = (torch, functional, Tensor, torch.ops.aten, getattr(torch.ops.aten, name, None))
+    found = [getattr(owner, attribute, None) for owner, attribute in zip(owners, [name] * 4 + ["default"], strict=True)]
+    return [function for function in [_FUNCTIONS.get(name), *found] if function is not None]
+
+
+_NAMES = {
+    function: name for name in (*_FUNCTIONS, *_IN_PLACE, *_WIDE_NORMS, *_NARROW_NORMS) for function in _spellings(name)
+}
+
+
+class Scope(threading.local):
+    """What governs the code that this thread is running."""
+
+    def __init__(self) -> None:
+        self.recipe = ""  # of the applied model that is running, if any
+        self.format = ""  # the override of its innermost running module, if any
+        self.routed = False  # whether a Router is in place
+
+
+scope = Scope()
+
+
+class Router(TorchFunctionMode):
+    """Sends each call that multiplies to `scope.format`.
+
+    `flag` is the format for FP32 matmuls that have no override, where flags cannot be set. `cast` is the format of a
+    cast model, whose narrow layers may be handed FP32 by a wide one.
+    """
+
+    def __init__(self, flag: str = "", cast: str = "") -> None:
+        self.flag, self.cast = flag, cast
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = _NAMES.get(func, "")
+        if name in _IN_PLACE and scope.format:
+            return args[0].copy_(_override(name[:-1], scope.format, args, kwargs))
+        if name in _FUNCTIONS:
+            if scope.format:
+                return _override(name, scope.format, args, kwargs)
+            if self.flag and name not in _OWN_FLAG:
+                return _in_format(name, self.flag, True, args, kwargs)
+        if self.cast and name in _WIDE_NORMS and _is_mixed((args, kwargs)):
+            args, kwargs = cast_floats((args, kwargs), torch.float32)  # the input may be too large to narrow
+            return func(*args, **kwargs).to(DTYPES[self.cast])
+        if self.cast and name in _NARROW_NORMS and _is_mixed((args, kwargs)):
+            args = (args[0].to(DTYPES[self.cast]), *args[1:])
+        elif self.cast and name in _FUNCTIONS and _is_mixed((args, kwargs)):
+            args, kwargs = cast_floats((args, kwargs), DTYPES[self.cast])
+        return func(*args, **kwargs)
+
+
+def floats_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def cast_floats(values: Any, dtype: torch.dtype) -> Any:
+    if all(tensor.dtype == dtype for tensor in floats_in(values)):
+        return values  # not a copy: a model may append to a list that it is given
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
+
+
+def _is_mixed(values: Any) -> bool:
+    dtypes = [tensor.dtype for tensor in floats_in(values)]
+    return any(dtype != dtypes[0] for dtype in dtypes)
+
+
+def _override(name: str, fmt: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A wider format returns FP32, which is never cast back. A narrower one returns its input's dtype."""
+    if kwargs.get("out") is not None:
+        result = _override(name, fmt, args, {**kwargs, "out": None})
+        return kwargs["out"].resize_(result.shape).copy_(result)
+    floats = floats_in((args, kwargs))
+    if not floats or (name == "cdist" and not _cdist_multiplies(*args, **kwargs)):
+        return _FUNCTIONS[name](*args, **kwargs)
+    given = floats[0].dtype
+    returned = given if fmt == "e4m3" else torch.promote_types(given, DTYPES[fmt])
+    with torch.autocast(floats[0].device.type, enabled=False):
+        args, kwargs = cast_floats((args, kwargs), DTYPES[fmt])
+        if fmt in ("bf16", "fp16") or (fmt == "e4m3" and name in _WITHOUT_FP8):
+            return cast_floats(_FUNCTIONS[name](*args, **kwargs), returned)
+        return cast_floats(_in_format(name, fmt, torch.compiler.is_compiling(), args, kwargs), returned)
+
+
+def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
+    large = "if_necessary" in compute_mode and max(x1.shape[-2], x2.shape[-2]) > 25
+    return p == 2 and (large or compute_mode == "use_mm_for_euclid_dist")
+
+
+@torch.compiler.allow_in_graph
+def _in_format(name: str, format_name: str, compiling: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The compiler's back end traces through this, backward hooks and all, and so records the pinned ops."""
+    fmt = FORMATS[format_name]
+    context: Context
+    if fmt is E4M3 and arithmetic.state.mode:
+        context = partial(arithmetic.forced, fmt)
+    elif fmt is E4M3 or compiling:
+        context = partial(Pinning, fmt)
+    else:
+        context = partial(Pin, flags_for(fmt))
+    return governed(context, partial(_FUNCTIONS[name], *args, **kwargs))
