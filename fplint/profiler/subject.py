@@ -1,5 +1,6 @@
 """What the profiler is given: a model, how to call it, and its batches."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +8,36 @@ from typing import Any
 import torch
 from torch import nn
 
+from fplint.profiler.nested import map_tensors, tensors_in
+
 
 @dataclass(frozen=True)
 class Batch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     targets: tuple[Any, ...] = ()  # what the loss needs besides the model's inputs and output
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors that the model is given, however deeply they are nested."""
+        return tensors_in((self.args, self.kwargs))
+
+    def map(self, change: Callable[[torch.Tensor], Any]) -> "Batch":
+        """The batch with each tensor changed, targets included."""
+        return Batch(*map_tensors(change, (self.args, dict(self.kwargs), self.targets)))
+
+    def __str__(self) -> str:
+        """As `--input` spells it."""
+        parts = [*map(_spelled, self.args), *(f"{name}={_spelled(value)}" for name, value in self.kwargs.items())]
+        return ", ".join(parts) or "no arguments"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        shape = "nested" if value.is_nested else "x".join(map(str, value.shape)) or "scalar"
+        return shape if value.dtype == torch.float32 else f"{shape}:{str(value.dtype).removeprefix('torch.')}"
+    if tensors := tensors_in(value):
+        return f"({', '.join(map(_spelled, tensors))})"
+    return reprlib.repr(value)
 
 
 def call_forward(model: nn.Module, batch: Batch) -> Any:
@@ -24,6 +49,7 @@ class Training:
     loss: Callable[[Any, Batch], torch.Tensor] | None  # from the model's output
     optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None  # a fresh one, for a copy of the model
     peak_lr: float | None = None  # of the script's schedule, if it has one
+    accumulation: int = 1  # batches per optimizer step in the script
 
 
 @dataclass(frozen=True)
@@ -39,3 +65,9 @@ class Subject:
     assumptions: tuple[str, ...] = ()  # what was guessed, cut or widened
     current_recipe: str | None = None  # what a script runs today
     current_detail: str = ""  # the same in words: its autocast, scaler and precision flag
+    input_help: str = "Pass arguments of the shapes and dtypes that it expects."  # if the first call fails
+
+    @property
+    def input_advice(self) -> str:
+        """For `user_code`, around a call of the model."""
+        return f"It was given {self.batches[0]}. {self.input_help}"

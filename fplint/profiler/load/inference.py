@@ -1,0 +1,148 @@
+"""Guessing a model's inputs: its first layers propose shapes, and trial calls decide."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice, product
+from math import prod
+
+from torch import nn
+
+from fplint.profiler.load.construction import required
+from fplint.profiler.load.inputs import from_specs
+from fplint.profiler.load.proposals import Proposal, companions, proposals
+from fplint.profiler.nested import tensors_in
+from fplint.profiler.sizing.rehearsal import CHEAP, Cost, NeedsValues, rehearse
+from fplint.profiler.subject import call_forward
+
+_MOST_TRIALS = 200
+_MOST_COMBINATIONS = 12
+_LARGEST_SIZE = {1: 2**18, 2: 2048, 3: 256}  # by the number of dimensions that have it
+_HEAVY = CHEAP * 6  # for one sample
+_SAMPLES = 2
+_MISMATCH = re.compile(r"\((\d+)x(\d+) and (\d+)x\d+\)|\[(\d+), (\d+)\] X \[(\d+), \d+\]")
+_BAD_VIEW = re.compile(r"shape '\[([-\d, ]+)\]' is invalid for input of size (\d+)")
+_TOO_SMALL = re.compile(r"too small|can't be greater|smaller than kernel|more than 1 spatial")
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    cost: Cost | None = None  # of a call that worked
+    error: str = ""
+    growth: int = 0  # whether the size should go up or down, where the error tells
+
+
+@dataclass(frozen=True)
+class _Guess:
+    names: tuple[str, ...]
+    first: Proposal
+    others: tuple[Proposal | None, ...]  # None stands for the same as the first
+
+    def specs(self, samples: int, size: int) -> tuple[str, ...]:
+        specs = ((proposal or self.first).spec(samples, size) for proposal in (self.first, *self.others))
+        return tuple(f"{name}{spec}" for name, spec in zip(self.names, specs, strict=True))
+
+
+class _OutOfTrials(Exception):
+    pass
+
+
+def infer_specs(model: nn.Module) -> tuple[str, ...] | None:
+    """`--input` values with which the model runs."""
+    search = _Search(model)
+    try:
+        return next(filter(None, map(search.complete, _guesses(model))), None)
+    except _OutOfTrials:
+        return None
+
+
+def _guesses(model: nn.Module) -> Iterator[_Guess]:
+    parameters = required(model.forward)
+    names = tuple(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else "" for p in parameters) or ("",)
+    firsts = proposals(model)
+    for first in firsts:
+        options = [companions(parameter.name, first, firsts) for parameter in parameters[1:]]
+        ranked = sorted(islice(product(*map(enumerate, options)), 1000), key=lambda picks: sum(n for n, _ in picks))
+        for picks in ranked[:_MOST_COMBINATIONS]:
+            yield _Guess(names, first, tuple(pick for _, pick in picks))
+
+
+class _Search:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._trials = 0
+
+    def complete(self, guess: _Guess) -> tuple[str, ...] | None:
+        found = self._size(guess)
+        if found is None:
+            return None
+        size, cost = found
+        for smaller in (128, 64) if guess.first.free_dims > 1 and size not in guess.first.known_sizes else ():
+            if smaller < size and cost.share_of(_HEAVY) > _SAMPLES and (lighter := self._try(guess, smaller).cost):
+                size, cost = smaller, lighter
+        # More samples steady the figures of a small model, and one is enough for a large one.
+        share = cost.share_of(_HEAVY)
+        samples = 1 if share > 1 else 16 if share < 0.005 else _SAMPLES
+        return guess.specs(samples if samples == _SAMPLES or self._try(guess, size, samples).cost else _SAMPLES, size)
+
+    def _size(self, guess: _Guess) -> tuple[int, Cost] | None:
+        """Try the usual sizes, and then bisect between those that were too small and too large."""
+        low, high = 0, _LARGEST_SIZE.get(guess.first.free_dims, 0)
+        waiting, errors, has_clue = list(guess.first.sizes), [], False
+        while high - low > 1 or not errors:
+            waiting = [size for size in waiting if low < size < high or not errors]
+            if not waiting and not has_clue:
+                break
+            size = waiting.pop(0) if waiting else min((low + high) // 2, max(4 * low, 64))
+            outcome = self._try(guess, size)
+            if outcome.cost:
+                return size, outcome.cost
+            errors.append(outcome.error)
+            if outcome.growth:
+                low, high, has_clue = (size, high, True) if outcome.growth > 0 else (low, size, True)
+            elif not waiting or errors.count(outcome.error) > 2:  # The size is not what is wrong.
+                break
+        return None
+
+    def _try(self, guess: _Guess, size: int, samples: int = _SAMPLES) -> _Outcome:
+        self._trials += 1
+        if self._trials > _MOST_TRIALS:
+            raise _OutOfTrials
+        with ExitStack() as hooks:
+            swapped: list[bool] = []
+            for part in self._model.modules():
+                if isinstance(part, nn.RNNBase | nn.MultiheadAttention) and guess.first.has_transpose:
+                    hooks.enter_context(
+                        part.register_forward_pre_hook(lambda *call: swapped.append(_is_swapped(*call, samples, size)))
+                    )
+            try:
+                batch = from_specs(guess.specs(samples, size))
+                try:
+                    result = rehearse(self._model, call_forward, batch, train=False)
+                except NeedsValues:
+                    result = rehearse(self._model, call_forward, batch, train=False, real_up_to=_HEAVY * 20)
+            except (Exception, SystemExit) as error:
+                return _Outcome(error=str(error), growth=_growth(str(error), samples))
+        if any(swapped[:1]):
+            return _Outcome(error="the samples were taken for steps")
+        rows = [out.shape[0] for out in tensors_in(result.output) if out.dim() == 2]
+        if guess.first.free_dims > 1 and rows and all(count > samples for count in rows):
+            return _Outcome(error="a view made more samples of a large image", growth=-1)
+        return _Outcome(result.cost)
+
+
+def _is_swapped(layer: nn.Module, args: tuple[object, ...], samples: int, steps: int) -> bool:
+    shape = tuple(getattr(args[0], "shape", ()))[:2] if args else ()
+    return samples != steps and shape == ((steps, samples) if layer.batch_first else (samples, steps))
+
+
+def _growth(error: str, samples: int) -> int:
+    if mismatch := _MISMATCH.search(error):
+        _, got, wanted = map(int, filter(None, mismatch.groups()))
+    elif view := _BAD_VIEW.search(error):
+        sizes = [int(size) for size in view[1].split(",")]
+        got, wanted = int(view[2]), prod(samples if size < 0 else size for size in sizes)
+    else:
+        return int(bool(_TOO_SMALL.search(error)))
+    return 1 if got < wanted else -1

@@ -1,0 +1,127 @@
+"""What a Python file offers, read from its syntax before any of it runs."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fplint.domain.errors import FplintError
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
+
+
+def last_name(node: ast.expr) -> str:
+    """`Linear` for `torch.nn.Linear`."""
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def calls_in(node: ast.AST) -> Iterator[ast.Call]:
+    return (inner for inner in ast.walk(node) if isinstance(inner, ast.Call))
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in names_in(node.test) and "__main__" in ast.unparse(node.test)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    tree: ast.Module
+
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        try:
+            return cls(path, ast.parse(path.read_bytes(), str(path)))
+        except OSError as error:
+            raise FplintError(f"cannot read {path}: {error.strerror}") from error
+        except SyntaxError as error:
+            place = f"{path}:{error.lineno or 1}:{max(error.offset or 1, 1)}"
+            raise FplintError(f"{place}: syntax error: {error.msg}. Fix the file so that Python can run it") from error
+        except (ValueError, RecursionError, MemoryError) as error:
+            raise FplintError(f"cannot parse {path}: {error}") from error
+
+    @cached_property
+    def definitions(self) -> dict[str, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+        return {node.name: node for node in _at_import(self.tree.body) if isinstance(node, _DEFINITIONS)}
+
+    def binds(self, name: str) -> bool:
+        """Whether importing the file defines, assigns or imports the name."""
+        for node in _at_import(self.tree.body):
+            if isinstance(node, ast.Import | ast.ImportFrom) and name in [a.asname or a.name for a in node.names]:
+                return True
+            if isinstance(node, ast.Assign) and any(name in names_in(target) for target in node.targets):
+                return True
+        return name in self.definitions
+
+    @cached_property
+    def is_script(self) -> bool:
+        """Whether running the file may call a model."""
+        return any(
+            is_main_guard(node) or (not isinstance(node, _DECLARATIONS) and self._does_work(node))
+            for node in self.tree.body
+        )
+
+    @cached_property
+    def trains(self) -> bool:
+        return any(self._trains(node) for node in self.tree.body if not isinstance(node, _DECLARATIONS))
+
+    def without_training(self) -> ast.Module:
+        """What to run to import the file: from where it starts to train, only its definitions and imports."""
+        body = self.tree.body
+        runs = [not (isinstance(node, _DECLARATIONS) or is_main_guard(node)) and self._trains(node) for node in body]
+        start = runs.index(True) if any(runs) else len(body)
+        return ast.Module([*body[:start], *(node for node in body[start:] if isinstance(node, _DECLARATIONS))], [])
+
+    def _does_work(self, node: ast.stmt) -> bool:
+        """A loop, a call of the file's own function, or a call of something that the file has made."""
+        made = {
+            name
+            for other in _at_import(self.tree.body)
+            if isinstance(other, ast.Assign) and any(calls_in(other.value))
+            for target in other.targets
+            for name in names_in(target)
+        }
+        functions = {name for name, found in self.definitions.items() if not isinstance(found, ast.ClassDef)}
+        for inner in _at_import([node]):
+            for call in () if isinstance(inner, (*_DEFINITIONS, ast.If, ast.Try)) else calls_in(inner):
+                callee = call.func.id if isinstance(call.func, ast.Name) else ""
+                if callee in made or last_name(call.func) in ("forward", "generate", "predict", "evaluate"):
+                    return True
+                if callee in functions and not isinstance(inner, ast.Assign):
+                    return True
+        return self._trains(node)
+
+    def _trains(self, node: ast.AST, seen: frozenset[str] = frozenset()) -> bool:
+        """Whether the statement reaches `backward()`, `fit(...)` or a trainer's `train()`."""
+        if isinstance(node, _DEFINITIONS) and not seen:
+            return False
+        if isinstance(node, ast.If | ast.Try):
+            return any(self._trains(child, seen) for child in ast.iter_child_nodes(node))
+        names = set()
+        for call in calls_in(node):
+            name = last_name(call.func)
+            owner = ast.unparse(call.func.value).lower() if isinstance(call.func, ast.Attribute) else None
+            if name == "backward" or (name in ("fit", "train") and owner is not None and "trainer" in owner):
+                return True
+            if owner is None and name not in self.definitions and name.startswith(("train", "fit")):
+                return "transform" not in name and "split" not in name and isinstance(node, ast.Expr | ast.For)
+            names |= {name} if owner is None else set()
+        functions = [self.definitions[name] for name in sorted(names - seen) if name in self.definitions]
+        return any(self._trains(found, seen | names) for found in functions if not isinstance(found, ast.ClassDef))
+
+
+def _at_import(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Top-level statements, those under `if`, `try` and `with` too."""
+    for node in body:
+        if is_main_guard(node):
+            continue
+        yield node
+        if isinstance(node, ast.If | ast.Try | ast.With):
+            handlers = [inner for handler in getattr(node, "handlers", ()) for inner in handler.body]
+            yield from _at_import([*node.body, *handlers, *getattr(node, "orelse", ())])

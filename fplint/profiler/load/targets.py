@@ -1,0 +1,84 @@
+"""Deciding what kind of thing TARGET is, and keeping its surroundings in place while it is profiled."""
+
+import ast
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from fplint.domain.errors import FplintError
+from fplint.profiler.borrow import seeded
+from fplint.profiler.load.cuda import cuda_on_cpu
+from fplint.profiler.load.definitions import Definitions, look_up
+from fplint.profiler.load.guard import files_guarded
+from fplint.profiler.load.importing import import_file, project_scope
+from fplint.profiler.load.randomness import Draws
+from fplint.profiler.load.request import Request
+from fplint.profiler.load.source import Source
+from fplint.profiler.subject import Subject
+from fplint.profiler.usercode import user_code
+
+_FILE = re.compile(r"(?P<place>.+?\.py)(?::(?P<name>.*))?", re.DOTALL)
+_MODULE = re.compile(r"(?P<place>[^\W\d]\w*(?:\.\w+)*):(?P<name>.+)", re.DOTALL)
+_INPUTS = ("input_specs", "inputs_file")
+
+
+@contextmanager
+def load(request: Request) -> Iterator[tuple[Subject, ...]]:
+    """The target's models. Profile them inside the block: their code may need what it sets up."""
+    with ExitStack() as stack:
+        for scope in (project_scope(), seeded(), cuda_on_cpu(), torch.compiler.set_stance("force_eager")):
+            stack.enter_context(scope)
+        with Draws() as draws:
+            subjects = _subjects(request, draws)
+        yield subjects
+
+
+def load_callable(spec: str) -> Callable[..., Any]:
+    """The function that `FILE:NAME` or `package.module:name` names. Call this inside `load`."""
+    place, name = _split(spec)
+    if not name:
+        raise FplintError(f"name the function in {place}, as {place}:NAME")
+    function = look_up(_import(place)[0], name, place)
+    if not callable(function):
+        raise FplintError(f"{spec} is a {type(function).__name__}, not a function")
+    return function  # type: ignore[no-any-return]
+
+
+def _subjects(request: Request, draws: Draws) -> tuple[Subject, ...]:
+    place, name = _split(request.target)
+    request.allow_only(*_INPUTS)
+    with files_guarded():
+        return (Definitions(request, place, *_import(place), draws).subject(name),)
+
+
+def _split(target: str) -> tuple[str, str]:
+    if match := _FILE.fullmatch(target) or _MODULE.fullmatch(target):
+        return match["place"], (match["name"] or "").strip()
+    path = Path(target)
+    if path.is_dir():
+        advice = "It is a folder, and has no config.json as a Transformers model's has. Name a file in it"
+    elif path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        advice = f"Give the file that defines the model, and add --weights {target}"
+    elif path.suffix == ".ipynb":
+        advice = "In a notebook, call fplint.profile(model, *inputs)"
+    elif re.fullmatch(r"[\w.-]+/[\w.-]+", target) and not path.parent.is_dir():
+        advice = f"For a model on the Hugging Face Hub, write hf:{target}"
+    else:
+        advice = "Write file.py, file.py:name, package.module:name or hf:owner/model"
+    raise FplintError(f"{target!r} is not a target. {advice}")
+
+
+def _import(place: str) -> tuple[ModuleType, Source]:
+    if place.endswith(".py"):
+        source = Source.read(Path(place))
+        return import_file(source), source
+    with user_code(f"importing {place}"):
+        module = importlib.import_module(place)
+    path = Path(getattr(module, "__file__", None) or place)
+    return module, Source.read(path) if path.suffix == ".py" else Source(path, ast.Module([], []))

@@ -1,0 +1,128 @@
+"""What a call costs, found without paying for it: ops run while that is cheap, and then only work out shapes."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fplint.profiler.borrow import borrowed, seeded
+from fplint.profiler.nested import tensors_in
+from fplint.profiler.subject import Batch
+from fplint.runtime import private
+from fplint.runtime.fused import opener, unfused
+from fplint.runtime.products import product_of
+
+Call = Callable[[nn.Module, Batch], Any]
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float = 0  # of one forward pass's matmuls and convolutions
+    bytes: float = 0  # of all its floating results, in FP64
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+
+    def __mul__(self, factor: float) -> "Cost":
+        return Cost(self.flops * factor, self.bytes * factor)
+
+    def share_of(self, limit: "Cost") -> float:
+        return max(self.flops / limit.flops, self.bytes / limit.bytes)
+
+
+CHEAP = Cost(4e9, 5e8)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    cost: Cost
+    output: Any  # its tensors may have shapes and no values
+
+
+class NeedsValues(Exception):
+    """The call failed once it ran on shapes alone. It may depend on values, and may also be wrong."""
+
+
+def rehearse(model: nn.Module, call: Call, batch: Batch, *, train: bool, real_up_to: Cost = CHEAP) -> Rehearsal:
+    """The model, the batch and the random generators are left as they were."""
+    with borrowed(model, train=train) as twin, seeded(), warnings.catch_warnings(action="ignore"), unfused():
+        dtypes = {parameter.dtype for parameter in twin.parameters() if parameter.is_floating_point()}
+        if dtypes & {torch.bfloat16, torch.float16}:
+            twin.float()
+        if train:
+            twin.train()
+        batch = batch.map(lambda tensor: _own_copy(tensor, dtypes))
+        meter = _Meter(real_up_to, {parameter.untyped_storage() for parameter in twin.parameters()})
+        try:
+            with meter:
+                output = call(twin, batch)
+        except Exception as error:
+            if meter.left_values and not _is_about_shapes(error):
+                raise NeedsValues from error
+            raise
+        return Rehearsal(meter.cost, output)
+
+
+def _is_about_shapes(error: Exception) -> bool:
+    return any(word in str(error) for word in ("same reduction dim", "is invalid for input of size", "to broadcast"))
+
+
+def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
+    is_double = torch.float64 in (weights or {tensor.dtype})
+    dtype = (torch.float64 if is_double else torch.float32) if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+
+class _Meter(private.TorchDispatchMode):
+    def __init__(self, real_up_to: Cost, weights: set[torch.UntypedStorage]) -> None:
+        super().__init__()
+        self.cost = Cost()
+        self.left_values = False
+        self._real_up_to = real_up_to
+        self._weights = weights
+        self._shapes_only = private.shapes_only_mode()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view or op.namespace == "prim":
+            return op(*args, **kwargs)
+        if opened := opener(op, args):
+            with self:
+                return opened(*args, **kwargs)
+        if any(map(private.has_no_values, tensors_in((args, kwargs)))) or self._changes_weight(op, args):
+            result = self._without_values(op, args, kwargs)
+        else:
+            result = self._with_values_if_cheap(op, args, kwargs)
+        self.cost += _cost(op, args, result)
+        return result
+
+    def _changes_weight(self, op: Any, args: Any) -> bool:
+        written = tensors_in(args[:1]) if private.changes_arguments(op) else []
+        return any(tensor.layout == torch.strided and tensor.untyped_storage() in self._weights for tensor in written)
+
+    def _without_values(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with self._shapes_only:
+            return op(*args, **kwargs)
+
+    def _with_values_if_cheap(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with suppress(Exception):  # The real op then raises what the user would see, or needs values and has them.
+            result = self._without_values(op, args, kwargs)
+            cost = _cost(op, args, result)
+            # Masks and positions stay real to the end, since models branch on them and cache them.
+            if cost.share_of(CHEAP) > 0.01 and (self.cost + cost).share_of(self._real_up_to) > 1:
+                self.left_values = True
+                return result
+        return op(*args, **kwargs)
+
+
+def _cost(op: Any, args: Any, result: Any) -> Cost:
+    product = product_of(op, args)
+    made = [] if private.changes_arguments(op) else tensors_in(result)
+    return Cost(
+        product.flops(args, result) if product else 0,
+        sum(8 * tensor.numel() for tensor in made if tensor.is_floating_point() and tensor.layout == torch.strided),
+    )
