@@ -1,6 +1,7 @@
 """Findings for people: the full and concise formats, statistics and diffs."""
 
 import difflib
+import io
 import unicodedata
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ def full(findings: Sequence[Located]) -> str:
 def diff(path: str, before: bytes, after: bytes) -> bytes:
     """A unified diff in the file's own encoding, which `git apply` and `patch -p1` accept."""
     old, new = (f"{side}/{plain(path).lstrip('/')}".encode() for side in "ab")
-    lines = difflib.diff_bytes(difflib.unified_diff, before.splitlines(True), after.splitlines(True), old, new)
+    lines = difflib.diff_bytes(difflib.unified_diff, list(io.BytesIO(before)), list(io.BytesIO(after)), old, new)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 

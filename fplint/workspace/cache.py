@@ -13,11 +13,11 @@ from typing import Any
 import libcst
 
 import fplint
-import fplint_rules
 from fplint.domain.findings import Cause, Edit, Finding, Fix, Position
 from fplint.domain.located import Cell, Located
 from fplint.workspace.checking import Job, Outcome
 from fplint.workspace.imports import Imports, project_root
+from fplint.workspace.rules import rules_folder
 
 
 def default_folder() -> Path:
@@ -71,7 +71,7 @@ def _seal(job: Job, payload: bytes) -> bytes:
 def _program() -> bytes:
     """Python, the parser, and the very code that lints: a rule that is edited in place counts too."""
     package = Path(fplint.__file__).parent
-    folders = (package / "domain", package / "lint", package / "workspace", Path(fplint_rules.__file__).parent)
+    folders = (package / "domain", package / "lint", package / "workspace", rules_folder())
     code = b"".join(file.read_bytes() for folder in folders for file in sorted(folder.rglob("[a-z_]*.py")))
     return hashlib.sha256(f"{sys.version} {libcst.LIBCST_VERSION} {fplint.__version__}".encode() + code).digest()
 

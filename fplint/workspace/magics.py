@@ -1,4 +1,4 @@
-"""Turning a notebook cell into plain Python with the same rows and columns."""
+"""Turning a notebook cell into plain Python with the same rows."""
 
 import keyword
 import re
@@ -25,9 +25,10 @@ def is_cell_magic(line: str) -> bool:
 
 def mask(lines: Sequence[str]) -> list[str]:
     """Each line, given without its end, as it is or with a stand-in for IPython's syntax."""
-    head = next((line.strip() for line in lines if line.strip() and not line.startswith("#")), "")
-    if is_cell_magic(head) and not _PYTHON_BODY.match(head):
+    head = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
+    if is_cell_magic(head) and not _PYTHON_BODY.match(head.lstrip()):
         return ["#"] * len(lines)
+    lines = [line.removeprefix(_indent(head)) for line in lines]  # IPython forgives an indented cell
     masked: list[str] = []
     boundary = 0  # where the last statement that is known to be whole ended
     continued = False
@@ -50,8 +51,12 @@ def _stand_in(line: str) -> str | None:
     if assigned := _ASSIGNED.match(line):
         return f"{assigned[1]}__magic__"
     if _MAGIC.match(line):
-        return line[: len(line) - len(line.lstrip())] + "pass"
+        return f"{_indent(line)}pass"
     return None
+
+
+def _indent(line: str) -> str:
+    return line.removesuffix(line.lstrip())
 
 
 def _is_whole(lines: Sequence[str]) -> bool:

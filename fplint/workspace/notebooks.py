@@ -125,4 +125,5 @@ def _like(old: str, source: str) -> str:
     inside = old[1:-1]
     before, after = inside[: len(inside) - len(inside.lstrip())], inside[len(inside.rstrip()) :]
     items = (json.dumps(line, ensure_ascii=escaped) for line in split_lines(source))
-    return f"[{before}{(',' + (before or ' ')).join(items)}{after}]"
+    separator = "," + (before or " " * ('", "' in old))
+    return f"[{before}{separator.join(items)}{after}]"

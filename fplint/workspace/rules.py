@@ -5,18 +5,23 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-import fplint_rules
 from fplint.domain.errors import FplintError
 from fplint.lint import Rule
 from fplint.workspace.notices import NOTICES, Notice
+
+_PACKAGE = "fplint_rules"
+
+
+def rules_folder() -> Path:
+    return Path(import_module(_PACKAGE).__path__[0])
 
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
     """Every rule, in the order of their codes."""
-    root = Path(fplint_rules.__file__).parent
+    root = rules_folder()
     names = (".".join(path.relative_to(root).with_suffix("").parts) for path in root.rglob("[a-z]*.py"))
-    modules = (import_module(f"{fplint_rules.__name__}.{name}") for name in names)
+    modules = (import_module(f"{_PACKAGE}.{name}") for name in names)
     return tuple(sorted((module.RULE for module in modules if hasattr(module, "RULE")), key=lambda rule: rule.code))
 
 
@@ -25,6 +30,10 @@ def catalogue() -> dict[str, Rule | Notice]:
     """Everything that `check` can report, by code."""
     entries: list[Rule | Notice] = [*NOTICES, *all_rules()]
     return {entry.code: entry for entry in entries}
+
+
+def default_codes() -> frozenset[str]:
+    return frozenset(code for code, entry in catalogue().items() if entry.default)
 
 
 def codes_of(selector: str) -> frozenset[str]:

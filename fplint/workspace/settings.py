@@ -9,7 +9,7 @@ from typing import Any
 from fplint.domain.errors import FplintError
 from fplint.workspace.notices import UNCHECKED
 from fplint.workspace.patterns import Patterns, is_pattern
-from fplint.workspace.rules import catalogue, codes_of, narrow
+from fplint.workspace.rules import codes_of, default_codes, narrow
 
 _KEYS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores", "baseline")
 
@@ -44,8 +44,7 @@ class SettingsFinder:
 
     def __init__(self, command_line: Selection | None = None) -> None:
         self._command_line = command_line or Selection()
-        self._defaults = frozenset(code for code, entry in catalogue().items() if entry.default)
-        self._fallback = Settings(self._command_line.applied_to(self._defaults), Patterns(Path()))
+        self._fallback = Settings(self._command_line.applied_to(default_codes()), Patterns(Path()))
         self._known: dict[Path, Settings] = {}
 
     def for_folder(self, folder: Path) -> Settings:
@@ -78,7 +77,7 @@ class SettingsFinder:
         if not isinstance(baseline, str | None):
             raise FplintError("'baseline' must be the name of a file, in quotes")
         return Settings(
-            self._command_line.applied_to(selection.applied_to(self._defaults)),
+            self._command_line.applied_to(selection.applied_to(default_codes())),
             _patterns(folder, _strings(table, "exclude")),
             tuple(
                 # As in Ruff, a leading "!" means every file but these.

@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,8 @@ class Workers:
     def __init__(self, count: int, *, fork: bool = True) -> None:
         """Forking saves importing the linter again, but is not safe in a process that has threads."""
         method = "fork" if fork and "fork" in multiprocessing.get_all_start_methods() else "spawn"
+        if method == "spawn":
+            os.environ["PYTHONSAFEPATH"] = "1"  # or a new Python would import, say, the project's own random.py
         self._context: Any = multiprocessing.get_context(method)
         self._count = count
         self._processes: dict[Connection, BaseProcess] = {}
@@ -31,6 +34,9 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for connection in list(self._processes):
             self._stop(connection)
 
