@@ -28,6 +28,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(130)  # click would exit with 1, which means findings
         except FplintError as error:
             message = str(error)
         except ModuleNotFoundError as error:

@@ -92,3 +92,4 @@ class Profile:
     current_recipe: str | None = None
     current_detail: str = ""
     reference_metric: float | None = None
+    checked: bool = False  # the plan was given, not searched for

@@ -1,5 +1,7 @@
 """The one file that touches torch's private APIs, so that a new torch breaks things in one place."""
 
+import os
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -132,10 +134,22 @@ RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CAST_CUSTOM_INPUTS = (torch.amp.autocast_mode, "_cast")
 
 
-def without_cpu_autocast() -> Any:
-    """A context for an autocast kernel to call its op in."""
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
-
-
 def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch._scaled_mm(*args, **kwargs)
+
+
+def backend_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the op's CPU kernel directly, so that a mode which handles the op also sees the ops inside it."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def runs_compiled_graph(boundary: str) -> bool:
+    """Whether a graph from torch.compile is running between here and the nearest call from the module of this name."""
+    callee = sys._getframe(1)
+    while (frame := callee.f_back) and frame.f_globals.get("__name__") != boundary:
+        # Dynamo wraps each graph as torch.compiler.disable wraps a user's function.
+        wraps = frame.f_code.co_name == "_fn" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        if wraps and callee.f_code.co_filename.startswith(("<eval_with_key>", torch.__path__[0] + os.sep)):
+            return True
+        callee = frame
+    return False

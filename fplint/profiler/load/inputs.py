@@ -102,16 +102,16 @@ def _from_file(path: Path) -> Batch:
     return batch
 
 
-def from_function(get_inputs: Callable[[], Any]) -> Inputs:
-    with user_code("get_inputs()"):
+def from_function(get_inputs: Callable[[], Any], called: str = "get_inputs()") -> Inputs:
+    with user_code(called):
         value = get_inputs()
         several = inspect.isgenerator(value) or isinstance(value, DataLoader) or hasattr(value, "__next__")
         values = list(islice(value, MOST_BATCHES + 1)) if several else [value]
     if not values:
-        raise FplintError("get_inputs() yields no batch")
+        raise FplintError(f"{called} yields no batch")
     return Inputs(
-        tuple(_as_batch(value, "get_inputs()") for value in values[:MOST_BATCHES]),
-        assumptions=(f"Only the first {MOST_BATCHES} batches of get_inputs() are used.",)
+        tuple(_as_batch(value, called) for value in values[:MOST_BATCHES]),
+        assumptions=(f"Only the first {MOST_BATCHES} batches of {called} are used.",)
         * (len(values) > MOST_BATCHES),
         help="Change get_inputs(), or replace its inputs with --input or --inputs.",
     )

@@ -1,0 +1,78 @@
+"""The Python interface: `fplint.profile`, `fplint.apply`, `fplint.undo` and `fplint.emulate`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from click import unstyle
+
+from fplint.domain.errors import FplintError
+from fplint.domain.hazards import Hazard
+from fplint.domain.plans import Plan
+from fplint.domain.results import Layer, Profile
+from fplint.profiler.load import subject_of
+from fplint.profiler.load.inputs import from_function
+from fplint.profiler.options import Options
+from fplint.profiler.pipeline import run_profile
+from fplint.profiler.team import Team
+from fplint.report.profile_data import as_dict
+from fplint.report.profile_text import text
+from fplint.runtime.apply import apply, undo
+from fplint.runtime.emulate import emulate
+
+__all__ = ["Report", "apply", "emulate", "profile", "undo"]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `profile` found. It prints as the command's report."""
+
+    _profile: Profile
+
+    @property
+    def plan(self) -> Plan:
+        return self._profile.plan
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._profile.layers
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        return self._profile.hazards
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--output-format json` prints."""
+        return as_dict(self._profile)
+
+    def __repr__(self) -> str:
+        return unstyle(text(self._profile))
+
+
+def profile(
+    model: Any,
+    /,
+    *args: Any,
+    budget: float | None = None,
+    gpu: str | None = None,
+    formats: str | Sequence[str] | None = None,
+    method: str = "adjoint",
+    logits: bool = False,
+    metric: Callable[..., Any] | None = None,
+    batches: Iterable[Any] | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
+
+    `model` is a module, one of its methods or a function of tensors, and comes back unchanged. In place of one call's
+    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. The other
+    options are those of `fplint profile`.
+    """
+    options = Options.of(budget=budget, gpu=gpu, formats=formats, method=method, logits=logits, metric=metric)
+    subject = subject_of(model, args, kwargs)
+    if batches is not None:
+        if args or kwargs:
+            raise FplintError("give the model's arguments or `batches`, not both")
+        inputs = from_function(lambda: iter(batches), "`batches`")
+        subject = replace(subject, batches=inputs.batches, assumptions=inputs.assumptions)
+    return Report(run_profile(subject, options, Team()))

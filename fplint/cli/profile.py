@@ -1,0 +1,126 @@
+"""`fplint profile`."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fplint.cli.output import emit, note
+from fplint.cli.progress import prints_to_stderr, progress_bar
+from fplint.domain.errors import FplintError
+from fplint.domain.files import write_atomically
+from fplint.domain.gpus import GPUS
+from fplint.domain.hazards import HAZARDS
+from fplint.domain.plans import Plan
+from fplint.domain.results import Profile
+
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+@click.command("profile")
+@click.argument("target")
+@click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")
+@click.option(
+    "--input", "input_specs", multiple=True, metavar="SPEC",
+    help="A random input: 8x3x224x224, or 2x128:int64:50257 for token ids. Repeat for each argument.",
+)  # fmt: skip
+@click.option("--inputs", "inputs_file", type=_FILE, help="Real inputs, from a .pt, .npz or .safetensors file.")
+@click.option("--weights", type=click.Path(path_type=Path), help="A state dict or training checkpoint to load.")
+@click.option("--text", "texts", multiple=True, help="A text for an hf: model. Each is one batch.")
+@click.option("--image", "images", multiple=True, type=_FILE, help="An image for an hf: model.")
+@click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
+@click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
+@click.option("--model", metavar="NAME", help="Which of a script's models to profile.")
+@click.option("--budget", type=float, help="The relative error allowed against FP64.  [default: 1e-2]")
+@click.option("--gpu", metavar="NAME", help=f"One of {', '.join(GPUS)}.  [default: the GPU present, else a100]")
+@click.option("--formats", metavar="LIST", help="Candidates below FP32; fp8 only if named.  [default: tf32,bf16,fp16]")
+@click.option(
+    "--method", type=click.Choice(["adjoint", "exact"]), default="adjoint", show_default=True,
+    help="How sensitivity is found: by probes, or by a replay for each layer and format.",
+)  # fmt: skip
+@click.option("--logits", is_flag=True, help="The outputs are logits, whatever they are called.")
+@click.option("--metric", metavar="FILE:NAME", help="Your own yardstick: a function of (output, FP64 output).")
+@click.option("--save-plan", type=_FILE, help="Write the plan, for fplint.apply.")
+@click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
+@click.option(
+    "--output-format", type=click.Choice(["text", "concise", "json", "sarif"]), default="text", show_default=True,
+    help="concise and sarif list the hazards.",
+)  # fmt: skip
+@click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
+def command(output_format: str, output: Path | None, save_plan: Path | None, **given: Any) -> None:
+    """Find the precision that each layer of a model can afford, and what to type.
+
+    TARGET is file.py, file.py:name, package.module:name or hf:owner/model. A script is run as far as its first few
+    model calls. Exits with 1 if nothing meets the budget.
+    """
+    for path in filter(None, (output, save_plan)):
+        if not path.parent.is_dir():
+            raise FplintError(f"cannot write {path}: there is no folder {path.parent}")
+    with prints_to_stderr():
+        profiles = _profiles(one_model=save_plan is not None, **given)
+    if not profiles:  # under torchrun, rank 0 reports
+        return
+    if save_plan and profiles[0].plan.meets_budget:
+        profiles[0].plan.save(save_plan)
+    elif save_plan:
+        note(f"{save_plan} was not written, since the plan does not meet the budget")
+    report = _rendered(profiles, output_format, given["target"], save_plan)
+    if output:
+        write_atomically(output, click.unstyle(report).encode(errors="backslashreplace"))
+    else:
+        emit(report)
+    if output or output_format in ("concise", "sarif"):
+        from fplint.report.profile_words import answer
+
+        for profile in profiles:
+            note(f"{profile.model}: {answer(profile)}")
+    sys.exit(0 if all(profile.plan.meets_budget for profile in profiles) else 1)
+
+
+def _profiles(
+    *,
+    one_model: bool,
+    budget: float | None,
+    gpu: str | None,
+    formats: str | None,
+    method: str,
+    logits: bool,
+    metric: str | None,
+    check: Path | None,
+    **request: Any,
+) -> list[Profile]:
+    from dataclasses import replace
+
+    from fplint.profiler.load import Request, load, load_callable
+    from fplint.profiler.options import Options
+    from fplint.profiler.pipeline import run_profile
+    from fplint.profiler.team import launched_team
+
+    plan = Plan.load(check) if check else None
+    if plan:
+        budget, gpu = plan.budget if budget is None else budget, gpu or plan.gpu
+    options = Options.of(budget=budget, gpu=gpu, formats=formats, method=method, logits=logits, check=plan)
+    with load(Request(**request)) as subjects:
+        if len(subjects) > 1 and (one_model or plan):
+            raise FplintError(f"a plan is for one model: pick it with --model ({', '.join(s.name for s in subjects)})")
+        options = replace(options, metric=load_callable(metric) if metric else None)
+        with progress_bar() as progress, launched_team(progress) as team:
+            profiles = [run_profile(subject, options, team) for subject in subjects]
+    return profiles if team.rank == 0 else []
+
+
+def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:
+    from fplint.report import findings_sarif, findings_text, profile_data, profile_text, strict_json
+
+    if output_format == "text":
+        width = min(max(shutil.get_terminal_size().columns, 80), 100)
+        return "\n".join(profile_text.text(each, width, save_plan and str(save_plan)) for each in profiles)
+    if output_format == "json":
+        data = [profile_data.as_dict(each) for each in profiles]
+        return strict_json.dumps(data[0] if len(data) == 1 else data) + "\n"
+    file = target.partition(".py:")[0] + ".py" if ".py:" in target else target
+    findings = [finding for each in profiles for finding in profile_data.as_findings(each, file)]
+    return findings_text.concise(findings) if output_format == "concise" else findings_sarif.sarif(findings, HAZARDS)

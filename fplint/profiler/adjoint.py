@@ -1,0 +1,74 @@
+"""First-order sensitivity: each local error's inner product with the output's vector-Jacobian product.
+
+One backward pass for each random probe serves every layer and format at once. The passes run in FP32 on the weights
+as they are: a Jacobian needs two good digits, while the errors that it carries were taken against FP64.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fplint.domain.formats import Format
+from fplint.profiler.graph import Trace, info
+from fplint.profiler.hardware import Corrections, Group
+from fplint.profiler.judge import Yardstick
+from fplint.profiler.local import LocalErrors
+from fplint.profiler.replay import Replay
+from fplint.profiler.team import Team
+
+PROBES = 16
+
+
+class _Tap(torch.autograd.Function):
+    """Stands for `result + amounts @ errors` at zero amounts."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None]) -> Tensor:
+        ctx.errors = errors
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        flat = grad.reshape(-1)
+        inner = [flat.new_zeros(()) if error is None else flat @ error.reshape(-1).to(flat) for error in ctx.errors]
+        return grad, torch.stack(inner).double().cpu(), None
+
+
+def responses(
+    trace: Trace,
+    yardstick: Yardstick,
+    local: LocalErrors,
+    formats: Sequence[Format],
+    corrections: Corrections,
+    seeds: Sequence[int],
+    team: Team,
+) -> Mapping[fx.Node, Tensor]:
+    """For each product, [probe, format]: how far its error in that format moves the output along that probe."""
+    amounts = {node: torch.zeros(len(formats), dtype=torch.float64, requires_grad=True) for node in trace.products}
+    replay = Replay(trace, [each.node for each in yardstick.judged], torch.float32)
+
+    def tapped(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        result = replay.evaluate(node, args, kwargs)
+        errors, group = local.tensors.pop(node), Group(info(node).site, local.measured[node].terms)
+        for place, fmt in enumerate(formats):
+            if (group, fmt) in corrections and (error := errors[place]) is not None:
+                errors[place] = corrections[group, fmt].excess(result).add_(error).bfloat16()
+        out: Tensor = _Tap.apply(result, amounts[node], errors)
+        return out
+
+    with torch.enable_grad():
+        outputs = replay.run(tapped)
+
+    def respond(seed: int) -> Tensor:
+        pairs = [
+            (out, probe.to(out)) for out, probe in zip(outputs, yardstick.probe(seed), strict=True) if out.requires_grad
+        ]
+        if not pairs:
+            return torch.zeros(len(amounts), len(formats), dtype=torch.float64)
+        tensors, probes = zip(*pairs, strict=True)
+        found = torch.autograd.grad(tensors, list(amounts.values()), probes, retain_graph=True, materialize_grads=True)
+        return torch.stack(found)
+
+    return dict(zip(amounts, torch.stack(team.map("probing sensitivity", respond, seeds), 1), strict=True))

@@ -1,0 +1,113 @@
+"""A captured run: an ATen-level FX graph of immutable values, and what is known about each node."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from fplint.domain.results import Uncovered
+from fplint.profiler.sites import Site
+from fplint.runtime.private import OpOverload, base_name
+from fplint.runtime.products import Product
+
+# Ops that only move or convert elements, though their schemas do not call them views.
+_COPIES = frozenset({"_to_copy", "clone", "copy", "_unsafe_view", "unsafe_split", "getitem", "reread", "overwrite"})
+
+
+class Call(NamedTuple):
+    """Names one op alike in the graph and in a real run at another precision, where casts come and go."""
+
+    site: Site
+    name: str
+    occurrence: int
+
+
+@dataclass(frozen=True)
+class Info:
+    call: Call
+    shape: tuple[int, ...] | None  # None unless the result is one tensor
+    dtype: torch.dtype | None
+    product: Product | None = None
+    flops: int = 0  # of a product
+    fused: bool = False  # inside an op that was opened
+    computed: bool = False  # downstream of a product, or one itself
+    moves: bool = False  # a view, copy or cast
+
+    @property
+    def site(self) -> Site:
+        return self.call.site
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+    @property
+    def floating(self) -> bool:
+        return self.dtype is not None and (self.dtype.is_floating_point or self.dtype.is_complex)
+
+
+def info(node: fx.Node) -> Info:
+    found: Info = node.meta["info"]
+    return found
+
+
+def name_of(target: Any) -> str:
+    """The same for an op's overloads and its in-place form."""
+    return base_name(target).rstrip("_") if isinstance(target, OpOverload) else str(target.__name__)
+
+
+def only_moves(target: Any) -> bool:
+    return name_of(target) in _COPIES or (isinstance(target, OpOverload) and target.is_view)
+
+
+def origin(node: fx.Node) -> fx.Node:
+    """The node that computed these elements, before they were viewed, copied or cast."""
+    while info(node).moves:
+        node = node.all_input_nodes[-1] if info(node).name in ("copy", "overwrite") else node.all_input_nodes[0]
+    return node
+
+
+def consumers(node: fx.Node) -> Iterable[fx.Node]:
+    """The nodes that compute with these elements, however they are viewed, copied or cast first."""
+    pending = [node]
+    while pending:
+        for user in pending.pop().users:
+            if user.op != "output":
+                pending.append(user) if info(user).moves else (yield user)
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: fx.Graph
+    constants: Mapping[fx.Node, Tensor]  # the placeholders' values: inputs, weights and random draws
+    output: Any  # as the model returned it
+    outputs: Mapping[str, fx.Node]  # its tensors by name, caches aside
+    weights: frozenset[fx.Node]
+    uncovered: tuple[Uncovered, ...]
+    overwritten: tuple[tuple[Tensor, Tensor], ...]
+    decides: bool  # a computed value steered Python or a shape, and the graph has that decision built in
+    draws: bool  # it holds random draws
+
+    @cached_property
+    def steps(self) -> tuple[fx.Node, ...]:
+        return tuple(node for node in self.graph.nodes if node.op == "call_function")
+
+    @cached_property
+    def products(self) -> tuple[fx.Node, ...]:
+        return tuple(node for node in self.steps if info(node).product)
+
+    @cached_property
+    def layers(self) -> Mapping[str, tuple[fx.Node, ...]]:
+        """Each layer's products, in the order in which the layers first run."""
+        found: dict[str, list[fx.Node]] = {}
+        for node in self.products:
+            found.setdefault(info(node).site.layer, []).append(node)
+        return {layer: tuple(nodes) for layer, nodes in found.items()}
+
+    def restore(self) -> None:
+        """Undo what a run of the model writes into its weights or any other tensor that outlives it."""
+        for storage, first in self.overwritten:
+            storage.copy_(first)

@@ -1,0 +1,79 @@
+"""Discrete choices (top-k, argmax, sorting, routing) that come out otherwise than in FP64."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fplint.profiler.graph import Call, Trace, info
+from fplint.profiler.sites import Site
+from fplint.profiler.watch import Event
+from fplint.runtime.private import named_arguments
+
+_CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "max", "min", "kthvalue"})
+
+
+@dataclass(frozen=True)
+class _Choice:
+    scores: Tensor  # with the axis of the choice last
+    axis: int | None
+    picked: Tensor
+
+    def scores_at(self, indices: Tensor, *, ordered: bool) -> Tensor:
+        """Scores stand for the elements, so that an exact tie may break either way."""
+        if self.axis is not None and indices.dim() == self.scores.dim():
+            indices = indices.movedim(self.axis, -1)
+        scores = self.scores.gather(-1, indices.to(self.scores.device).reshape(*self.scores.shape[:-1], -1))
+        return scores if ordered else scores.sort(-1).values
+
+
+def _indices(result: Any) -> Tensor:
+    indices: Tensor = result if isinstance(result, Tensor) else result[1]
+    return indices
+
+
+class ReferenceChoices:
+    """Observes the reference, and keeps the choices whose indices the model uses."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.made: dict[Call, _Choice] = {}
+        self._nodes = {node for node in trace.steps if info(node).name in _CHOICES and _uses_indices(node)}
+
+    def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
+        if node in self._nodes and args[0].is_floating_point() and args[0].dim() and args[0].numel():
+            axis = named_arguments(node.target, args, node.kwargs)["dim"]  # type: ignore[arg-type]
+            scores = args[0].flatten() if axis is None else args[0].movedim(axis, -1)
+            self.made[info(node).call] = _Choice(scores, axis, _indices(result))
+
+
+def _uses_indices(node: fx.Node) -> bool:
+    if info(node).fused:
+        return False
+    if info(node).shape is not None:
+        return info(node).dtype == torch.int64 and bool(node.users)
+    # The backward of `x.max(dim).values` takes the indices too, but a flip there is between near ties.
+    indices = [user for user in node.users if user.target is operator.getitem and user.args[1] == 1]
+    return any(user.op == "output" or not info(user).site.backward for part in indices for user in part.users)
+
+
+@dataclass
+class Flips:
+    """Observes a real run."""
+
+    reference: ReferenceChoices
+    counts: dict[tuple[Site, str], tuple[int, int]] = field(default_factory=dict)  # changed, and made
+
+    def __call__(self, event: Event) -> None:
+        choice = self.reference.made.get(event.call)
+        if choice is None or event.args[0].numel() != choice.scores.numel() or event.args[0].isnan().any():
+            return
+        indices, ordered = _indices(event.result), event.call.name == "sort"
+        if indices.shape == choice.picked.shape:
+            differs = choice.scores_at(indices, ordered=ordered) != choice.scores_at(choice.picked, ordered=ordered)
+            differs = differs if ordered else differs.any(-1)
+            key = (event.call.site, event.call.name)
+            changed, made = self.counts.get(key, (0, 0))
+            self.counts[key] = (changed + int(differs.sum()), made + differs.numel())

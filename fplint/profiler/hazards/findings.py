@@ -1,0 +1,118 @@
+"""From what was seen in the reference and in each recipe's runs to hazards, one for each code and place."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fplint.domain import hazards as kinds
+from fplint.domain.formats import FP16, FP32
+from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard, HazardKind
+from fplint.domain.recipes import RECIPES
+from fplint.profiler.hazards.ranges import Extreme
+from fplint.profiler.hazards.values import ReferenceValues
+from fplint.profiler.sites import Site
+from fplint.profiler.trial import Trial
+
+_FRIENDLY = {"_to_copy": "a cast", "addmm": "a matmul", "mm": "a matmul", "bmm": "a matmul", "matmul": "a matmul"}
+
+
+@dataclass(frozen=True)
+class _Seen:
+    kind: HazardKind
+    site: Site
+    value: float
+    message: str
+    recipes: tuple[str, ...] = ()
+
+
+def find_hazards(
+    references: Sequence[ReferenceValues], runs: Mapping[str, Sequence[Trial]], budget: float
+) -> tuple[Hazard, ...]:
+    """`runs` holds each recipe's trials, one for each reference."""
+    merged: dict[tuple[str, Site], _Seen] = {}
+    for recipe, trials in runs.items():
+        for values, trial in zip(references, trials, strict=True):
+            for seen in _in_one_run(recipe, values, trial, budget):
+                key = (seen.kind.code, seen.site)
+                known = merged.get(key, seen)
+                # A recipe's number is not another's, so the first recipe's stands: the mildest that shows the hazard.
+                worst = seen if known.recipes in ((), (recipe,)) and seen.value > known.value else known
+                merged[key] = replace(worst, recipes=tuple(dict.fromkeys((*known.recipes, recipe))))
+    return tuple(
+        Hazard(code, site.layer, seen.message, site.file, site.line, seen.recipes, seen.value)
+        for (code, site), seen in sorted(merged.items(), key=lambda item: item[0][0])
+        if not (seen.kind is kinds.LOW_HEADROOM and (kinds.OVERFLOW.code, site) in merged)
+    )
+
+
+def _in_one_run(recipe: str, values: ReferenceValues, trial: Trial, budget: float) -> Iterator[_Seen]:
+    # The reference knows every product's true range, where a real run is all NaN after its first overflow.
+    ranged = {site for site in values.ranges if FP16 in trial.formats.get(site, ()) and not site.backward}
+    high = {site: values.ranges[site] for site in values.ranges if site in ranged}
+    high = {site: seen for site, seen in high.items() if seen.peak > FP16.max / REQUIRED_HEADROOM}
+    for site, seen in high.items():
+        yield _too_high(site, f"a matmul's {'result' if seen.result >= seen.operands else 'operand'}", seen.peak)
+    for extreme in (trial.ranges.overflow, *trial.ranges.high.values()):
+        if extreme and not (extreme.site in high and high[extreme.site].peak >= extreme.value / 1.1):
+            yield _too_high(extreme.site, _named(extreme.op), extreme.value)
+    if trial.failure and trial.failure_site and "overflow" in trial.failure:
+        yield _Seen(
+            kinds.OVERFLOW, trial.failure_site, 0.0, f"a constant does not fit, and torch raises: {trial.failure}"
+        )
+    for (site, fmt), integers in values.integers.items():
+        if fmt in trial.formats.get(site, ()):
+            yield _Seen(
+                kinds.ROUNDED_INTEGERS,
+                site,
+                integers.largest,
+                f"a matmul in {fmt.name} rounds {_share(integers.changed)} of the whole numbers in an operand: they "
+                f"reach {integers.largest:,.0f}, and {fmt.name} holds them only up to {2 / fmt.epsilon:,.0f}",
+            )
+    for (site, op), (changed, made) in trial.flips.items():
+        if changed:
+            message = f"`{op}` chooses otherwise than in FP64 in {changed:,} of {made:,} cases under {recipe}"
+            yield _Seen(kinds.FLIPPED_CHOICE, site, changed / made, message)
+    # Small values and cancellation are often harmless, so they count only in a run that has gone wrong.
+    if trial.error > budget and not trial.failure and not trial.ranges.overflow:
+        yield from map(_underflow, trial.ranges.underflows.values())
+        if (nan := trial.ranges.first_nan) and not trial.ranges.underflows:
+            message = f"{_named(nan.op)} makes the first NaN in fp16: a constant or an operand is out of its range"
+            yield _Seen(kinds.OVERFLOW, nan.site, 0.0, message)
+        yield from _cancellations(recipe, values, budget)
+
+
+def _too_high(site: Site, what: str, value: float) -> _Seen:
+    if value > FP16.max:
+        return _Seen(kinds.OVERFLOW, site, value, f"{what} reaches {_number(value)} and overflows fp16's 65,504")
+    message = f"{what} reaches {_number(value)}, only {FP16.max / value:.1f}x under fp16's 65,504"
+    return _Seen(kinds.LOW_HEADROOM, site, value, message)
+
+
+def _underflow(extreme: Extreme) -> _Seen:
+    message = (
+        f"{_named(extreme.op)} gives values of at most {extreme.value:.1e}, and loses {_share(extreme.lost)} of them "
+        f"to underflow in fp16, whose normal range ends at {FP16.min_normal:.1e}"
+    )
+    return _Seen(kinds.UNDERFLOW, extreme.site, extreme.value, message)
+
+
+def _cancellations(recipe: str, values: ReferenceValues, budget: float) -> Iterator[_Seen]:
+    for site, seen in values.cancellations.items():
+        fmt = RECIPES[recipe].format if seen.computed or RECIPES[recipe].kind == "cast" else FP32
+        if seen.amplification * fmt.roundoff > budget:
+            message = (
+                f"{_named(seen.op)} gives a result {_number(seen.amplification)} times smaller than its terms, "
+                f"which magnifies {fmt.name}'s rounding as much"
+            )
+            yield _Seen(kinds.CANCELLATION, site, seen.amplification, message)
+
+
+def _named(op: str) -> str:
+    return _FRIENDLY.get(op, f"`{op.strip('_')}`")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"

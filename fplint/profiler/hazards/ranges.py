@@ -1,0 +1,141 @@
+"""The range of every fp16 tensor in a real run: overflow, even if it is swallowed later, low headroom and underflow."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+
+from fplint.domain.formats import FP16
+from fplint.domain.hazards import REQUIRED_HEADROOM
+from fplint.profiler.magnitudes import MASK_VALUE, norm, peak
+from fplint.profiler.sites import Site
+from fplint.profiler.watch import Event
+from fplint.runtime.private import tree_leaves, tree_map
+
+_HIGH = FP16.max / REQUIRED_HEADROOM
+_LOST_TO_UNDERFLOW = 0.01  # twenty times what fp16's rounding loses
+_ENDS_MASK = ("softmax", "exp", "sigmoid", "attention")
+
+
+@dataclass(frozen=True)
+class Extreme:
+    site: Site
+    op: str
+    value: float  # the largest magnitude that the result has, or should have; NaN if the op makes a NaN
+    source: str | None = None  # the layer whose matmul last fed it
+    lost: float = 0.0  # the relative error that underflow causes
+
+
+@dataclass
+class Ranges:
+    peak: float = 0.0  # of all fp16 values up to the first overflow, masks aside
+    overflow: Extreme | None = None  # the first, after which no value means anything
+    first_nan: Extreme | None = None
+    high: dict[Site, Extreme] = field(default_factory=dict)  # where values first come close to the limit
+    underflows: dict[Site, Extreme] = field(default_factory=dict)
+
+
+class RangeWatch:
+    """Observes a real run."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.found = Ranges()
+        # A mask, and scores with one added, may overflow to -inf on their way to a softmax.
+        self._masks = WeakSet(tensor.untyped_storage() for tensor in inputs if _is_mask(tensor))
+        self._sources: WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]] = WeakKeyDictionary()
+        self._products = 0
+
+    def __call__(self, event: Event) -> None:
+        if self.found.overflow or self.found.first_nan or "empty" in event.call.name:
+            return
+        masked, source = self._follow(event)
+        for place, result in enumerate(event.results):
+            if result.dtype == torch.float16 and result.numel():
+                self._inspect(event, place, _size(result, masked), masked, source)
+
+    def _follow(self, event: Event) -> tuple[bool, str | None]:
+        storages = [tensor.untyped_storage() for tensor in event.operands]
+        masked = not any(word in event.call.name for word in _ENDS_MASK) and (
+            any(storage in self._masks for storage in storages)
+            or any(_is_mask_value(arg) for arg in (*event.args, *event.kwargs.values()))
+            or any(tensor.dim() == 0 and _is_mask(tensor) for tensor in event.operands)
+        )
+        self._products += event.format is not None
+        fed = [self._sources[storage] for storage in storages if storage in self._sources]
+        source = (self._products, event.call.site.layer) if event.format else max(fed, default=None)
+        for result in event.results:
+            if masked and result.is_floating_point():
+                self._masks.add(result.untyped_storage())
+            if source:
+                self._sources[result.untyped_storage()] = source
+        return masked, source[1] if source else None
+
+    def _inspect(self, event: Event, place: int, size: float, masked: bool, source: str | None) -> None:
+        site, name, found = event.call.site, event.call.name, self.found
+        if not math.isfinite(size):
+            true = _size(_in_fp32(event, place), masked)
+            if math.isfinite(true) and true > FP16.max:
+                found.overflow = Extreme(site, name, true, source)
+            elif math.isnan(size) and not _may_hold_garbage(event):
+                found.first_nan = Extreme(site, name, size, source)
+        elif site.backward or (not source and _makes_constant(event)):
+            return  # the loss scaler sees to the range of the backward pass
+        else:
+            found.peak = max(found.peak, size)
+            if size > _HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
+                found.high[site] = Extreme(site, name, size, source)
+            elif size < 16 * FP16.min_normal and not masked and site not in found.underflows:
+                true_values = _in_fp32(event, place)
+                lost = norm(event.results[place].float() - true_values) / (norm(true_values) or math.inf)
+                if lost > _LOST_TO_UNDERFLOW:
+                    found.underflows[site] = Extreme(site, name, peak(true_values), source, lost)
+
+
+def _arriving(event: Event, masked: bool) -> float:
+    """Infinite if the op only passes on values that were high already, so that their first op alone is blamed."""
+    halves = [arg for arg in tree_leaves(event.args) if isinstance(arg, Tensor) and arg.dtype == torch.float16]
+    return math.inf if any(_size(tensor, masked) > _HIGH for tensor in halves) else 0.0
+
+
+def _size(tensor: Tensor, masked: bool) -> float:
+    return peak(tensor.clamp(min=0) if masked else tensor)
+
+
+def _is_mask_value(value: Any) -> bool:
+    return isinstance(value, int | float) and value <= MASK_VALUE
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether it holds nothing but zeros and one hugely negative number."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided or not tensor.numel():
+        return False
+    least = tensor.min()
+    return _is_mask_value(float(least)) and bool(((tensor == least) | (tensor == 0)).all())
+
+
+def _makes_constant(event: Event) -> bool:
+    """A bound such as `finfo(dtype).max` is the same on every input, so it needs no headroom."""
+    return all(result.dim() == 0 for result in event.results) or not event.operands or "full" in event.call.name
+
+
+def _may_hold_garbage(event: Event) -> bool:
+    """Whether the NaN may be in memory that is not written yet."""
+    return any(isinstance(arg, Tensor) and bool(arg.isnan().any()) for arg in tree_leaves(event.args))
+
+
+def _in_fp32(event: Event, place: int) -> Tensor:
+    """What the op would have given without fp16's limits, from the same operands."""
+    if torch.Tag.nondeterministic_seeded in event.op.tags and event.format is None:
+        return event.results[place].float()
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(torch.float32 if value.dtype == torch.float16 else value.dtype, copy=True)
+        return torch.float32 if value is torch.float16 else value
+
+    args, kwargs = tree_map(widened, (event.args, event.kwargs))
+    results: list[Tensor] = [leaf for leaf in tree_leaves(event.op(*args, **kwargs)) if isinstance(leaf, Tensor)]
+    return results[place].float()

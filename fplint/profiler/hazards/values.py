@@ -1,0 +1,97 @@
+"""What the reference's true values say: each product's range, whole numbers that it takes, and cancellation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+
+from fplint.domain.formats import BF16, LAYER_FORMATS, TF32, Format
+from fplint.numerics.rounding import round_to
+from fplint.profiler.graph import info
+from fplint.profiler.magnitudes import masked_outputs, norm, peak
+from fplint.profiler.sites import Site
+from fplint.runtime.products import Product
+
+LEAST_AMPLIFICATION = 256.0  # a result this much smaller than its terms has lost all of bf16's digits
+
+
+@dataclass(frozen=True)
+class Range:
+    operands: float = 0.0  # largest magnitudes
+    result: float = 0.0
+    rms: float = math.inf  # the least among operands and results
+
+    @property
+    def peak(self) -> float:
+        return max(self.operands, self.result)
+
+    def __or__(self, other: "Range") -> "Range":
+        return Range(max(self.operands, other.operands), max(self.result, other.result), min(self.rms, other.rms))
+
+
+@dataclass(frozen=True)
+class Integers:
+    largest: float
+    changed: float  # the share that the format cannot hold
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    op: str
+    amplification: float
+    computed: bool  # a product's rounding reaches it
+
+
+@dataclass
+class ReferenceValues:
+    """Observes the reference."""
+
+    ranges: dict[Site, Range] = field(default_factory=dict)
+    integers: dict[tuple[Site, Format], Integers] = field(default_factory=dict)
+    cancellations: dict[Site, Cancellation] = field(default_factory=dict)
+
+    def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
+        if product := info(node).product:
+            self._product(node, product, args, result)
+        elif info(node).name in ("add", "sub", "rsub") and info(node).floating and not info(node).site.backward:
+            terms = [arg for arg in args[:2] if isinstance(arg, Tensor) and arg.is_floating_point()]
+            if len(terms) == 2 and (size := norm(result.to_dense())):
+                # Each term as broadcast. The smaller one counts, since both must be large to cancel.
+                least = min(norm(term.to_dense()) * math.sqrt(result.numel() / term.numel()) for term in terms)
+                self._cancels(node, least / size)
+
+    def _product(self, node: fx.Node, product: Product, args: Sequence[Any], result: Tensor) -> None:
+        site, mask = info(node).site, masked_outputs(product, args)
+        result = result if mask is None else result.masked_fill(mask, 0)
+        if not result.numel() or not (terms := product.terms(args)):
+            return
+        operands = [args[place] for place in product.operands(args)]
+        peaks = [peak(operand) for operand in operands]
+        left, right, out = (norm(tensor) / math.sqrt(tensor.numel()) for tensor in (*operands, result))
+        # Fused attention keeps its scores in FP32.
+        seen = Range(
+            max(peaks), 0.0 if info(node).fused else peak(result), min(filter(None, (left, right, out, math.inf)))
+        )
+        self.ranges[site] = self.ranges.get(site, Range()) | seen
+        for operand, largest in zip(operands, peaks, strict=True):
+            if 2 / BF16.epsilon < largest < math.inf and operand.eq(operand.round()).all():
+                self._integers(site, operand, largest, product)
+        if out and not site.backward:  # terms of random signs would sum to left * right * sqrt(terms)
+            self._cancels(node, left * right * math.sqrt(terms) / out)
+
+    def _integers(self, site: Site, operand: Tensor, largest: float, product: Product) -> None:
+        for fmt in LAYER_FORMATS:
+            # Past 2^24 every float is whole, which says nothing.
+            if fmt.bytes > 1 and largest <= 2**24 and (fmt is not TF32 or product.uses_tf32):
+                changed = float(round_to(operand, fmt).ne(operand).double().mean())
+                if changed > self.integers.get((site, fmt), Integers(0, 0)).changed:
+                    self.integers[site, fmt] = Integers(largest, changed)
+
+    def _cancels(self, node: fx.Node, amplification: float) -> None:
+        site = info(node).site
+        known = self.cancellations[site].amplification if site in self.cancellations else LEAST_AMPLIFICATION
+        if known <= amplification < math.inf:
+            name = "matmul" if info(node).product else info(node).name
+            self.cancellations[site] = Cancellation(name, amplification, info(node).computed)

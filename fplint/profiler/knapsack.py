@@ -1,0 +1,56 @@
+"""Choosing one option for each layer: the least time within a limit on the sum of squared errors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+TIE = 0.03  # plans whose times differ by less are equally fast, and the one with fewer overrides wins
+
+_STEPS = 4096  # into which the limit is cut
+_PRICES = (1e-9, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, TIE)  # of one override, as a share of the time
+
+
+@dataclass(frozen=True)
+class Option:
+    seconds: float
+    variance: float
+    override: str | None = None
+
+
+def choose(layers: Sequence[Sequence[Option]], limit: float, other_seconds: float) -> list[Option] | None:
+    """The choice with the fewest overrides among those about as fast as the fastest; None if nothing fits."""
+    if limit <= 0 or not all(layers):
+        return None
+
+    def seconds(choice: Sequence[Option]) -> float:
+        return other_seconds + sum(option.seconds for option in choice)
+
+    fastest = _solve(layers, limit, 0.0)
+    if fastest is None:
+        return None
+    priced = (_solve(layers, limit, price * seconds(fastest)) for price in _PRICES)
+    close = [choice for choice in priced if choice and seconds(choice) <= (1 + TIE) * seconds(fastest)]
+    return min([*close, fastest], key=lambda choice: (sum(bool(option.override) for option in choice), seconds(choice)))
+
+
+def _solve(layers: Sequence[Sequence[Option]], limit: float, price: float) -> list[Option] | None:
+    """Dynamic programming over the share of the limit that is spent."""
+    steps = max(_STEPS, 8 * len(layers))
+    best = np.zeros(steps + 1)
+    picks = []
+    for options in layers:
+        table = np.full((len(options), steps + 1), np.inf)
+        for row, option in zip(table, options, strict=True):
+            if option.variance <= limit:
+                spent = round(option.variance / limit * steps)
+                row[spent:] = best[: steps + 1 - spent] + option.seconds + price * bool(option.override)
+        picks.append(table.argmin(0).astype(np.int8))
+        best = table.min(0)
+    if best[-1] == np.inf:
+        return None
+    chosen, left = [], steps
+    for options, pick in zip(reversed(layers), reversed(picks), strict=True):
+        chosen.append(options[pick[left]])
+        left -= round(chosen[-1].variance / limit * steps)
+    return chosen[::-1]

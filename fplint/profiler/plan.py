@@ -1,0 +1,161 @@
+"""Searching for the fastest plan within the budget. Estimates propose plans, and only real runs accept them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fplint.domain.formats import FP16, FP32, FP64, TF32, Format
+from fplint.domain.gpus import Gpu
+from fplint.domain.hazards import REQUIRED_HEADROOM
+from fplint.domain.plans import Plan
+from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.profiler import knapsack
+from fplint.profiler.cost import Multiplying
+from fplint.profiler.knapsack import TIE, Option
+from fplint.profiler.sensitivity import Table
+from fplint.profiler.verify import Verified
+
+# Overrides are fitted to the inputs at hand, so they must leave room for others: this share of the budget is theirs.
+MARGIN = 0.8
+_TRIES = 4  # for each recipe
+
+
+@dataclass(frozen=True)
+class Planner:
+    sensitivity: Table
+    peaks: Mapping[str, float]  # by layer
+    formats: Sequence[Format]
+    gpu: Gpu
+    budget: float
+    verify: Callable[[Plan], Verified]
+
+    def search(self, recipes: Mapping[str, Verified]) -> Verified:
+        """The best plan on these recipes or, if none is within the budget, the most accurate."""
+        accepted = [each for each in recipes.values() if self._holds(each)]
+        drafts = [_Draft(self, each, recipes) for each in recipes.values() if not each.failure]
+        tried = {_key(each.plan): each for each in recipes.values()}
+        while drafts := [draft for draft in drafts if draft.plan and self._could_win(draft, accepted)]:
+            draft = min(drafts, key=lambda draft: draft.seconds)
+            assert draft.plan
+            if _key(draft.plan) not in tried:
+                tried[_key(draft.plan)] = self.verify(draft.plan)
+            result = tried[_key(draft.plan)]
+            if self._holds(result):
+                accepted.append(result)
+                drafts.remove(draft)
+            else:
+                draft.learn(result)
+        if not accepted:
+            highest = recipes[HIGHEST.name]
+            on_tf32 = {site.layer for site, formats in highest.trials[0].formats.items() if TF32 in formats}
+            floor = Plan(HIGHEST.name, {layer: FP32.name for layer in self.sensitivity if layer in on_tf32})
+            return tried.get(_key(floor)) or self.verify(floor)
+        fastest = min(each.seconds for each in accepted)
+        close = [each for each in accepted if each.seconds <= (1 + TIE) * fastest]
+        return min(close, key=lambda each: (len(each.plan.overrides), each.error))
+
+    def _holds(self, result: Verified) -> bool:
+        used = {fmt for formats in result.trials[0].formats.values() for fmt in formats}
+        fitted = result.planning_error <= self.budget * (MARGIN if result.plan.overrides else 1)
+        # cuDNN uses TF32 unasked, which is no good if it is not among the candidates.
+        allowed = TF32 in self.formats or TF32 not in used
+        return result.verdict(self.budget) == "within budget" and fitted and allowed
+
+    def _could_win(self, draft: "_Draft", accepted: Sequence[Verified]) -> bool:
+        assert draft.plan
+        overrides = len(draft.plan.overrides)
+        return all(
+            draft.seconds * (1 + TIE) < each.seconds
+            or (draft.seconds <= each.seconds * (1 + TIE) and overrides < len(each.plan.overrides))
+            for each in accepted
+        )
+
+
+def _key(plan: Plan) -> tuple[str, frozenset[tuple[str, str]]]:
+    return plan.recipe, frozenset(plan.overrides.items())
+
+
+class _Draft:
+    """The best overrides for one recipe by the estimates, which are corrected after each real run."""
+
+    def __init__(self, planner: Planner, base: Verified, recipes: Mapping[str, Verified]) -> None:
+        self._planner = planner
+        self._base = base
+        self._recipe = RECIPES[base.plan.recipe]
+        self._tries = 0
+        self._products: dict[str, list[Multiplying]] = defaultdict(list)
+        for site, each in base.trials[0].work.products.items():
+            self._products[site.layer].append(each)
+        self._without_fp16 = {name for name, peak in planner.peaks.items() if peak * REQUIRED_HEADROOM > FP16.max}
+        self._avoid_overflow(base)
+
+        # Squared errors add up, roughly. What the recipe measures beyond that sum comes from ops other than matmuls.
+        # Under autocast those follow their layer's format, but in a cast model they stay, whatever is overridden.
+        twin = recipes.get(f"autocast-{self._recipe.name}", base)
+        self._scale = min(max(self._measured_over_estimated(twin), 0.5), 100.0)
+        added = self._scale * self._estimated(base)
+        measured = base.planning_error**2 if self._recipe.kind == "cast" and base.planning_error < math.inf else 0.0
+        self._limit = (0.95 * MARGIN * planner.budget) ** 2 - (max(0.0, measured - added) if measured else 0.0)
+        self._propose()
+
+    def learn(self, result: Verified) -> None:
+        self._tries += 1
+        verdict = result.verdict(self._planner.budget)
+        if verdict in ("unsafe", "low headroom", "fails"):
+            self._tries = self._tries if self._avoid_overflow(result) else _TRIES
+        else:
+            target = MARGIN * self._planner.budget
+            over = max(result.planning_error / target, result.error / self._planner.budget, 1.0)
+            self._limit = min(self._limit, self._variance) * (0.9 / over) ** 2
+        self._propose()
+
+    def _avoid_overflow(self, result: Verified) -> bool:
+        """Widen the layers that feed the ops which overflow or come close. Whether there are new ones."""
+        before = len(self._without_fp16)
+        for trial in result.trials:
+            extremes = [trial.ranges.overflow, *trial.ranges.high.values()]
+            self._without_fp16 |= {each.source for each in extremes if each and each.source is not None}
+        return len(self._without_fp16) > before
+
+    def _estimated(self, result: Verified) -> float:
+        return sum(row.get(result.format_of(layer), 0.0) ** 2 for layer, row in self._planner.sensitivity.items())
+
+    def _measured_over_estimated(self, result: Verified) -> float:
+        estimated = self._estimated(result)
+        return result.planning_error**2 / estimated if 0 < estimated < math.inf > result.planning_error else 1.0
+
+    def _propose(self) -> None:
+        layers = list(self._planner.sensitivity)
+        gpu = self._planner.gpu
+        multiplying = sum(each.seconds(gpu, each.format) for layer in layers for each in self._products[layer])
+        other = self._base.estimated_seconds - multiplying
+        choice = None
+        if self._tries < _TRIES:
+            choice = knapsack.choose([self._options(layer) for layer in layers], self._limit, other)
+        self.plan: Plan | None = None
+        if choice:
+            overrides = {
+                layer: option.override for layer, option in zip(layers, choice, strict=True) if option.override
+            }
+            self.plan = Plan(self._recipe.name, overrides)
+            self._variance = sum(option.variance for option in choice)
+            timed_over_estimated = self._base.seconds / (self._base.estimated_seconds or 1.0)
+            self.seconds = (other + sum(option.seconds for option in choice)) * timed_over_estimated
+
+    def _options(self, layer: str) -> list[Option]:
+        planner, products = self._planner, self._products[layer]
+        errors, own = planner.sensitivity[layer], self._base.format_of(layer)
+        usable = [fmt for fmt in planner.formats if fmt is not FP16 or layer not in self._without_fp16]
+        options = []
+        if own in usable or own is FP64:
+            seconds = sum(each.seconds(planner.gpu, each.format) for each in products)
+            options.append(Option(seconds, self._scale * errors.get(own, 0.0) ** 2))
+        # The other 16-bit format would gain no speed, and an FP64 layer is that wide on purpose.
+        for fmt in usable if own is not FP64 else ():
+            # A kernel that ignores the recipe's flag ignores an override's too.
+            pointless = fmt is TF32 and own is FP32 and self._recipe.format is TF32
+            if fmt is not own and not pointless and (self._recipe.kind == "flag" or fmt.bytes != 2):
+                seconds = sum(each.seconds_overridden(planner.gpu, fmt) for each in products)
+                options.append(Option(seconds, self._scale * errors[fmt] ** 2, fmt.name))
+        return options

@@ -1,0 +1,61 @@
+"""One run of the subject: its forward pass or, in training, its gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fplint.domain.errors import FplintError
+from fplint.profiler.subject import Batch, Subject
+
+
+@dataclass(frozen=True)
+class Task:
+    subject: Subject
+    train: bool = False
+    logits: bool = False  # every output is logits, whatever its name
+    loss_scale: float = 1.0  # a power of two, so only fp16 can tell
+
+    def run(self, model: nn.Module, batch: Batch) -> Any:
+        """The borrowed model's output, or its gradients by parameter name."""
+        if not self.train:
+            # Not under no_grad: a model may differentiate with respect to its inputs, as force fields do.
+            return self.subject.call(model.requires_grad_(False), batch)
+        for weight in model.parameters():
+            weight.grad = None
+        (self.loss(model, batch).float() * self.loss_scale).backward()
+        return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The training loss: a scalar that depends on the parameters."""
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise FplintError(f"{self.subject.name} has no trainable parameter. Unfreeze some, or leave out --train.")
+        output = self.subject.call(model, batch)
+        training = self.subject.training
+        loss = training.loss(output, batch) if training and training.loss else _own_loss(output)
+        if not isinstance(loss, Tensor) or not loss.is_floating_point():
+            raise FplintError(
+                f"the loss must be a floating-point tensor, not {type(loss).__name__}: do not call .item()"
+            )
+        if loss.numel() != 1:
+            raise FplintError(f"the loss has shape {tuple(loss.shape)}, but must be a scalar: return its .mean()")
+        if not loss.requires_grad:
+            raise FplintError("the loss does not depend on any trainable parameter: look for detach() or no_grad()")
+        return loss.reshape(())
+
+
+def _own_loss(output: Any) -> Any:
+    loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
+    if isinstance(loss, Tensor) and loss.dim() == 0:
+        return loss
+    raise FplintError(
+        "--train needs a loss, and none was found. Define get_loss(output, *inputs) beside the model, "
+        "or profile the training script itself."
+    )
+
+
+def dtype_for_trials(model: nn.Module, batch: Batch) -> torch.dtype | None:
+    """FP32 for a model that is all FP64: every recipe starts from FP32."""
+    tensors = [*model.parameters()] or batch.tensors()
+    return torch.float32 if {t.dtype for t in tensors if t.is_floating_point()} == {torch.float64} else None
