@@ -1,8 +1,9 @@
 """A GPU's arithmetic on any device: which format each product runs in, and the dispatch mode that runs it so."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from fplint.domain.formats import FP32, FP64, TF32, Format
 from fplint.domain.gpus import DEFAULT_GPU, Gpu
 from fplint.numerics.rounding import format_of
 from fplint.runtime import attention, halves
-from fplint.runtime.flags import allows_tf32
-from fplint.runtime.fused import opener
-from fplint.runtime.private import OpOverload, TorchDispatchMode
-from fplint.runtime.products import PRODUCTS, Args, as_result, multiply, product_of
+from fplint.runtime.flags import allows_tf32, autocast_off, autocast_set
+from fplint.runtime.fused import OPENERS, hides_product, opener
+from fplint.runtime.private import OpOverload, TorchDispatchMode, backend_kernel, tree_leaves
+from fplint.runtime.products import PRODUCTS, Args, as_result, is_dense, multiply, product_of
 
 aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ class _State(threading.local):
     mode: "Arithmetic | None" = None  # of the innermost `emulate`
     outer_regions: int = 0  # the torch.autocast contexts that were open when it began
     forced: Format | None = None
+    casting: bool = False
 
 
 state = _State()
@@ -37,6 +39,17 @@ def forced(fmt: Format) -> Iterator[None]:
         yield
     finally:
         state.forced = before
+
+
+@contextmanager
+def casting() -> Iterator[None]:
+    """Autocast has dealt with an op, and is off for whatever that op calls."""
+    before, state.casting = state.casting, True
+    try:
+        with autocast_off():
+            yield
+    finally:
+        state.casting = before
 
 
 def permitted(kind: Any) -> Format:
@@ -77,6 +90,25 @@ def _is_depthwise(op: OpOverload, args: Args) -> bool:
     return op is aten.convolution_backward.default and not args[7] and 1 < args[9] == args[1].shape[1]
 
 
+def _custom_kernel(op: OpOverload, args: Args) -> Callable[..., Any] | None:
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    is_custom = op.namespace != "aten" and hides_product(op) and bool(tensors)
+    if is_custom and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and is_dense(x) for x in tensors):
+        return partial(backend_kernel, op)
+    return None
+
+
+def _context_inside(op: OpOverload, args: Args) -> AbstractContextManager[None]:
+    if op in attention.KERNELS:
+        return nullcontext() if product_format(op, args) is TF32 else forced(FP32)
+    # A dispatch mode runs with autocast off, but on the GPU it reaches the ops that these call.
+    if not state.casting and (op not in OPENERS or op is aten.affine_grid_generator.default):
+        with torch.overrides.enable_reentrant_dispatch():
+            enabled = torch.is_autocast_enabled("cpu")
+        return autocast_set(enabled)
+    return nullcontext()
+
+
 class Arithmetic(TorchDispatchMode):
     """Widen, multiply in FP32, round: the CPU's own 16-bit kernels are slow, and round in other places."""
 
@@ -88,9 +120,8 @@ class Arithmetic(TorchDispatchMode):
         kwargs = kwargs or {}
         if self is not state.mode:  # an inner `emulate` has done the rounding
             return op(*args, **kwargs)
-        if opened := self._kernels.get(op) or opener(op, args):
-            exact = op in attention.KERNELS and product_format(op, args) is not TF32
-            with self, forced(FP32) if exact else nullcontext():
+        if opened := self._kernels.get(op) or opener(op, args) or _custom_kernel(op, args):
+            with self, _context_inside(op, args):
                 return opened(*args, **kwargs)
         if product_of(op, args) is None:
             return halves.run(op, args, kwargs)

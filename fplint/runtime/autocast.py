@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from fplint.runtime.arithmetic import state
+from fplint.runtime.arithmetic import casting, state
 from fplint.runtime.private import (
     CAST_CUSTOM_INPUTS,
     OpOverload,
@@ -18,7 +18,6 @@ from fplint.runtime.private import (
     named_arguments,
     tree_leaves,
     tree_map_only,
-    without_cpu_autocast,
 )
 
 Kernel = Callable[..., Any]
@@ -93,7 +92,7 @@ POLICIES: dict[Kernel, str] = {
 
 
 def _kernel(policy: Kernel, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    with without_cpu_autocast():
+    with casting():
         return policy(op, args, kwargs)
 
 

@@ -55,13 +55,11 @@ def _autocast_for(recipe: Recipe) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(setattr, state, "outer_regions", state.outer_regions)
         state.outer_regions = _open_regions()
-        for device in ("cpu", "cuda"):
-            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-        for device in ("cpu", "cuda"):
-            torch.set_autocast_enabled(device, enabled)
+        for device, before in {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}.items():
+            stack.callback(torch.set_autocast_dtype, device, before)
             torch.set_autocast_dtype(device, dtype)
-        yield
+        with flags.autocast_set(enabled):
+            yield
 
 
 class _Installation:

@@ -6,7 +6,7 @@ getters raise when the two disagree. So only what must change is written, and al
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -143,16 +143,20 @@ def exact_host() -> Iterator[None]:
         yield
 
 
+def autocast_off() -> AbstractContextManager[None]:
+    return autocast_set(False)
+
+
 @contextmanager
-def autocast_off() -> Iterator[None]:
-    """Without torch.autocast, which warns about "cuda" on a machine that has none."""
-    enabled = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
+def autocast_set(enabled: bool) -> Iterator[None]:
+    """For the CPU and CUDA alike. Not through torch.autocast, which refuses "cuda" on a machine that has none."""
+    before = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
     try:
-        for device in enabled:
-            torch.set_autocast_enabled(device, False)
+        for device in before:
+            torch.set_autocast_enabled(device, enabled)
         yield
     finally:
-        for device, value in enabled.items():
+        for device, value in before.items():
             torch.set_autocast_enabled(device, value)
 
 

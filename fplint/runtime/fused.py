@@ -19,7 +19,7 @@ from fplint.runtime.private import (
     named_arguments,
     result_count,
 )
-from fplint.runtime.products import PRODUCTS, Args, product_of
+from fplint.runtime.products import PRODUCTS, Args, is_dense, product_of
 
 aten = torch.ops.aten
 Opener = Callable[..., Any]
@@ -44,7 +44,7 @@ def opener(op: OpOverload, args: Args = ()) -> Opener | None:
         return None
     if op in attention.KERNELS and args and named_arguments(op, args, {})["dropout_p"]:
         return None  # the kernel's random mask cannot be drawn again
-    if op not in _TAKES_NESTED and any(isinstance(arg, Tensor) and _is_exotic(arg) for arg in args):
+    if op not in _TAKES_NESTED and any(isinstance(arg, Tensor) and not is_dense(arg) for arg in args):
         return None
     return OPENERS.get(op) or composite_kernel(op)
 
@@ -62,10 +62,6 @@ def hides_product(op: OpOverload, args: Args = ()) -> bool:
 @cache
 def _is_closed(op: OpOverload) -> bool:
     return bool(_CLOSED.search(base_name(op))) if op.namespace == "aten" else op.namespace not in _NO_PRODUCTS
-
-
-def _is_exotic(tensor: Tensor) -> bool:
-    return tensor.is_quantized or tensor.is_nested or tensor.layout is not torch.strided
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Running the matmuls and convolutions that a layer issues in the layer's format.
 
-All of this but `_in_format` is traced by torch.compile, so formats go by their names here.
+torch.compile traces all of this down to `_in_format`, so formats go by their names until there.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fplint.domain.formats import E4M3, FORMATS
+from fplint.domain.formats import E4M3, FORMATS, FP32, TF32, Format
 from fplint.runtime import arithmetic
-from fplint.runtime.backward import Context, governed
-from fplint.runtime.flags import Pin, flags_for
+from fplint.runtime.backward import governed
+from fplint.runtime.flags import Pin, autocast_off, flags_for
 from fplint.runtime.pinned import Pinning
-from fplint.runtime.private import tree_leaves, tree_map_only
+from fplint.runtime.private import runs_compiled_graph, tree_leaves, tree_map_only
 
 Function = Callable[..., Any]
 
@@ -90,12 +91,15 @@ class Router(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _NAMES.get(func, "")
+        # A compiled graph has been routed once already, when it was traced.
+        if not name or (not torch.compiler.is_compiling() and runs_compiled_graph("fplint.runtime.layers")):
+            return func(*args, **kwargs)
         if name in _IN_PLACE and scope.format:
             return args[0].copy_(_override(name[:-1], scope.format, args, kwargs))
         if name in _FUNCTIONS:
             if scope.format:
                 return _override(name, scope.format, args, kwargs)
-            if self.flag and name not in _OWN_FLAG:
+            if self.flag and name not in _OWN_FLAG and _stays_fp32((args, kwargs)):
                 return _in_format(name, self.flag, True, args, kwargs)
         if self.cast and name in _WIDE_NORMS and _is_mixed((args, kwargs)):
             args, kwargs = cast_floats((args, kwargs), torch.float32)  # the input may be too large to narrow
@@ -117,6 +121,11 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values)
 
 
+def _stays_fp32(values: Any) -> bool:
+    floats = floats_in(values)
+    return bool(floats) and floats[0].dtype == torch.float32 and not torch.is_autocast_enabled(floats[0].device.type)
+
+
 def _is_mixed(values: Any) -> bool:
     dtypes = [tensor.dtype for tensor in floats_in(values)]
     return any(dtype != dtypes[0] for dtype in dtypes)
@@ -132,11 +141,9 @@ def _override(name: str, fmt: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return _FUNCTIONS[name](*args, **kwargs)
     given = floats[0].dtype
     returned = given if fmt == "e4m3" else torch.promote_types(given, DTYPES[fmt])
-    with torch.autocast(floats[0].device.type, enabled=False):
-        args, kwargs = cast_floats((args, kwargs), DTYPES[fmt])
-        if fmt in ("bf16", "fp16") or (fmt == "e4m3" and name in _WITHOUT_FP8):
-            return cast_floats(_FUNCTIONS[name](*args, **kwargs), returned)
-        return cast_floats(_in_format(name, fmt, torch.compiler.is_compiling(), args, kwargs), returned)
+    args, kwargs = cast_floats((args, kwargs), DTYPES[fmt])
+    fmt = "bf16" if fmt == "e4m3" and name in _WITHOUT_FP8 else fmt
+    return cast_floats(_in_format(name, fmt, torch.compiler.is_compiling(), args, kwargs), returned)
 
 
 def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:
@@ -147,12 +154,16 @@ def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str 
 @torch.compiler.allow_in_graph
 def _in_format(name: str, format_name: str, compiling: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     """The compiler's back end traces through this, backward hooks and all, and so records the pinned ops."""
-    fmt = FORMATS[format_name]
-    context: Context
-    if fmt is E4M3 and arithmetic.state.mode:
-        context = partial(arithmetic.forced, fmt)
-    elif fmt is E4M3 or compiling:
-        context = partial(Pinning, fmt)
-    else:
-        context = partial(Pin, flags_for(fmt))
-    return governed(context, partial(_FUNCTIONS[name], *args, **kwargs))
+    return governed(
+        partial(_multiplying_in, FORMATS[format_name], compiling), lambda: _FUNCTIONS[name](*args, **kwargs)
+    )
+
+
+@contextmanager
+def _multiplying_in(fmt: Format, compiling: bool) -> Iterator[None]:
+    with autocast_off(), ExitStack() as stack:
+        if fmt is E4M3:
+            stack.enter_context(arithmetic.forced(fmt) if arithmetic.state.mode else Pinning(fmt))
+        elif fmt in (FP32, TF32):
+            stack.enter_context(Pinning(fmt) if compiling else Pin(flags_for(fmt)))
+        yield

@@ -64,7 +64,7 @@ def written_arguments(op: OpOverload) -> tuple[tuple[int, str, bool], ...]:
 
 def latest_autograd_number() -> int:
     """The number of the newest autograd node. An op gets its node before a dispatch mode sees it."""
-    return torch.autograd._get_sequence_nr() - 1
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_backward_number() -> int | None:

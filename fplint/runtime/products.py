@@ -100,11 +100,12 @@ def product_of(op: OpOverload, args: Args) -> Product | None:
     product = PRODUCTS.get(op)
     if product is None or (op is aten.convolution_backward.default and sum(args[10]) != 1):
         return None
-    return product if all(_is_dense_float(args[place]) for place in product.operands(args)) else None
+    operands = [args[place] for place in product.operands(args)]
+    return product if all(is_dense(operand) and operand.is_floating_point() for operand in operands) else None
 
 
-def _is_dense_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], fmt: Format, gpu: Gpu) -> Tensor:

@@ -8,10 +8,9 @@ import torch
 
 from fplint.domain.formats import FP32
 from fplint.numerics.rounding import format_of
-from fplint.runtime.arithmetic import forced, fuses_attention, permitted, state
+from fplint.runtime.arithmetic import casting, forced, fuses_attention, permitted, state
 from fplint.runtime.autocast import cast_eligible
 from fplint.runtime.backward import governed
-from fplint.runtime.flags import autocast_off
 from fplint.runtime.fused import switched_off
 from fplint.runtime.halves import HALVES
 from fplint.runtime.private import OpOverload, aten_op, composite_kernel
@@ -25,7 +24,7 @@ def _rnn(usual: Kernel, *args: Any) -> Any:
     if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         dtype = torch.float16  # whichever dtype autocast was given
     fmt = permitted("rnn") if dtype == torch.float32 else format_of(dtype)
-    with switched_off(torch.backends.mkldnn), autocast_off():
+    with switched_off(torch.backends.mkldnn), casting():
         wide = cast_eligible(args, torch.float32)
         return cast_eligible(governed(partial(forced, fmt), partial(usual, *wide)), dtype)
 

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from fplint.domain.formats import FP32, TF32
+from fplint.runtime.flags import Pin, exact_host, flags_for, saved_flags
+
+matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+CHANGES = {
+    "none": lambda: None,
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allow_tf32": lambda: setattr(matmul, "allow_tf32", True),
+    "old cudnn": lambda: setattr(cudnn, "allow_tf32", False),
+    "new matmul": lambda: setattr(matmul, "fp32_precision", "tf32"),
+    "new conv": lambda: setattr(cudnn.conv, "fp32_precision", "ieee"),
+    "everything": lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+}
+
+
+def readings():
+    def read(getter):
+        try:
+            return getter()
+        except RuntimeError:
+            return "raises"
+
+    old = (torch.get_float32_matmul_precision, lambda: matmul.allow_tf32, lambda: cudnn.allow_tf32)
+    new = (matmul, cudnn.conv, cudnn.rnn, torch.backends.mkldnn.matmul)
+    return [*map(read, old), *(setting.fp32_precision for setting in new)]
+
+
+@pytest.mark.parametrize("inside", CHANGES)
+@pytest.mark.parametrize("before", CHANGES)
+def test_flags_come_back_whichever_api_set_them(before, inside):
+    with saved_flags():
+        CHANGES[before]()
+        expected = readings()
+        with exact_host():
+            assert "tf32" not in readings()
+            CHANGES[inside]()
+        assert readings() == expected
+        for fmt in (FP32, TF32):
+            with Pin(flags_for(fmt)):
+                assert (matmul.fp32_precision == "tf32") == (cudnn.conv.fp32_precision == "tf32") == (fmt is TF32)
+            assert readings() == expected
+
+
+def test_threads_may_release_pins_in_any_order():
+    expected = readings()
+    first, second = Pin(flags_for(TF32)), Pin(flags_for(TF32))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__()
+    assert matmul.allow_tf32
+    second.__exit__()
+    assert readings() == expected
