@@ -11,7 +11,8 @@ from fplint.profiler.load.project import Project
 from fplint.profiler.load.source import Source, calls_in, last_name, names_in
 
 _MULTIPLIES = re.compile(
-    r"Linear|Conv|LSTM|GRU|RNN|Transformer|Attention|linear|conv\dd|matmul|\bb?mm\b|einsum|from_pretrained|models?\.| @ "
+    r"Linear|Conv|LSTM|GRU|RNN|Transformer|Attention|linear|conv\dd|matmul|\bb?mm\b|einsum| @ "
+    r"|from_pretrained|create_model|models?\."
 )
 
 
@@ -31,10 +32,13 @@ def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Proj
         parts = (source.definitions[part] for part in {name, *reach[name]} if part in source.definitions)
         return any(_MULTIPLIES.search(ast.unparse(statement)) for part in parts for statement in part.body)
 
+    def is_part(name: str) -> bool:
+        return any(name in reach[other] and other not in reach[name] for other in names)
+
     names = list(classes)
     for evidence in (
         lambda name: not re.search("Loss|Criterion", name),
-        lambda name: not any(name in reach[other] and other not in reach[name] for other in names),
+        lambda name: not is_part(name),
         lambda name: classes[name].forward is not nn.Module.forward,
         multiplies,
         lambda name: any(True for _ in project.calls_of(name)),

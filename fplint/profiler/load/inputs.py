@@ -111,8 +111,7 @@ def from_function(get_inputs: Callable[[], Any], called: str = "get_inputs()") -
         raise FplintError(f"{called} yields no batch")
     return Inputs(
         tuple(_as_batch(value, called) for value in values[:MOST_BATCHES]),
-        assumptions=(f"Only the first {MOST_BATCHES} batches of {called} are used.",)
-        * (len(values) > MOST_BATCHES),
+        assumptions=(f"Only the first {MOST_BATCHES} batches of {called} are used.",) * (len(values) > MOST_BATCHES),
         help="Change get_inputs(), or replace its inputs with --input or --inputs.",
     )
 

@@ -59,6 +59,26 @@ class Source:
                 return True
         return name in self.definitions
 
+    @property
+    def has_model_class(self) -> bool:
+        classes = (node for node in self.definitions.values() if isinstance(node, ast.ClassDef))
+        return any(getattr(member, "name", "") == "forward" for node in classes for member in node.body)
+
+    @property
+    def offers_model(self) -> bool:
+        """Whether the file has a `get_model()` or a `Model` to be taken as it is.
+
+        Training scripts use those names too. One that has no `get_inputs()` is run, for its batches and its loss.
+        """
+        if self.trains and not self.binds("get_inputs"):
+            return False
+        found = self.definitions.get("get_model") or self.definitions.get("Model")
+        if isinstance(found, ast.ClassDef):
+            found = next((member for member in found.body if getattr(member, "name", "") == "__init__"), None)
+        arguments = found.args if isinstance(found, ast.FunctionDef) else None
+        needs_arguments = arguments and len([a for a in arguments.args if a.arg != "self"]) > len(arguments.defaults)
+        return (self.binds("get_model") or self.binds("Model")) and (self.binds("get_inputs") or not needs_arguments)
+
     @cached_property
     def is_script(self) -> bool:
         """Whether running the file may call a model."""

@@ -16,9 +16,12 @@ from fplint.profiler.borrow import seeded
 from fplint.profiler.load.cuda import cuda_on_cpu
 from fplint.profiler.load.definitions import Definitions, look_up
 from fplint.profiler.load.guard import files_guarded
+from fplint.profiler.load.hub import hub_subject
 from fplint.profiler.load.importing import import_file, project_scope
 from fplint.profiler.load.randomness import Draws
 from fplint.profiler.load.request import Request
+from fplint.profiler.load.script import NoModelCall, script_subjects
+from fplint.profiler.load.settings import settings_restored
 from fplint.profiler.load.source import Source
 from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
@@ -34,9 +37,8 @@ def load(request: Request) -> Iterator[tuple[Subject, ...]]:
     with ExitStack() as stack:
         for scope in (project_scope(), seeded(), cuda_on_cpu(), torch.compiler.set_stance("force_eager")):
             stack.enter_context(scope)
-        with Draws() as draws:
-            subjects = _subjects(request, draws)
-        yield subjects
+        stack.callback(torch.set_default_device, None)
+        yield _subjects(request)
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -44,16 +46,42 @@ def load_callable(spec: str) -> Callable[..., Any]:
     place, name = _split(spec)
     if not name:
         raise FplintError(f"name the function in {place}, as {place}:NAME")
-    function = look_up(_import(place)[0], name, place)
+    with settings_restored(), files_guarded():
+        function = look_up(_import(place)[0], name, place)
     if not callable(function):
         raise FplintError(f"{spec} is a {type(function).__name__}, not a function")
     return function  # type: ignore[no-any-return]
 
 
-def _subjects(request: Request, draws: Draws) -> tuple[Subject, ...]:
+def _subjects(request: Request) -> tuple[Subject, ...]:
+    if request.target.startswith("hf:") or Path(request.target, "config.json").exists():
+        request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
+        return (hub_subject(request, request.target.removeprefix("hf:")),)
     place, name = _split(request.target)
+    source = None if name else Source.read(Path(place))
+    with Draws() as draws:
+        if source is None or not _runs_as_script(request, source):
+            return _defined(request, place, name, draws)
+        request.allow_only("model", "script_args")
+        try:
+            with settings_restored(), files_guarded() as guard:
+                return script_subjects(request, source, guard, draws)
+        except NoModelCall:
+            # A file of classes whose last lines only print one, or import something that is not installed.
+            if source.trains or request.model or request.script_args or not source.has_model_class:
+                raise
+        return _defined(request, place, name, draws)
+
+
+def _runs_as_script(request: Request, source: Source) -> bool:
+    if source.offers_model and not (request.script_args or request.model):
+        return False
+    return source.is_script and not (request.has_inputs and source.has_model_class and not request.script_args)
+
+
+def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:
     request.allow_only(*_INPUTS)
-    with files_guarded():
+    with settings_restored(), files_guarded():
         return (Definitions(request, place, *_import(place), draws).subject(name),)
 
 

@@ -33,7 +33,7 @@ def load_weights(model: nn.Module, path: Path) -> tuple[str, ...]:
     if narrow:
         notes.append(widened(str(path), min(map(str, narrow))))
     if unused:
-        notes.append(f"The model has no use for {len(unused)} of the tensors in {path}: {_some(unused)}.")
+        notes.append(f"The model has no use for {len(unused)} of the tensors in {path}: {listed(unused)}.")
     with user_code(f"loading {path}"):
         model.load_state_dict(state, strict=False)
     return tuple(notes)
@@ -90,9 +90,9 @@ def _check(
         return
     lines = [f"{path} does not fit this model:"]
     for label, names in (("missing keys", missing), ("other shapes", misfits), ("keys that the model lacks", unused)):
-        lines += [f"  {label} ({len(names)}): {_some(names)}"] if names else []
+        lines += [f"  {label} ({len(names)}): {listed(names)}"] if names else []
     raise FplintError("\n".join([*lines, "Build the model as it was trained, as in 'model.py:Net(width=512)'."]))
 
 
-def _some(names: Collection[str], most: int = 6) -> str:
+def listed(names: Collection[str], most: int = 6) -> str:
     return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

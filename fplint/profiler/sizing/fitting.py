@@ -22,6 +22,7 @@ _FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
 _QUICK_SECONDS, _MOST_SECONDS = 30, 3600
 _QUICK_BYTES = 1e9
 _SAMPLES_FOR_NOISE = 4
+_BYTES_PER_WEIGHT = 8  # FP32, a cast copy, and one layer at a time in FP64
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,23 @@ def fit(subject: Subject, train: bool) -> Subject:
     )
 
 
+def refuse_if_weights_too_large(name: str, model: nn.Module) -> None:
+    """For a model on the meta device, before its weights are downloaded."""
+    count, memory = sum(weight.numel() for weight in model.parameters()), _memory(torch.device("cpu"))
+    if _BYTES_PER_WEIGHT * count > memory:
+        raise FplintError(
+            f"{name} is too large to profile here: its {count / 1e9:.1f} billion weights need about "
+            f"{_BYTES_PER_WEIGHT * count / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f} GB. "
+            "Profile a smaller model of its family, or one of its blocks"
+        )
+
+
 def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
     weights = list(model.parameters())
     device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
     factor = _TRAINING_FACTOR if train else 1
     seconds_per_flop = _PASSES * factor / _FLOPS_PER_SECOND[device.type]
-    # The weights, a cast copy of them and one layer in FP64; in training, their gradients too.
-    spare = _memory(device) - 8 * factor * sum(weight.numel() for weight in weights)
+    spare = _memory(device) - _BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
     quick = Cost(_QUICK_SECONDS / seconds_per_flop, _QUICK_BYTES)
     return _Limits(quick, Cost(_MOST_SECONDS / seconds_per_flop, max(spare, _QUICK_BYTES)), seconds_per_flop)
 

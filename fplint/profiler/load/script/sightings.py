@@ -1,0 +1,107 @@
+"""What has been seen of each model that a script calls."""
+
+import sys
+from collections import deque
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fplint.profiler.load.script.losses import Tape
+from fplint.profiler.load.script.precision import Precision
+from fplint.profiler.load.wrappers import unwrap
+from fplint.profiler.subject import Batch
+from fplint.profiler.usercode import origin
+
+BATCHES = 3
+_MOST_KEPT = 3 * BATCHES
+
+
+@dataclass(eq=False)
+class Call:
+    method: str
+    batch: Batch
+    precision: Precision
+    with_gradients: bool
+    follows_a_model: bool  # its input carries gradients back to another model
+    reached_backward: bool = False
+
+
+@dataclass(eq=False)
+class Sighting:
+    model: nn.Module
+    names: tuple[str, ...]  # the script's variables for it, outermost first
+    count: int = 0
+    calls: list[Call] = field(default_factory=list)
+    open_tapes: deque[tuple[Call, Tape]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    accumulates: bool = False
+    first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def is_called(self, name: str) -> bool:
+        return name in (*self.names, type(self.model).__name__)
+
+    def note(self, call: Call) -> None:
+        self.count += 1
+        alike = [other for other in self.calls if other.with_gradients == call.with_gradients]
+        if len(alike) < _MOST_KEPT and not _continues_a_cache(call.batch):
+            self.calls.append(call)
+
+    def chosen(self) -> list[Call]:
+        """Training's calls before evaluation's; a discriminator's own, before those that train its generator."""
+        calls = self.calls
+        for preferred in (
+            lambda call: call.with_gradients,
+            lambda call: call.reached_backward,
+            lambda call: bool(call.batch.targets),
+            lambda call: not call.follows_a_model,
+        ):
+            calls = list(filter(preferred, calls)) or calls
+        return [call for call in calls if call.method == calls[-1].method][:BATCHES]
+
+    def keep_state(self) -> None:
+        """After the first call, which may still initialise weights from its batch."""
+        if not self.first_state:
+            state = (*self.model.parameters(), *self.model.buffers())
+            self.first_state = [(t, t.detach().clone()) for t in state if not nn.parameter.is_lazy(t)]
+
+    def restore_state(self) -> None:
+        """Undo the script's first updates."""
+        for tensor, first in self.first_state:
+            tensor.grad = None
+            if tensor.shape == first.shape:
+                tensor.data.copy_(first)
+
+
+def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    """The arguments as they are now. Transformers' caches change with every call, so an empty one is left out."""
+    cache = kwargs.get("past_key_values")
+    if hasattr(cache, "get_seq_length") and not _continues_a_cache(Batch(args, kwargs)):
+        kwargs = kwargs | {"past_key_values": None, "use_cache": False}
+    with torch.inference_mode(False):
+        return Batch(args, kwargs).map(lambda t: t.detach().clone().requires_grad_(t.requires_grad and t.is_leaf))
+
+
+def _continues_a_cache(batch: Batch) -> bool:
+    return bool(getattr(batch.kwargs.get("past_key_values"), "get_seq_length", int)())
+
+
+def variable_names(model: nn.Module) -> tuple[str, ...]:
+    """What the script's running functions call the model: `netG`, or `gan.generator`."""
+    direct, indirect = [], []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if origin(frame.f_code.co_filename) == "user":
+            for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+                if isinstance(value, nn.Module) and unwrap(value) is model:
+                    direct += [name] * (name != "self")
+                elif isinstance(value, nn.Module) or name == "self":
+                    parts = (
+                        value.named_modules()
+                        if isinstance(value, nn.Module)
+                        else getattr(value, "__dict__", {}).items()
+                    )
+                    indirect += [f"{name}.{key}".removeprefix("self.") for key, part in parts if part is model]
+        frame = frame.f_back
+    return tuple(dict.fromkeys((*reversed(direct), *indirect)))
