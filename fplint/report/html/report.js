@@ -1,0 +1,76 @@
+// Sorting, filtering and copying. The report reads without any of it.
+
+function enliven(report) {
+  report.querySelectorAll(".snippet").forEach(copyable);
+  for (const section of report.querySelectorAll(".sortable")) {
+    sortable(section.querySelector("table"));
+    filterable(section);
+  }
+  report.addEventListener("click", (event) => {
+    const column = event.target.closest("[data-layer]");
+    if (column) reveal(report.querySelector(".layers"), column.dataset.layer);
+  });
+}
+
+function copyable(snippet) {
+  const code = snippet.querySelector("code");
+  const button = snippet.querySelector("button");
+  button.hidden = false;
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      button.textContent = "Copied";
+    } catch {
+      // Plain HTTP and some frames have no clipboard.
+      getSelection().selectAllChildren(code);
+      button.textContent = "Selected";
+    }
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  });
+}
+
+function sortable(table) {
+  const collator = new Intl.Collator("en", { numeric: true });
+  // Python writes "inf" and "nan", and both sort as the largest.
+  const number = (key) => (Number.isFinite(Number(key)) ? Number(key) : Number.MAX_VALUE);
+  const compare = (a, b) =>
+    "key" in a.dataset ? number(a.dataset.key) - number(b.dataset.key) : collator.compare(a.textContent, b.textContent);
+
+  for (const button of table.tHead.querySelectorAll(".sort")) {
+    const heading = button.parentElement;
+    const cell = (body) => body.rows[0].cells[heading.cellIndex];
+    button.addEventListener("click", () => {
+      const order = { ascending: "descending", descending: "ascending" }[heading.ariaSort] ?? button.dataset.first;
+      table.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
+      heading.ariaSort = order;
+      const sign = order === "ascending" ? 1 : -1;
+      table.append(...[...table.tBodies].sort((a, b) => sign * compare(cell(a), cell(b))));
+      table.parentElement.scrollTop = 0;
+    });
+  }
+}
+
+function filterable(section) {
+  const input = section.querySelector("input");
+  const bodies = [...section.querySelector("table").tBodies];
+  const words = (body) => [...body.rows[0].querySelectorAll(".text")].map((cell) => cell.textContent).join(" ");
+  const texts = bodies.map((body) => words(body).toLowerCase());
+  const filter = () => {
+    const wanted = input.value.toLowerCase().split(/\s+/);
+    bodies.forEach((body, index) => (body.hidden = !wanted.every((word) => texts[index].includes(word))));
+    section.querySelector("output").value = `${bodies.filter((body) => !body.hidden).length} of ${bodies.length}`;
+  };
+  input.addEventListener("input", filter);
+  input.parentElement.hidden = false;
+  filter();
+}
+
+function reveal(section, layer) {
+  const input = section.querySelector("input");
+  input.value = "";
+  input.dispatchEvent(new Event("input"));
+  const body = section.querySelector(`[data-row="${layer}"]`);
+  body.querySelector("details").open = true;
+  body.querySelector("summary").focus({ preventScroll: true });
+  body.scrollIntoView({ block: "center" });
+}
