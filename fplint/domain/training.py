@@ -1,0 +1,87 @@
+"""What `profile --train` adds to a profile. Shares run from 0 to 1, and mappings of them are keyed by format name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+RateSource = Literal["given", "schedule", "optimizer", "assumed"]
+UpdateVerdict = Literal["keeps", "slows", "stalls"]
+ScalingVerdict = Literal["fits", "underflows", "overflows", "no scale fits", "forward fails"]
+
+
+@dataclass(frozen=True)
+class OptimizerUsed:
+    name: str
+    assumed: bool  # the target has none
+    needs_closure: bool
+    lr: float | None  # the largest among its groups; None if it chooses its own
+    lr_source: RateSource
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """The backward pass under autocast-fp16. The verdict is on running it without a scale."""
+
+    verdict: ScalingVerdict
+    lost: float | None = None  # the share of FP32's nonzero gradient elements that are zero without a scale
+    lost_when_scaled: float | None = None  # the same at the highest scale
+    error: float | None = None  # what going without a scale adds to the gradient's relative error
+    lowest: float | None = None  # the range of scales that neither underflow nor overflow: powers of two
+    highest: float | None = None
+
+
+@dataclass(frozen=True)
+class LayerUpdates:
+    name: str  # of the module that holds the weights
+    elements: int
+    lost: Mapping[str, float]
+    idle: float
+
+
+@dataclass(frozen=True)
+class SchemeOutcome:
+    """The optimizer's steps, added to bf16 weights by one storage scheme."""
+
+    bytes: int  # per parameter, besides its gradient and the optimizer's state
+    progress: float  # movement achieved over movement intended
+    error: float  # the distance from where the steps should have led, over the length of that way
+    keeps_updates: bool
+
+
+@dataclass(frozen=True)
+class Storage:
+    cheapest: str  # of the schemes that keep the updates
+    code: tuple[str, ...]  # what to type for it; empty if no library is known to offer it for this optimizer
+    schemes: Mapping[str, SchemeOutcome]
+
+
+@dataclass(frozen=True)
+class Caution:
+    """What else goes wrong once the model, and with it the optimizer's state, is stored in one of `formats`."""
+
+    kind: Literal["weight decay", "moment decay", "epsilon", "statistics"]
+    formats: tuple[str, ...]
+    message: str
+
+
+@dataclass(frozen=True)
+class Curve:
+    losses: tuple[float, ...]  # before each step; it ends early at a failure
+    skipped: int = 0  # steps that the loss scaler left out
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    optimizer: OptimizerUsed
+    gradient_noise: float | None  # between two batches of the real size; None with one batch
+    loss_scaling: LossScaling | None  # None if fp16 is no candidate
+    lost_updates: Mapping[str, float]  # the share of trainable elements that a step fails to move
+    idle: float  # the part of that share which FP32 does not move either, such as unused embeddings
+    progress: Mapping[str, float]  # movement achieved over movement intended
+    verdicts: Mapping[str, UpdateVerdict]
+    measured_at: tuple[int, int]  # the first and the last step that `lost_updates` averages
+    layers: tuple[LayerUpdates, ...]
+    storage: Storage
+    cautions: tuple[Caution, ...]
+    curves: Mapping[str, Curve]  # with --steps: "fp64", then recipes by name, and "the plan" if it has overrides
