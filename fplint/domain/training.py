@@ -76,6 +76,7 @@ class TrainingResult:
     optimizer: OptimizerUsed
     gradient_noise: float | None  # between two batches of the real size; None with one batch
     loss_scaling: LossScaling | None  # None if fp16 is no candidate
+    loss_scale: float  # with which fp16 was profiled
     lost_updates: Mapping[str, float]  # the share of trainable elements that a step fails to move
     idle: float  # the part of that share which FP32 does not move either, such as unused embeddings
     progress: Mapping[str, float]  # movement achieved over movement intended

@@ -1,0 +1,86 @@
+"""Whether training survives a lower precision: what is settled before the gradient is profiled, and what after."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from fplint.domain.formats import FP16
+from fplint.domain.plans import Plan
+from fplint.domain.results import Outcome
+from fplint.domain.training import LossScaling, OptimizerUsed, TrainingResult
+from fplint.profiler.options import Options
+from fplint.profiler.task import Task
+from fplint.profiler.team import Team
+from fplint.profiler.training import lost
+from fplint.profiler.training.cautions import find_cautions
+from fplint.profiler.training.curves import run_curves
+from fplint.profiler.training.gradients import batch_noise, gradient, plain_copy
+from fplint.profiler.training.optimizers import build_optimizer
+from fplint.profiler.training.scaling import find_scales
+from fplint.profiler.training.storage import choose_storage
+from fplint.profiler.trial import Stage
+
+__all__ = ["Prepared", "assess", "prepare"]
+
+_ONE_BATCH_BUDGET = 1e-1
+_SHARE_OF_NOISE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: Task  # with its loss scale
+    budget: float
+    notes: tuple[str, ...]
+    optimizer: OptimizerUsed
+    noise: float | None
+    scaling: LossScaling | None
+
+
+def prepare(task: Task, options: Options, team: Team) -> Prepared:
+    """Find the budget and the loss scale. A set-up that cannot train is refused here."""
+    team.announce("taking the gradient")
+    with plain_copy(task) as (model, batches):
+        first = gradient(task, model, batches[0])
+        optimizer = build_optimizer(task, model, options.lr)[1]
+    noise = batch_noise(task, first, team)
+    scale, scaling = find_scales(task, options.gpu, first, team) if FP16 in options.formats else (1.0, None)
+    budget = options.budget or (noise * _SHARE_OF_NOISE if noise else _ONE_BATCH_BUDGET)
+    notes = tuple(_notes(task, options, noise))
+    return Prepared(replace(task, loss_scale=scale), budget, notes, optimizer, noise, scaling)
+
+
+def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
+    subject = task.subject
+    if options.budget is None and noise:
+        yield f"The budget is a third of the gradient's noise between batches of the real size ({noise:.2g})."
+    elif options.budget is None:
+        yield "With several different batches, the budget would be a third of the gradient's noise between them."
+    if subject.full_batch or (subject.training and subject.training.accumulation > 1):
+        yield (
+            "Lost updates and loss scales were measured on batches smaller than a real step's. Larger ones make "
+            "gradients and steps smaller, so expect more to be lost."
+        )
+
+
+def assess(
+    prepared: Prepared, stage: Stage, plan: Plan, recipes: Mapping[str, Outcome], options: Options, team: Team
+) -> TrainingResult:
+    """Take real optimizer steps on a copy of the model, and see what 16-bit storage keeps of them."""
+    task = replace(prepared.task, loss_scale=1.0)
+    runs = lost.record_runs(task, options.lr, team)
+    losses = lost.measure(runs)
+    run = runs["bf16"]
+    return TrainingResult(
+        optimizer=prepared.optimizer,
+        gradient_noise=prepared.noise,
+        loss_scaling=prepared.scaling,
+        loss_scale=prepared.task.loss_scale,
+        lost_updates=losses.shares,
+        idle=losses.idle,
+        progress=losses.progress,
+        verdicts=losses.verdicts,
+        measured_at=(run.settled.start + 1, run.settled.stop),
+        layers=losses.layers,
+        storage=choose_storage(run, losses.verdicts["bf16"], prepared.optimizer),
+        cautions=find_cautions(task.subject.model, prepared.optimizer, run),
+        curves=run_curves(replace(stage, task=task), plan, recipes, prepared.optimizer, options, team),
+    )

@@ -1,0 +1,83 @@
+"""What else stops working in a model that is cast to 16 bits. A new check is one function and one entry."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from fplint.domain.formats import BF16, FP16, FP32
+from fplint.domain.training import Caution, OptimizerUsed
+from fplint.profiler.training.run import Run
+
+_DECOUPLED = ("AdamW", "Adafactor", "Lion", "Muon")  # they multiply the weight by 1 - lr * decay
+_DECAY_RATES = ("betas", "alpha", "rho", "momentum")
+
+
+@dataclass(frozen=True)
+class _Setup:
+    model: nn.Module
+    optimizer: str
+    run: Run
+
+
+def find_cautions(model: nn.Module, optimizer: OptimizerUsed, run: Run) -> tuple[Caution, ...]:
+    return tuple(caution for check in _CHECKS for caution in check(_Setup(model, optimizer.name, run)))
+
+
+def _cannot_shrink_by(share: float) -> tuple[str, ...]:
+    """The formats in which x * (1 - share) rounds back to x, whatever x is."""
+    return tuple(fmt.name for fmt in (BF16, FP16, FP32) if 0 < share < fmt.roundoff / 2)
+
+
+def _epsilon(setup: _Setup) -> Iterator[Caution]:
+    """The first step divides by sqrt((1 - beta2) g^2) + eps."""
+    zero = FP16.min_subnormal / 2
+    for group in setup.run.groups:
+        beta, eps = group["betas"][-1] if "betas" in group else group.get("alpha"), group.get("eps")
+        if not (isinstance(eps, float) and eps <= zero and isinstance(beta, float)):
+            continue
+        if "Adam" not in setup.optimizer.replace("RAdam", "").replace("Adamax", "") and setup.optimizer != "RMSprop":
+            continue
+        if share := setup.run.mean((1 - beta) * setup.run.first_gradient.square() <= zero):
+            message = (
+                f"{setup.optimizer}'s first step turns {f'{share:.0%}' if share >= 0.01 else 'some'} of the weights "
+                f"into NaN or infinity: eps={eps:g} and their squared gradients round to 0."
+            )
+            yield Caution("epsilon", (FP16.name,), message)
+            return
+
+
+def _weight_decay(setup: _Setup) -> Iterator[Caution]:
+    decoupled = any(name in setup.optimizer for name in _DECOUPLED)
+    shares = [
+        float(group.get("lr") or 0) * float(group.get("weight_decay") or 0)
+        for group in setup.run.groups
+        if group.get("decoupled_weight_decay", decoupled)
+    ]
+    if formats := _cannot_shrink_by(share := max(shares, default=0.0)):
+        message = f"weight decay does nothing: shrinking a weight by lr x decay = {share:.2g} rounds back to it."
+        yield Caution("weight decay", formats, message)
+
+
+def _moment_decay(setup: _Setup) -> Iterator[Caution]:
+    settings = [group[key] for group in setup.run.groups for key in _DECAY_RATES if key in group]
+    rates = [rate for each in settings for rate in (each if isinstance(each, tuple | list) else [each])]
+    slowest = max((rate for rate in rates if isinstance(rate, float) and rate < 1), default=0.0)
+    if formats := _cannot_shrink_by(1 - slowest):
+        message = f"a moment of {setup.optimizer} cannot decay: multiplying it by {slowest:g} rounds back to it."
+        yield Caution("moment decay", formats, message)
+
+
+def _statistics(setup: _Setup) -> Iterator[Caution]:
+    """A running mean moves by momentum * (target - mean), and stops once that is under half a spacing."""
+    norms = [part for part in setup.model.modules() if part.training and getattr(part, "running_var", None) is not None]
+    if not norms:
+        return
+    momentum = min(getattr(part, "momentum", None) or 0.0 for part in norms)
+    gap = f"up to {BF16.roundoff / momentum:.0%}" if momentum > BF16.roundoff else "far"
+    layers = "1 normalisation layer" if len(norms) == 1 else f"{len(norms)} normalisation layers"
+    message = f"the running statistics of {layers} can stop {gap} short of their true values: keep them in FP32."
+    yield Caution("statistics", (BF16.name,), message)
+
+
+_CHECKS: tuple[Callable[[_Setup], Iterator[Caution]], ...] = (_epsilon, _weight_decay, _moment_decay, _statistics)

@@ -1,0 +1,97 @@
+"""What a storage scheme keeps of the steps of a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fplint.domain.formats import BF16, FORMATS, FP16
+from fplint.domain.training import LayerUpdates, UpdateVerdict
+from fplint.numerics.updates import Scheme, State
+from fplint.profiler.task import Task
+from fplint.profiler.team import Team
+from fplint.profiler.training.run import Run, record
+
+_STALLS, _KEEPS = 0.5, 0.9  # progress
+_MANY_LOST = 0.5  # a few large steps can make up the progress while most weights stand still
+_UNSETTLED = 0.2  # the first part of a run, whose steps are unlike the later ones
+_SECOND_RUN = 5_000_000  # parameters, up to which fp16 gets a run of its own
+
+
+@dataclass(frozen=True)
+class Followed:
+    unmoved: Tensor  # for each sampled element, the share of the settled steps that left it as it was
+    progress: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Losses:
+    shares: Mapping[str, float]
+    idle: float
+    progress: Mapping[str, float]
+    verdicts: Mapping[str, UpdateVerdict]
+    layers: tuple[LayerUpdates, ...]
+
+
+def record_runs(task: Task, lr: float | None, team: Team) -> dict[str, Run]:
+    """Weights that stall keep their gradients, so each format has its own run, unless that takes too long."""
+    run = record(task, BF16, lr, team)
+    small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
+    return {BF16.name: run, FP16.name: record(task, FP16, lr, team) if small else run}
+
+
+def follow(run: Run, scheme: Scheme, state: State) -> Followed:
+    """Add the run's steps to the weights as the scheme would."""
+    generator, skipped = torch.Generator().manual_seed(0), int(len(run.updates) * _UNSETTLED)
+    unmoved, asked, made = (torch.zeros_like(run.start, dtype=torch.float64) for _ in range(3))
+    achieved = intended = 0.0
+    for step, update in enumerate(run.updates):
+        before, state = state, scheme.step(state, update, generator)
+        if step < skipped:
+            continue
+        moved = (scheme.value(state) - scheme.value(before)).double().nan_to_num_(0, 0, 0)
+        achieved += run.mean(moved * update)
+        intended += run.mean(update.double().square())
+        asked += update
+        made += moved
+        if step in run.settled:
+            unmoved += (moved == 0) / len(run.settled)
+    way = run.mean(asked.square())
+    error = (run.mean((made - asked).square()) / way) ** 0.5 if way else 0.0
+    return Followed(unmoved, achieved / intended if intended else 0.0, error)
+
+
+def measure(runs: Mapping[str, Run]) -> Losses:
+    schemes = {name: Scheme(FORMATS[name]) for name in runs}
+    followed = {name: follow(run, schemes[name], schemes[name].start(run.start)) for name, run in runs.items()}
+    run = runs[BF16.name]
+    idle = torch.stack([run.updates[step] == 0 for step in run.settled]).double().mean(0)
+    shares = {name: run.mean(each.unmoved) for name, each in followed.items()}
+    return Losses(
+        shares=shares,
+        idle=run.mean(idle),
+        progress={name: each.progress for name, each in followed.items()},
+        verdicts={name: _verdict(each.progress, shares[name], run.mean(idle)) for name, each in followed.items()},
+        layers=_layers(run, followed, idle),
+    )
+
+
+def _verdict(progress: float, share: float, idle: float) -> UpdateVerdict:
+    if progress < _STALLS:
+        return "stalls"
+    return "keeps" if progress >= _KEEPS and share - idle <= _MANY_LOST * (1 - idle) else "slows"
+
+
+def _layers(run: Run, followed: Mapping[str, Followed], idle: Tensor) -> tuple[LayerUpdates, ...]:
+    places: dict[str, list[Tensor]] = {}
+    for name, where in run.parameters.items():
+        places.setdefault(name.rpartition(".")[0], []).append(torch.arange(where.start, where.stop))
+
+    def layer(name: str, at: Tensor) -> LayerUpdates:
+        shares = run.counts[at] / run.counts[at].sum()
+        lost = {fmt: min(float(each.unmoved[at] @ shares), 1.0) for fmt, each in followed.items()}
+        return LayerUpdates(name, round(float(run.counts[at].sum())), lost, float(idle[at] @ shares))
+
+    return tuple(layer(name, torch.cat(parts)) for name, parts in places.items())

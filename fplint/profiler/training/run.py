@@ -1,0 +1,95 @@
+"""A short real run with weights stored in 16 bits, and the steps that the optimizer asked for on the way."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fplint.domain.errors import FplintError
+from fplint.domain.formats import Format
+from fplint.numerics.rounding import dtype_of
+from fplint.profiler.task import Task
+from fplint.profiler.team import Team
+from fplint.profiler.training.gradients import plain_copy
+from fplint.profiler.training.optimizers import build_optimizer, take_step, weights_of
+
+STEPS = 54
+_SETTLED = 9  # the last steps, around the 50th
+_SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and besides that of every parameter
+
+
+@dataclass(frozen=True)
+class Run:
+    """Of a random sample of the trainable elements, as flat FP32 tensors on the CPU."""
+
+    start: Tensor
+    updates: Sequence[Tensor]  # one for each step
+    first_gradient: Tensor
+    counts: Tensor  # how many elements each stands for
+    parameters: Mapping[str, slice]  # where each lies in the sample
+    groups: Sequence[Mapping[str, Any]]  # the optimizer's settings
+
+    @property
+    def settled(self) -> range:
+        return range(len(self.updates))[-_SETTLED:]
+
+    def mean(self, values: Tensor) -> float:
+        """An estimate of the mean over all trainable elements."""
+        return float(values.double() @ self.counts / self.counts.sum())
+
+
+def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
+    """The arithmetic and the optimizer's state are FP32, so that only the storage of the weights can be to blame."""
+    with plain_copy(task) as (model, batches):
+        optimizer, used = build_optimizer(task, model, lr)
+        stepped = set(weights_of(optimizer))
+        weights = {
+            name: weight
+            for name, weight in model.named_parameters()
+            if weight in stepped and weight.requires_grad and weight.numel()
+        }
+        picks = _pick({name: _real(weight) for name, weight in weights.items()})
+
+        def sample(tensors: Sequence[Tensor]) -> Tensor:
+            return torch.cat([_real(x).take(at).float().cpu() for x, at in zip(tensors, picks.values(), strict=True)])
+
+        trained = list(weights.values())
+        start, updates, first_gradient = sample(trained), [], torch.empty(0)
+        for step in range(STEPS):
+            team.progress(f"training with {fmt.name} weights", step, STEPS)
+            for values in map(_real, trained):
+                values.copy_(values.to(dtype_of(fmt)))
+            before = sample(trained)
+            loss = take_step(task, model, batches[step % len(batches)], optimizer)
+            update = sample(trained) - before
+            if not (math.isfinite(loss) and update.isfinite().all()):
+                break
+            updates.append(update)
+            if not step:
+                first_gradient = sample([torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in trained])
+        if not updates:
+            raise FplintError(f"the first step of {used.name} on {fmt.name} weights is not finite: try a lower --lr")
+        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+    counts, parameters, taken = [], {}, 0
+    for name, at in picks.items():
+        counts.append(torch.full(at.shape, _real(weights[name]).numel() / len(at), dtype=torch.float64))
+        parameters[name] = slice(taken, taken := taken + len(at))
+    return Run(start, updates, first_gradient, torch.cat(counts), parameters, groups)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+
+
+def _pick(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    total, generator = sum(weight.numel() for weight in weights.values()), torch.Generator().manual_seed(0)
+
+    def positions(size: int) -> Tensor:
+        wanted = _SAMPLE_EACH + _SAMPLE * size // total
+        return torch.arange(size) if size <= wanted else torch.randint(size, (wanted,), generator=generator)
+
+    return {name: positions(weight.numel()).to(weight.device) for name, weight in weights.items()}

@@ -1,0 +1,101 @@
+"""The loss scales under which fp16's backward pass neither overflows nor underflows, found by running it."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+from fplint.domain.formats import FP16
+from fplint.domain.gpus import Gpu
+from fplint.domain.plans import Plan
+from fplint.domain.training import LossScaling, ScalingVerdict
+from fplint.profiler.magnitudes import norm, peak
+from fplint.profiler.task import Task
+from fplint.profiler.team import Team
+from fplint.profiler.training.gradients import Gradient, distance, gradient, length, own_weights
+from fplint.profiler.trial import Stage
+from fplint.profiler.usercode import UserCodeError
+
+# Scales are handled as their exponents.
+_LEAST, _MOST = -24, 60
+_ROOM = 2  # below the highest scale, since another plan rounds otherwise
+_WIDEST = 32  # fp16's whole range is 40
+_SPOILT = 0.05  # the relative error at which underflow has spoilt a parameter's gradient
+_TOLERATED = 0.01  # the share of all elements that spoilt parameters may hold: some gradients are only rounding noise
+
+
+@dataclass(frozen=True)
+class _Passes:
+    task: Task
+    gpu: Gpu
+    team: Team
+
+    def at(self, exponent: int, batch: int = 0) -> Gradient:
+        self.team.announce(f"trying a loss scale of 2^{exponent}")
+        task = replace(self.task, loss_scale=2.0**exponent)
+        with Stage(task, self.gpu).under(Plan("autocast-fp16"), task.subject.batches[batch]) as (model, inputs):
+            own_weights(model)
+            return gradient(task, model, inputs)
+
+    def highest(self, guess: int, batch: int = 0, most: int = _MOST) -> int | None:
+        """The search strides away from the guess, which is seldom far off, and then bisects."""
+        fits, overflows, exponent, stride = _LEAST - 1, most + 1, guess, 1
+        while overflows - fits > 1:
+            if math.isfinite(length(self.at(exponent, batch))):
+                fits, exponent = exponent, exponent + stride
+            else:
+                overflows, exponent = exponent, exponent - stride
+            stride *= 2
+            exponent = exponent if fits < exponent < overflows else (fits + overflows) // 2
+        return fits if fits >= _LEAST else None
+
+
+def find_scales(task: Task, gpu: Gpu, exact: Gradient, team: Team) -> tuple[float, LossScaling | None]:
+    """The scale to profile with, and the range. `exact` is the first batch's gradient in FP32."""
+    if not 0 < length(exact) < math.inf:  # the reference will say why
+        return 1.0, None
+    passes = _Passes(task, gpu, team)
+    guess = min(max(math.floor(math.log2(FP16.max / max(map(peak, exact.values())))), _LEAST), _MOST)
+    try:
+        unscaled = passes.at(0)
+        # At the least scale nothing in the backward pass can overflow.
+        runs = math.isfinite(length(unscaled)) or math.isfinite(length(passes.at(_LEAST)))
+        highest = passes.highest(guess) if runs else None
+        for batch in range(1, len(task.subject.batches)):
+            highest = None if highest is None else passes.highest(highest, batch, highest)
+    except UserCodeError:
+        highest = None
+    if highest is None:  # a plan may still use fp16 in some layers
+        return 2.0 ** (guess - 3 * _ROOM), LossScaling("forward fails")
+    return 2.0 ** (highest - _ROOM), _judge(passes, highest, unscaled, exact)
+
+
+def _judge(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -> LossScaling:
+    """Two scales round alike but for underflow, so the highest is the standard for the others."""
+    best = passes.at(highest)
+    figures = LossScaling(
+        "no scale fits",
+        lost=_flushed(unscaled, exact),
+        lost_when_scaled=_flushed(best, exact),
+        error=distance(unscaled, best) / length(exact),
+        highest=2.0**highest,
+    )
+    if not _intact({name: part * (best[name] != 0) for name, part in exact.items() if name in best}, exact, 0.5):
+        return figures
+    fits = highest >= 0 and _intact(unscaled, best)
+    exponents = (
+        range(highest - _WIDEST, 0) if fits else range(max(1, highest - _WIDEST) if highest > 0 else _LEAST, highest)
+    )
+    lowest = exponents.start + bisect_left(exponents, True, key=lambda exponent: _intact(passes.at(exponent), best))
+    verdict: ScalingVerdict = "fits" if fits else "overflows" if highest < 0 else "underflows"
+    return replace(figures, verdict=verdict, lowest=2.0**lowest)
+
+
+def _intact(ours: Gradient, standard: Gradient, tolerance: float = _SPOILT) -> bool:
+    """Each parameter counts by itself: Adam makes as much of a small gradient as of a large one."""
+    spoilt = [part for name, part in standard.items() if not norm(part - ours.get(name, 0.0)) <= tolerance * norm(part)]
+    return sum(part.numel() for part in spoilt) <= _TOLERATED * sum(part.numel() for part in standard.values())
+
+
+def _flushed(ours: Gradient, exact: Gradient) -> float:
+    lost = sum(int(((ours[name] == 0) & (part != 0)).count_nonzero()) for name, part in exact.items() if name in ours)
+    return lost / sum(int(part.count_nonzero()) for part in exact.values())

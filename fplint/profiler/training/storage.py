@@ -1,0 +1,38 @@
+"""The cheapest way to store bf16 weights that keeps a run's updates, and what to type for it."""
+
+import torch
+
+from fplint.domain.formats import BF16
+from fplint.domain.training import OptimizerUsed, SchemeOutcome, Storage, UpdateVerdict
+from fplint.numerics.rounding import spacing
+from fplint.numerics.updates import Scheme, schemes
+from fplint.profiler.training.lost import follow
+from fplint.profiler.training.run import Run
+
+_BIAS = 0.1  # in progress
+_NOISE = 1.0  # the rounding noise of a run must not exceed the movement that it was meant to make
+
+
+def choose_storage(run: Run, nearest: UpdateVerdict, optimizer: OptimizerUsed) -> Storage:
+    outcomes = {}
+    for name, scheme in schemes(BF16).items():
+        progress, error = _try(run, scheme)
+        keeps = nearest == "keeps" if name == "nearest" else abs(progress - 1) <= _BIAS and error <= _NOISE
+        outcomes[name] = SchemeOutcome(scheme.bytes, progress, error, keeps)
+    keeping = [name for name, outcome in outcomes.items() if outcome.keeps_updates]
+    cheapest = min(keeping, key=lambda name: outcomes[name].bytes, default="master")
+    return Storage(cheapest, _code(cheapest, optimizer), outcomes)
+
+
+def _try(run: Run, scheme: Scheme) -> tuple[float, float]:
+    state, generator = scheme.start(run.start), torch.Generator().manual_seed(1)
+    if scheme.extra_bytes:
+        # An empty correction holds any step. Later in training it is part full, and as coarse as its content.
+        offset = (torch.rand(run.start.shape, generator=generator) - 0.5) * spacing(state.weight, BF16)
+        state = scheme.step(state, offset, generator)
+    followed = follow(run, scheme, state)
+    return followed.progress, followed.error
+
+
+def _code(scheme: str, optimizer: OptimizerUsed) -> tuple[str, ...]:
+    return ("model = model.to(torch.bfloat16)",) if scheme == "nearest" else ()
