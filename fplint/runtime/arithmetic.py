@@ -113,7 +113,7 @@ class Arithmetic(TorchDispatchMode):
     """Widen, multiply in FP32, round: the CPU's own 16-bit kernels are slow, and round in other places."""
 
     def __init__(self, gpu: Gpu, kernels: dict[OpOverload, Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.gpu, self._kernels = gpu, kernels
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:

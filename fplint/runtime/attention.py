@@ -46,7 +46,7 @@ def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
     tensor = tensor.to(model.dtype)
     if model.stride(-3) >= model.stride(-2):
         return tensor
-    order = [*sorted(range(model.dim() - 1), key=lambda dim: -model.stride(dim)), model.dim() - 1]
+    order = [*sorted(range(model.dim() - 1), key=model.stride, reverse=True), model.dim() - 1]
     return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(model.dim())])
 
 

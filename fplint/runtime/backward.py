@@ -4,7 +4,6 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -36,16 +35,15 @@ def governed(context: Context, call: Callable[[], T]) -> T:
             continue
         seen.add(node)
         pending += [source for source, _ in node.next_functions]
-        if _may_multiply(type(node)) and "fplint" not in node.metadata:
+        if _may_multiply(node) and "fplint" not in node.metadata:
             node.metadata["fplint"] = hooks = _Hooks(context)
             node.register_prehook(hooks.enter)
             node.register_hook(hooks.leave)
     return result
 
 
-@cache
-def _may_multiply(kind: type) -> bool:
-    return issubclass(kind, torch.autograd.function.BackwardCFunction) or bool(_MULTIPLIES.search(kind.__name__))
+def _may_multiply(node: object) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or bool(_MULTIPLIES.search(type(node).__name__))
 
 
 def _tensors_in(value: object, seen: set[int]) -> Iterator[Tensor]:

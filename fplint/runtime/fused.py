@@ -208,7 +208,7 @@ def _grouped_mm(left: Tensor, right: Tensor, offs: Any = None, bias: None = None
 
 def _each_sequence(function: Callable[..., Tensor], *nested: Tensor) -> Tensor:
     sequences = zip(*(each.unbind() for each in nested), strict=True)
-    return aten_op("_nested_tensor_from_tensor_list")([function(*(x[None] for x in group))[0] for group in sequences])
+    return torch.nested.as_nested_tensor([function(*(x[None] for x in group))[0] for group in sequences])
 
 
 @_opens("_native_multi_head_attention")

@@ -83,12 +83,16 @@ def _subclass(base: Any) -> type:
     def reduce(self: nn.Module, protocol: int) -> Any:
         return _blank, (base,), self.__getstate__()
 
+    # torch.compile allows each code object only a few variants, and leaves RNNs alone.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    method = torch.compiler.disable(forward) if issubclass(base, nn.RNNBase) else forward
     members = {
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
-        **{"forward": forward, "__reduce_ex__": reduce},
+        **{"forward": method, "__reduce_ex__": reduce},
         **{"_fplint_base": base, "_fplint_setting": None, "_fplint_forward": None},
     }
-    made = _SUBCLASSES[base] = type(base)(base.__name__, (base,), members)
+    made: type = type(base)(base.__name__, (base,), members)
+    _SUBCLASSES[base] = made
     return made
 
 
@@ -141,7 +145,7 @@ def _recipe_flags(fmt: str) -> flags.Flags:
     return {"matmul": "tf32" if fmt == "tf32" else "ieee", "host matmul": "ieee"}
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _flags_hold(fmt: str) -> bool:
     """Compiled code is compiled again when the matmul flag changes."""
     return flags.hold(_recipe_flags(fmt))

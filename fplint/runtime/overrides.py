@@ -151,7 +151,7 @@ def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str 
     return p == 2 and (large or compute_mode == "use_mm_for_euclid_dist")
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_format(name: str, format_name: str, compiling: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     """The compiler's back end traces through this, backward hooks and all, and so records the pinned ops."""
     return governed(

@@ -63,7 +63,7 @@ class Pinning(TorchDispatchMode):
     """Replaces each product by its twin in one format."""
 
     def __init__(self, fmt: Format) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._format = fmt
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:

@@ -70,7 +70,7 @@ MODELS = {
 
 
 def both_passes(model, x, forward=None):
-    output = (forward or model)(x)
+    output = (model if forward is None else forward)(x)
     grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
     grads = torch.autograd.grad(output, list(model.parameters()), grad.to(output))
     return output.detach().cpu(), torch.cat([each.flatten() for each in grads]).cpu()
@@ -139,3 +139,23 @@ def test_the_probe_tells_whether_tf32_is_used(gpu):
         assert not tf32_in_effect()
         torch.set_float32_matmul_precision("high")
         assert tf32_in_effect()
+
+
+@pytest.mark.parametrize("recipe", ["autocast-bf16", "autocast-fp16"])
+def test_dtypes_that_fake_tensors_cannot_give(recipe, gpu):
+    def dtypes(device):
+        x, image = torch.ones(2, 8, device=device), torch.ones(1, 1, 2, 2, device=device)
+        results = [
+            *nn.LSTMCell(8, 8, device=device)(x),
+            nn.GRUCell(8, 8, device=device)(x),
+            nn.RNN(8, 8, device=device)(x)[0],
+            F.grid_sample(image.to(half), image, align_corners=True),
+            F.grid_sample(image.to(half), image.to(half), align_corners=True),
+        ]
+        return [result.dtype for result in results]
+
+    half = HALVES[recipe[-4:]]
+    with emulate(recipe, gpu):
+        emulated = dtypes("cpu")
+    with torch.autocast("cuda", half):
+        assert emulated == dtypes("cuda")
