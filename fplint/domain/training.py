@@ -51,7 +51,8 @@ class SchemeOutcome:
 @dataclass(frozen=True)
 class Storage:
     cheapest: str  # of the schemes that keep the updates
-    code: tuple[str, ...]  # what to type for it; empty if no library is known to offer it for this optimizer
+    advised: str  # the cheapest of them that a known library offers for this optimizer
+    code: tuple[str, ...]  # what to type for that one; nothing for master weights, which every plan has
     schemes: Mapping[str, SchemeOutcome]
 
 

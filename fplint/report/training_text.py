@@ -12,7 +12,6 @@ from fplint.report.table import paragraph, table
 
 _CURVE_ROWS, _NAMES = 6, 2  # at most
 _COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red"}
-_VERDICTS = {"keeps": "keep their updates", "slows": "learn less", "stalls": "stall"}
 
 
 def section(profile: Profile, width: int) -> list[str]:
@@ -31,17 +30,14 @@ def section(profile: Profile, width: int) -> list[str]:
 def _updates(training: TrainingResult, width: int) -> Iterator[str]:
     first, last = training.measured_at
     rows = [
-        [name, words.share(lost), words.share(min(training.progress[name], 1.0)), _VERDICTS[training.verdicts[name]]]
+        [name, words.share(lost), words.share(min(training.progress[name], 1.0)), words.verdict(training, name)]
         for name, lost in training.lost_updates.items()
     ]
     head, *lines = table([["Weights in", f"Unmoved at steps {first}-{last}", "Progress", ""], *rows], "<>><", width)
     yield style(head, dim=True)
     for line, cells, verdict in zip(lines, rows, training.verdicts.values(), strict=True):
         yield line.removesuffix(cells[-1]) + style(cells[-1], fg=_COLOURS[verdict])
-    remark = _worst_layers(training)
-    if training.idle >= 0.005:
-        remark += f" {words.share(training.idle)} of the weights get no step in FP32 either."
-    yield from paragraph(remark.strip(), width, "  - ")
+    yield from paragraph(f"{_worst_layers(training)} {words.idle(training)}".strip(), width, "  - ")
 
 
 def _worst_layers(training: TrainingResult) -> str:
@@ -64,12 +60,8 @@ def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
     ]
     yield ""
     yield style("Loss", bold=True) + f" over {count(steps, 'real step')} from one start"
-    heads = ["pure bf16" if name == "bf16" else name for name in curves]
-    head, *lines = table([["Step", *heads], *rows], "<" + ">" * len(curves), width)
+    head, *lines = table([["Step", *map(words.curve_name, curves)], *rows], "<" + ">" * len(curves), width)
     yield style(head, dim=True)
     yield from lines
-    for name, curve in zip(heads, curves.values(), strict=True):
-        if curve.failure:
-            yield from paragraph(f"{name} stopped: {curve.failure}", width, "  - ")
-        elif curve.skipped:
-            yield from paragraph(f"{name}: the scaler skipped {count(curve.skipped, 'step')}.", width, "  - ")
+    for remark in words.curve_remarks(curves):
+        yield from paragraph(remark, width, "  - ")

@@ -1,9 +1,11 @@
 """What every view says about training: the answer, the loop to paste, and a sentence for each result."""
 
+from collections.abc import Mapping
+
 from fplint.domain.formats import FP16
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Profile
-from fplint.domain.training import Caution, LossScaling, TrainingResult
+from fplint.domain.training import Caution, Curve, LossScaling, TrainingResult
 
 _SCHEMES = {
     "nearest": "plain bf16",
@@ -12,6 +14,7 @@ _SCHEMES = {
     "kahan": "bf16 with Kahan summation",
     "master": "FP32 master weights",
 }
+_VERDICTS = {"keeps": "keep their updates", "slows": "learn less", "stalls": "stall"}
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
@@ -76,6 +79,15 @@ def setup(training: TrainingResult) -> str:
     return f"{name} at lr {optimizer.lr:.3g} ({_RATES[optimizer.lr_source]})"
 
 
+def verdict(training: TrainingResult, fmt: str) -> str:
+    """What weights in this format do."""
+    return _VERDICTS[training.verdicts[fmt]]
+
+
+def idle(training: TrainingResult) -> str:
+    return f"{share(training.idle)} of the weights get no step in FP32 either." if training.idle >= 0.005 else ""
+
+
 def loss_scaling(scaling: LossScaling) -> str:
     if scaling.lost is None or scaling.lost_when_scaled is None or scaling.highest is None:
         return "No loss scale helps fp16 here: under autocast-fp16 the model fails or is not finite at every scale."
@@ -96,11 +108,31 @@ def loss_scaling(scaling: LossScaling) -> str:
 
 
 def storage(training: TrainingResult) -> str:
-    name = training.storage.cheapest
-    size = training.storage.schemes[name].bytes
-    return f"The cheapest storage that keeps the updates is {_SCHEMES[name]}, at {size} bytes per parameter."
+    found = training.storage
+    cheapest, advised = (
+        f"{_SCHEMES[name]} ({found.schemes[name].bytes} bytes per parameter)"
+        for name in (found.cheapest, found.advised)
+    )
+    sentence = f"The cheapest storage that keeps the updates is {cheapest}"
+    if advised != cheapest:
+        sentence += f", but fplint knows no such {training.optimizer.name}. Use {advised}"
+    return sentence + (":" if found.code else ", as the plan does.")
 
 
 def caution(found: Caution) -> str:
     formats = "every format, FP32 too" if "fp32" in found.formats else f"pure {' and '.join(found.formats)}"
     return f"In {formats}, {found.message}"
+
+
+def curve_name(name: str) -> str:
+    return f"pure {name}" if name in RECIPES and RECIPES[name].kind == "cast" else name
+
+
+def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
+    """Why a run stopped early, or lags behind."""
+    stopped = [f"{curve_name(name)} stopped: {curve.failure}." for name, curve in curves.items() if curve.failure]
+    return stopped + [
+        f"Under {name} the scaler skipped {curve.skipped} of the steps, as it does until it has found its scale."
+        for name, curve in curves.items()
+        if curve.skipped and not curve.failure
+    ]

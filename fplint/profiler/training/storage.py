@@ -6,6 +6,7 @@ from fplint.domain.formats import BF16
 from fplint.domain.training import OptimizerUsed, SchemeOutcome, Storage, UpdateVerdict
 from fplint.numerics.rounding import spacing
 from fplint.numerics.updates import Scheme, schemes
+from fplint.profiler.training.libraries import code_for
 from fplint.profiler.training.lost import follow
 from fplint.profiler.training.run import Run
 
@@ -19,9 +20,11 @@ def choose_storage(run: Run, nearest: UpdateVerdict, optimizer: OptimizerUsed) -
         progress, error = _try(run, scheme)
         keeps = nearest == "keeps" if name == "nearest" else abs(progress - 1) <= _BIAS and error <= _NOISE
         outcomes[name] = SchemeOutcome(scheme.bytes, progress, error, keeps)
-    keeping = [name for name, outcome in outcomes.items() if outcome.keeps_updates]
-    cheapest = min(keeping, key=lambda name: outcomes[name].bytes, default="master")
-    return Storage(cheapest, _code(cheapest, optimizer), outcomes)
+    keeping = [name for name, outcome in outcomes.items() if outcome.keeps_updates or name == "master"]
+    keeping.sort(key=lambda name: outcomes[name].bytes)
+    code = {name: code_for(name, optimizer.name, run.groups) for name in keeping}
+    advised = next((name for name in keeping if code[name]), "master")
+    return Storage(keeping[0], advised, code[advised], outcomes)
 
 
 def _try(run: Run, scheme: Scheme) -> tuple[float, float]:
@@ -32,7 +35,3 @@ def _try(run: Run, scheme: Scheme) -> tuple[float, float]:
         state = scheme.step(state, offset, generator)
     followed = follow(run, scheme, state)
     return followed.progress, followed.error
-
-
-def _code(scheme: str, optimizer: OptimizerUsed) -> tuple[str, ...]:
-    return ("model = model.to(torch.bfloat16)",) if scheme == "nearest" else ()
