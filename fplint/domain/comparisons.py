@@ -1,0 +1,97 @@
+"""The answer to "these two results differ: bug or rounding?"."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fplint.domain.formats import Format
+
+Verdict = Literal["identical", "rounding", "different"]
+VERDICTS: tuple[Verdict, ...] = ("identical", "rounding", "different")  # from best to worst
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    a: float
+    b: float
+    ulps: float
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far A is from B. Sizes leave out elements that are NaN or infinite on either side."""
+
+    elements: int
+    unequal: int
+    relative: float  # the L2 norm of A - B over that of B
+    largest: float
+    unit: Format | None  # whose ULPs are counted; integers are counted in ones
+    median_ulps: float
+    largest_ulps: float
+    bias: float  # the mean of |A| - |B| over the mean of |B|
+    biased: bool  # more than chance would give
+    worst: tuple[Element, ...]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class Closeness:
+    """Each side's relative L2 error against a reference."""
+
+    a: float
+    b: float
+
+    @property
+    def closer(self) -> Literal["a", "b", "neither"]:
+        return "a" if self.a < self.b else "b" if self.b < self.a else "neither"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor, or one plain value, of the two results."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    explained_by: Format | None = None
+    distance: Distance | None = None
+    tolerance: Tolerance | None = None  # none where it would hide a real difference
+
+
+@dataclass(frozen=True)
+class Comparison:
+    entries: tuple[Entry, ...]  # the worst first
+    assumptions: tuple[str, ...]
+    closeness: Closeness | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.entries[0].verdict
+
+    @property
+    def explained_by(self) -> Format | None:
+        return self.entries[0].explained_by
+
+    @property
+    def tolerance(self) -> Tolerance | None:
+        """One that every entry passes."""
+        if self.verdict == "different":
+            return None
+        each = [entry.tolerance or Tolerance(0.0, 0.0) for entry in self.entries]
+        return Tolerance(max(one.rtol for one in each), max(one.atol for one in each))
+
+
+@dataclass(frozen=True)
+class Inaccuracy:
+    """An output that is further from its FP64 value than its computation excuses."""
+
+    name: str
+    precision: Format
+    problem: str
+    cause: str
+    distance: Distance  # of the result, A, from FP64, B

@@ -1,0 +1,1 @@
+"""Bug or rounding? `results` pairs tensors up, `distance` measures a pair and `verdict` judges it."""

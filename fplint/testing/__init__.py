@@ -1,0 +1,5 @@
+"""Assertions for tests, with tolerances that nobody has to guess."""
+
+from fplint.testing.accuracy import assert_accurate
+
+__all__ = ["assert_accurate"]
