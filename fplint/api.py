@@ -11,10 +11,12 @@ from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
 from fplint.domain.results import Layer, Profile
 from fplint.profiler.load import subject_of
+from fplint.profiler.load.definitions import training_of
 from fplint.profiler.load.inputs import from_function
 from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
 from fplint.profiler.team import Team
+from fplint.report import html
 from fplint.report.profile_data import as_dict
 from fplint.report.profile_text import text
 from fplint.runtime.apply import apply, undo
@@ -48,6 +50,9 @@ class Report:
     def __repr__(self) -> str:
         return unstyle(text(self._profile))
 
+    def _repr_html_(self) -> str:
+        return html.embedded(self._profile)
+
 
 def profile(
     model: Any,
@@ -60,19 +65,39 @@ def profile(
     logits: bool = False,
     metric: Callable[..., Any] | None = None,
     batches: Iterable[Any] | None = None,
+    train: bool = False,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Callable[[Any], Any] | None = None,
+    lr: float | None = None,
+    steps: int = 0,
     **kwargs: Any,
 ) -> Report:
     """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
 
     `model` is a module, one of its methods or a function of tensors, and comes back unchanged. In place of one call's
-    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. The other
-    options are those of `fplint profile`.
+    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. With
+    `train`, `loss(output, *inputs)` gives the loss and `optimizer(model)` builds the optimizer. The other options are
+    those of `fplint profile`.
     """
-    options = Options.of(budget=budget, gpu=gpu, formats=formats, method=method, logits=logits, metric=metric)
+    options = Options.of(
+        budget=budget,
+        gpu=gpu,
+        formats=formats,
+        method=method,
+        logits=logits,
+        metric=metric,
+        train=train,
+        lr=lr,
+        steps=steps,
+    )
     subject = subject_of(model, args, kwargs)
     if batches is not None:
         if args or kwargs:
             raise FplintError("give the model's arguments or `batches`, not both")
         inputs = from_function(lambda: iter(batches), "`batches`")
         subject = replace(subject, batches=inputs.batches, assumptions=inputs.assumptions)
+    if not train and (loss or optimizer):
+        raise FplintError("`loss` and `optimizer` are about training: pass train=True")
+    if train:
+        subject = replace(subject, training=training_of(loss, optimizer))
     return Report(run_profile(subject, options, Team()))

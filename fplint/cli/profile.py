@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from fplint.domain.plans import Plan
 from fplint.domain.results import Profile
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
+_ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", "train", "lr", "steps")
 
 
 @click.command("profile")
@@ -34,7 +36,11 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
 @click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
 @click.option("--model", metavar="NAME", help="Which of a script's models to profile.")
-@click.option("--budget", type=float, help="The relative error allowed against FP64.  [default: 1e-2]")
+@click.option(
+    "--budget",
+    type=float,
+    help="The relative error allowed against FP64.  [default: 1e-2; with --train, from the gradient's noise]",
+)
 @click.option("--gpu", metavar="NAME", help=f"One of {', '.join(GPUS)}.  [default: the GPU present, else a100]")
 @click.option("--formats", metavar="LIST", help="Candidates below FP32; fp8 only if named.  [default: tf32,bf16,fp16]")
 @click.option(
@@ -43,10 +49,13 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 )  # fmt: skip
 @click.option("--logits", is_flag=True, help="The outputs are logits, whatever they are called.")
 @click.option("--metric", metavar="FILE:NAME", help="Your own yardstick: a function of (output, FP64 output).")
+@click.option("--train", is_flag=True, help="Judge the gradient, loss scaling and the optimizer's updates.")
+@click.option("--lr", type=float, help="With --train: the learning rate.  [default: the schedule's peak]")
+@click.option("--steps", type=int, default=0, metavar="N", help="With --train: compare loss curves over N real steps.")
 @click.option("--save-plan", type=_FILE, help="Write the plan, for fplint.apply.")
 @click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
 @click.option(
-    "--output-format", type=click.Choice(["text", "concise", "json", "sarif"]), default="text", show_default=True,
+    "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text", show_default=True,
     help="concise and sarif list the hazards.",
 )  # fmt: skip
 @click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
@@ -63,15 +72,16 @@ def command(output_format: str, output: Path | None, save_plan: Path | None, **g
         profiles = _profiles(one_model=save_plan is not None, **given)
     if not profiles:  # under torchrun, rank 0 reports
         return
-    if save_plan and profiles[0].plan.meets_budget:
-        profiles[0].plan.save(save_plan)
-    elif save_plan:
+    if save_plan and not profiles[0].plan.meets_budget:
         note(f"{save_plan} was not written, since the plan does not meet the budget")
+        save_plan = None
+    if save_plan:
+        profiles[0].plan.save(save_plan)
     report = _rendered(profiles, output_format, given["target"], save_plan)
     if output:
         write_atomically(output, click.unstyle(report).encode(errors="backslashreplace"))
     else:
-        emit(report)
+        emit(report.encode(errors="backslashreplace") if output_format == "html" else report)  # a page is UTF-8
     if output or output_format in ("concise", "sarif"):
         from fplint.report.profile_words import answer
 
@@ -83,17 +93,9 @@ def command(output_format: str, output: Path | None, save_plan: Path | None, **g
 def _profiles(
     *,
     one_model: bool,
-    budget: float | None,
-    gpu: str | None,
-    formats: str | None,
-    method: str,
-    logits: bool,
-    metric: str | None,
     check: Path | None,
-    **request: Any,
+    **given: Any,
 ) -> list[Profile]:
-    from dataclasses import replace
-
     from fplint.profiler.load import Request, load, load_callable
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
@@ -101,23 +103,26 @@ def _profiles(
 
     plan = Plan.load(check) if check else None
     if plan:
-        budget, gpu = plan.budget if budget is None else budget, gpu or plan.gpu
-    options = Options.of(budget=budget, gpu=gpu, formats=formats, method=method, logits=logits, check=plan)
-    with load(Request(**request)) as subjects:
+        given |= {name: getattr(plan, name) for name in ("budget", "gpu") if given[name] is None}
+    options = Options.of(check=plan, **{name: given[name] for name in _ABOUT_THE_PROFILE})
+    with load(Request(**{field.name: given[field.name] for field in fields(Request)})) as subjects:
         if len(subjects) > 1 and (one_model or plan):
             raise FplintError(f"a plan is for one model: pick it with --model ({', '.join(s.name for s in subjects)})")
-        options = replace(options, metric=load_callable(metric) if metric else None)
+        options = replace(options, metric=load_callable(given["metric"]) if given["metric"] else None)
         with progress_bar() as progress, launched_team(progress) as team:
             profiles = [run_profile(subject, options, team) for subject in subjects]
     return profiles if team.rank == 0 else []
 
 
 def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:
-    from fplint.report import findings_sarif, findings_text, profile_data, profile_text, strict_json
+    from fplint.report import findings_sarif, findings_text, html, profile_data, profile_text, strict_json
 
+    saved_as = str(save_plan) if save_plan else None
     if output_format == "text":
         width = min(max(shutil.get_terminal_size().columns, 80), 100)
-        return "\n".join(profile_text.text(each, width, save_plan and str(save_plan)) for each in profiles)
+        return "\n".join(profile_text.text(each, width, saved_as) for each in profiles)
+    if output_format == "html":
+        return html.page(profiles, saved_as)
     if output_format == "json":
         data = [profile_data.as_dict(each) for each in profiles]
         return strict_json.dumps(data[0] if len(data) == 1 else data) + "\n"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
+from fplint.domain.training import TrainingResult
 
 Role = Literal["forward", "input-gradient", "weight-gradient"]
 Verdict = Literal["within budget", "over budget", "low headroom", "unsafe", "fails"]
@@ -93,3 +94,4 @@ class Profile:
     current_detail: str = ""
     reference_metric: float | None = None
     checked: bool = False  # the plan was given, not searched for
+    training: TrainingResult | None = None

@@ -163,21 +163,22 @@ class _Recorder(TorchDispatchMode):
     def _emit(self, op: OpOverload, args: Any, inputs: Any, result: Any, written: list[Tensor]) -> None:
         product = product_of(op, args)
         if product:  # a replay gives its one tensor alone
-            node = self._node(op, *inputs, value_of(result))
+            node = self._node(op, inputs, value_of(result))
             node.meta["info"] = replace(info(node), product=product, flops=product.flops(args, result), computed=True)
             self.memory.bind(value_of(result), node)
         elif len(written) == 1 and result is written[0]:
-            self.memory.write(result, self._node(op, *inputs, result))
+            self.memory.write(result, self._node(op, inputs, result))
         elif isinstance(result, Tensor) and not written:
-            self.memory.bind(result, self._node(op, *inputs, result))
+            self.memory.bind(result, self._node(op, inputs, result))
         else:  # a replay gives the results, then what was written, as one flat list
-            node, results = self._node(op, *inputs, None), tree_leaves(result)
+            node, results = self._node(op, inputs, None), tree_leaves(result)
             for place, value in enumerate([*results, *written]):
                 if isinstance(value, Tensor) and (place >= len(results) or all(value is not w for w in written)):
                     note = self.memory.write if place >= len(results) else self.memory.bind
                     note(value, self._helper(operator.getitem, value, node, place))
 
-    def _node(self, target: Any, args: Any, kwargs: Any, result: Tensor | None) -> fx.Node:
+    def _node(self, target: Any, inputs: Any, result: Tensor | None) -> fx.Node:
+        args, kwargs = inputs
         name = name_of(target)
         node = self.graph.create_node(
             "call_function", target, tuple(args), kwargs, name=f"{name}_{len(self.graph.nodes)}"
@@ -195,7 +196,7 @@ class _Recorder(TorchDispatchMode):
         return node
 
     def _helper(self, function: Callable[..., Any], result: Tensor, *args: Any) -> fx.Node:
-        return self._node(function, args, {}, result)
+        return self._node(function, (args, {}), result)
 
     def _constant(self, tensor: Tensor) -> fx.Node:
         node = self.graph.placeholder(f"constant_{len(self.constants)}")

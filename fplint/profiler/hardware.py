@@ -115,7 +115,7 @@ class Sampler:
             samples = [self._samples[group] for group in groups]
             for fmt in self._formats:
                 for group, sample, (cheap, excess) in zip(groups, samples, self._model(samples, fmt), strict=True):
-                    scale = abs(sample.node.kwargs.get("alpha", 1))  # type: ignore[arg-type]
+                    scale: Any = sample.node.kwargs.get("alpha", 1)
                     correction = _fit(cheap * scale, excess * scale, measured[sample.node], fmt)
                     if correction and correction.factor >= (_LEAST_FP32_FACTOR if fmt is FP32 else _LEAST_FACTOR):
                         found[group, fmt] = correction

@@ -4,9 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from torch import fx
+
 from fplint.domain.formats import FP32, TF32, Format
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer
+from fplint.profiler.graph import Trace, info
 from fplint.profiler.hazards.values import Range
 from fplint.profiler.reference import Reference
 from fplint.profiler.sensitivity import Table
@@ -34,6 +37,17 @@ def forward_ranges(references: Sequence[Reference]) -> dict[str, Range]:
             if not site.backward:
                 ranges[site.layer] = ranges.get(site.layer, Range()) | seen
     return ranges
+
+
+def fits_fp8(trace: Trace) -> set[str]:
+    """The layers that FP8 kernels can run: plain matmuls whose right operand's sizes are multiples of 16."""
+
+    def fits(node: fx.Node) -> bool:
+        if info(node).name not in ("mm", "addmm") or info(node).fused:
+            return False
+        return all(size % 16 == 0 for size in info(node.all_input_nodes[-1]).shape or ())
+
+    return {layer for layer, nodes in trace.layers.items() if all(map(fits, nodes))}
 
 
 def layer_rows(surveys: Sequence[Survey], ranges: Mapping[str, Range], chosen: Verified) -> tuple[Layer, ...]:

@@ -38,11 +38,23 @@ class Options:
             raise FplintError(f"the budget is a relative error above 0, such as 1e-2, and not {budget!r}")
         if method not in ("adjoint", "exact"):
             raise FplintError(f"unknown method {method!r}: choose from adjoint, exact")
+        _check_training(**others)
         card = gpu_named(gpu) if gpu is not None else present_gpu() or DEFAULT_GPU
         asked = _candidates(formats)
         usable = tuple(fmt for fmt in LAYER_FORMATS if fmt is FP32 or (fmt in asked and card.has(fmt)))
         lacking = tuple(fmt for fmt in asked if fmt not in usable)
         return cls(budget, card, usable, exact=method == "exact", lacking=lacking, **others)
+
+
+def _check_training(train: bool = False, lr: float | None = None, steps: int = 0, metric: Any = None, **_: Any) -> None:
+    if not train and (lr is not None or steps):
+        raise FplintError("--lr and --steps are about training: add --train")
+    if train and metric:
+        raise FplintError("--metric is about a model's output, and --train measures its gradient: give one of them")
+    if lr is not None and not 0 < lr < math.inf:
+        raise FplintError(f"the learning rate is a number above 0, and not {lr!r}")
+    if steps < 0:
+        raise FplintError(f"--steps is a count, and not {steps!r}")
 
 
 def _candidates(names: str | Sequence[str] | None) -> list[Format]:

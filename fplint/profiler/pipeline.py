@@ -1,7 +1,7 @@
 """A whole profile: capture, reference, sensitivity, recipes, hazards, plan."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,18 +14,20 @@ from fplint.domain.results import Profile
 from fplint.profiler import native
 from fplint.profiler.adjoint import PROBES
 from fplint.profiler.borrow import borrowed, seeded
+from fplint.profiler.hardware import Corrections
 from fplint.profiler.hazards.findings import find_hazards
 from fplint.profiler.judge import describe
-from fplint.profiler.layers import forward_ranges, layer_rows, pooled_sensitivity
+from fplint.profiler.layers import fits_fp8, forward_ranges, layer_rows, pooled_sensitivity
 from fplint.profiler.load import has_cuda
 from fplint.profiler.options import DEFAULT_BUDGET, Options
 from fplint.profiler.plan import Planner
 from fplint.profiler.reference import Reference, reference_of
 from fplint.profiler.sizing import fit
-from fplint.profiler.subject import Subject
+from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.survey import Survey, survey
 from fplint.profiler.task import Task
 from fplint.profiler.team import Team
+from fplint.profiler.training import assess, prepare
 from fplint.profiler.trial import Stage
 from fplint.profiler.verify import Verified, Verifier
 from fplint.runtime.apply import apply, fingerprint, model_name
@@ -33,6 +35,9 @@ from fplint.runtime.flags import exact_host
 
 _HALVES = (torch.float16, torch.bfloat16)
 _SAME_AS = {"medium": "high"}  # on CUDA
+_SURVEYED_BATCHES = 2
+_GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
+_FP32_MATTERS = 1e-4  # to budgets under this
 
 
 def run_profile(subject: Subject, options: Options, team: Team) -> Profile:
@@ -44,68 +49,63 @@ def run_profile(subject: Subject, options: Options, team: Team) -> Profile:
 @contextmanager
 def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
     """Whatever mode torch and the model are in, and however narrow the weights are."""
-    with torch.inference_mode(False), torch.enable_grad(), exact_host(), seeded():
-        with borrowed(subject.model, train=train) as model:
-            narrow = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in _HALVES]
-            for tensor in narrow:
-                tensor.data = tensor.data.float()
-            inputs = [tensor for batch in subject.batches for tensor in batch.tensors() if tensor.dtype in _HALVES]
-            if narrow or inputs:
-                batches = [
-                    batch.map(lambda x: x.detach().float() if x.dtype in _HALVES else x) for batch in subject.batches
-                ]
-                note = f"16-bit {'weights' if narrow else 'inputs'} were widened to FP32; what they had lost is not counted."
-                subject = replace(subject, batches=tuple(batches), assumptions=(*subject.assumptions, note))
-            yield subject
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager"),
+        exact_host(),
+        seeded(),
+        borrowed(subject.model, train=train) as model,
+    ):
+        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in _HALVES]
+        for tensor in weights:
+            tensor.data = tensor.data.float()
+        if weights or any(tensor.dtype in _HALVES for batch in subject.batches for tensor in batch.tensors()):
+            note = f"The 16-bit {'weights' if weights else 'inputs'} were widened to FP32, and are taken as exact."
+            batches = tuple(batch.map(_widened) for batch in subject.batches)
+            subject = replace(subject, batches=batches, assumptions=(*subject.assumptions, note))
+        yield subject
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in _HALVES else tensor
 
 
 def _profile(task: Task, options: Options, team: Team) -> Profile:
     subject, gpu = task.subject, options.gpu
-    budget = options.budget or DEFAULT_BUDGET
     if options.check:
         with borrowed(subject.model) as model:
             apply(model, options.check)  # refuses a plan for another model before the work starts
-    planned_on = math.ceil(len(subject.batches) / 2)
-    probes = max(4, PROBES // planned_on)
-    surveys = [
-        survey(task, batch, options.formats, gpu, team, () if options.exact else range(at * probes, (at + 1) * probes))
-        for at, batch in enumerate(subject.batches[:planned_on])
-    ]
-    team.announce("running the held-out batches in FP64")
-    references = [each.reference for each in surveys] + [reference_of(task, b) for b in subject.batches[planned_on:]]
-    corrections = {key: value for each in reversed(surveys) for key, value in each.corrections.items()}
-    verifier, notes = _verifier(Stage(task, gpu, False, corrections, options.metric), references, planned_on, team)
+    prepared = prepare(task, options, team) if options.train else None
+    task, budget = (prepared.task, prepared.budget) if prepared else (task, options.budget or DEFAULT_BUDGET)
 
+    batches = subject.batches[:_GRADIENT_BATCHES] if options.train else subject.batches
+    planned_on = math.ceil(len(batches) / 2)
+    surveys, references = _study(task, batches, planned_on, options, team)
+    stage = Stage(task, gpu, corrections=_corrections(surveys, budget), metric=options.metric)
+    verifier, notes = _verifier(stage, references, planned_on, team)
     recipes = _try_recipes(verifier, options)
-    ranges = forward_ranges(references)
     if options.check:
         chosen = verifier.verify([options.check], "checking the plan")[0]
     else:
-        planner = Planner(
-            pooled_sensitivity(surveys),
-            {layer: seen.peak for layer, seen in ranges.items()},
-            options.formats,
-            gpu,
-            budget,
-            lambda plan: verifier.verify([plan], "verifying a plan")[0],
-        )
-        chosen = planner.search({name: each for name, each in recipes.items() if name not in _SAME_AS})
+        chosen = _search(verifier, recipes, surveys, budget, options)
 
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
     runs = {name: each.trials for name, each in recipes.items()}
     runs |= {"the plan": chosen.trials} if chosen.plan.overrides else {}
     metrics = [verifier.stage.reference_metric(each) or 0.0 for each in references] if options.metric else []
+    outcomes = {name: each.outcome(budget, baseline) for name, each in recipes.items()}
     return Profile(
         model=subject.name,
         gpu=gpu.name,
         execution="native" if verifier.stage.native else "emulated",
         budget=budget,
         method=max((each.sensitivity.method for each in surveys), key=("adjoint", "direct", "exact").index),
-        judged=describe(references[0].yardstick.judged),
+        judged="the gradient" if prepared else describe(references[0].yardstick.judged),
         batches=len(references),
         held_out=len(references) - planned_on,
-        recipes={name: each.outcome(budget, baseline) for name, each in recipes.items()},
+        recipes=outcomes,
         plan=Plan(
             recipe=chosen.plan.recipe,
             overrides=chosen.plan.overrides,
@@ -118,16 +118,57 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
             fingerprint=fingerprint(subject.model),
         ),
         outcome=outcome,
-        layers=layer_rows(surveys, ranges, chosen),
+        layers=layer_rows(surveys, forward_ranges(references), chosen),
         hazards=find_hazards([each.values for each in references], runs, budget),
         uncovered=tuple(dict.fromkeys(op for each in references for op in each.trace.uncovered)),
         warnings=subject.warnings,
-        notes=(*subject.assumptions, *notes, *_caveats(surveys, references, options)),
+        notes=(
+            *subject.assumptions,
+            *(prepared.notes if prepared else ()),
+            *notes,
+            *_caveats(surveys, references, options),
+        ),
         current_recipe=subject.current_recipe,
         current_detail=subject.current_detail,
         reference_metric=sum(metrics) / len(metrics) if metrics else None,
         checked=options.check is not None,
+        training=assess(prepared, verifier.stage, chosen.plan, outcomes, options, team) if prepared else None,
     )
+
+
+def _study(
+    task: Task, batches: Sequence[Batch], planned_on: int, options: Options, team: Team
+) -> tuple[list[Survey], list[Reference]]:
+    """Every batch's reference, and a survey of the layers on the first few. Those share the probes."""
+    count = min(planned_on, _SURVEYED_BATCHES)
+    seeds = [() if options.exact else range(place, PROBES, count) for place in range(count)]
+    surveys = [survey(task, batches[at], options.formats, options.gpu, team, seeds[at]) for at in range(count)]
+    team.announce("running the other batches in FP64")
+    references = [*(each.reference for each in surveys), *(reference_of(task, batch) for batch in batches[count:])]
+    return surveys, references
+
+
+def _corrections(surveys: Sequence[Survey], budget: float) -> Corrections:
+    """For whole runs. FP32's order of summation is a guess, so it is left out where it cannot decide anything."""
+    found = {key: correction for each in reversed(surveys) for key, correction in each.corrections.items()}
+    return {key: value for key, value in found.items() if key[1] is not FP32 or budget < _FP32_MATTERS}
+
+
+def _search(
+    verifier: Verifier, recipes: Mapping[str, Verified], surveys: Sequence[Survey], budget: float, options: Options
+) -> Verified:
+    planner = Planner(
+        pooled_sensitivity(surveys),
+        {layer: seen.peak for layer, seen in forward_ranges(verifier.references).items()},
+        fits_fp8(surveys[0].reference.trace),
+        options.formats,
+        options.gpu,
+        budget,
+        lambda plan: verifier.verify([plan], "verifying a plan")[0],
+    )
+    # A cast model trains in 16-bit storage, which a gradient's error says nothing about.
+    left_out = {*_SAME_AS, *(name for name in recipes if options.train and RECIPES[name].kind == "cast")}
+    return planner.search({name: each for name, each in recipes.items() if name not in left_out})
 
 
 def _verifier(stage: Stage, references: Sequence[Reference], planned_on: int, team: Team) -> tuple[Verifier, list[str]]:

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from fplint.domain.formats import FP16, FP32, FP64, TF32, Format
+from fplint.domain.formats import E4M3, FP16, FP32, FP64, TF32, Format
 from fplint.domain.gpus import Gpu
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
@@ -25,6 +25,7 @@ _TRIES = 4  # for each recipe
 class Planner:
     sensitivity: Table
     peaks: Mapping[str, float]  # by layer
+    fits_fp8: Collection[str]
     formats: Sequence[Format]
     gpu: Gpu
     budget: float
@@ -53,7 +54,11 @@ class Planner:
             return tried.get(_key(floor)) or self.verify(floor)
         fastest = min(each.seconds for each in accepted)
         close = [each for each in accepted if each.seconds <= (1 + TIE) * fastest]
-        return min(close, key=lambda each: (len(each.plan.overrides), each.error))
+        return min(close, key=lambda each: (len(each.plan.overrides), not self._is_carefree(each), each.error))
+
+    def _is_carefree(self, result: Verified) -> bool:
+        """Well within the budget without fp16, so that no other input overflows and training needs no loss scale."""
+        return result.peak is None and result.error <= self.budget / 2
 
     def _holds(self, result: Verified) -> bool:
         used = {fmt for formats in result.trials[0].formats.values() for fmt in formats}
@@ -146,7 +151,8 @@ class _Draft:
     def _options(self, layer: str) -> list[Option]:
         planner, products = self._planner, self._products[layer]
         errors, own = planner.sensitivity[layer], self._base.format_of(layer)
-        usable = [fmt for fmt in planner.formats if fmt is not FP16 or layer not in self._without_fp16]
+        barred = {FP16: layer in self._without_fp16, E4M3: layer not in planner.fits_fp8}
+        usable = [fmt for fmt in planner.formats if not barred.get(fmt)]
         options = []
         if own in usable or own is FP64:
             seconds = sum(each.seconds(planner.gpu, each.format) for each in products)

@@ -45,8 +45,10 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
         judged = choose(trace, logits=task.logits)
     values, choices = ReferenceValues(), ReferenceChoices(trace)
 
+    observers = (values, choices, *observers)
+
     def observe(node: fx.Node, args: Sequence[Any], result: Any) -> None:
-        for observer in (values, choices, *observers):
+        for observer in observers:
             observer(node, args, result)
 
     replay = Replay(trace, [*(each.node for each in judged), *trace.outputs.values()])

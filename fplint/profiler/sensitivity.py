@@ -58,8 +58,8 @@ class Measurer:
             responses = adjoint.responses(
                 trace, self.reference.yardstick, self.local, self.formats, self.corrections, seeds, self.team
             )
-        except RuntimeError as error:
-            reason = f"the model cannot be differentiated ({str(error).splitlines()[0]})"
+        except RuntimeError as failure:
+            reason = f"the model cannot be differentiated ({str(failure).splitlines()[0]})"
             return Sensitivity(self.exact().table, {}, "direct", reason)
         table = {layer: self._combine(responses, nodes) for layer, nodes in trace.layers.items()}
         by_role = {

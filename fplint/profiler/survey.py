@@ -87,7 +87,9 @@ def _matmul(
         total = math.hypot(*norms)
         return total / size if size else (math.inf if total else 0.0)
 
-    errors, probable, worst = {}, {}, {}
+    errors: dict[str, float] = {}
+    probable: dict[str, float] = {}
+    worst: dict[str, float] = {}
     for fmt in calls[0].errors:
         correction = corrections.get((group, fmt))
         errors[fmt.name] = relative([call.errors[fmt] for call in calls]) * (correction.factor if correction else 1)

@@ -24,7 +24,7 @@ class Team:
     def map(self, stage: str, job: Callable[[A], R], items: Sequence[A]) -> list[R]:
         """Every rank gets every result. A rank does its own items in order."""
         mine = items[self.rank :: self.size]
-        results = []
+        results: list[R] = []
         for item in mine:
             self.progress(stage, len(results), len(mine))
             results.append(job(item))

@@ -4,14 +4,15 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fplint.domain.formats import Format
+from fplint.domain.formats import FP16, Format
 from fplint.domain.gpus import Gpu
+from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
 from fplint.profiler.borrow import borrowed, fresh, seeded
 from fplint.profiler.capture import named_tensors
@@ -32,6 +33,7 @@ from fplint.runtime.flags import saved_flags, write
 from fplint.runtime.fused import no_fast_path
 
 Metric = Callable[..., Any]  # of an output, and of the reference's if it takes two arguments
+_RESCALES = 3
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,18 @@ class Stage:
 
     def try_plan(self, plan: Plan, reference: Reference, *, must_run: bool = False) -> Trial:
         """A failure in the user's code is a result, unless the plan `must_run`."""
+        scale = self.task.loss_scale
+        trial = self._run(plan, reference, scale, must_run)
+        for _ in range(_RESCALES):
+            overflow = trial.ranges.overflow
+            if not (self.task.train and overflow and overflow.site.backward):
+                break
+            scale /= 2 ** math.ceil(math.log2(REQUIRED_HEADROOM * overflow.value / FP16.max))  # as a scaler backs off
+            trial = self._run(plan, reference, scale, must_run)
+        return trial
+
+    def _run(self, plan: Plan, reference: Reference, loss_scale: float, must_run: bool) -> Trial:
+        task = replace(self.task, loss_scale=loss_scale)
         name, judged = self.task.subject.name, reference.yardstick.judged
         entering = {each.entering for each in judged}
         taken: dict[Any, Tensor] = {}
@@ -94,7 +108,7 @@ class Stage:
             watch = Watch(locator, (note, meter, ranges, flips), {} if self.native else self.corrections)
             try:
                 with user_code(f"running {name} under {plan.recipe}"), watch:
-                    output = locator.run(lambda: self.task.run(model, batch))
+                    output = locator.run(lambda: task.run(model, batch))
             except UserCodeError as error:
                 if must_run:
                     raise
@@ -105,6 +119,8 @@ class Stage:
 
         taken.update(named_tensors(output))
         tensors = [taken.get(each.entering or each.name, torch.empty(0)) for each in judged]
+        if loss_scale != self.task.loss_scale:
+            tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]
         return Trial(
             reference.yardstick.error(tensors),
             meter.work,

@@ -14,6 +14,8 @@ SCHEMA = 1
 
 def as_dict(profile: Profile) -> dict[str, Any]:
     data = asdict(profile)
+    if profile.training is None:
+        del data["training"]
     plan = {**data.pop("outcome"), **profile.plan.to_dict()}
     result: dict[str, Any] = finite({"schema": SCHEMA, **data, "plan": plan})
     return result

@@ -1,6 +1,6 @@
 """A profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from click import style
 
@@ -8,9 +8,10 @@ from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.results import Outcome, Profile
 from fplint.report import profile_words as words
+from fplint.report import training_text
 from fplint.report.table import paragraph, table
 
-_LAYERS, _HAZARDS, _CODE_LINES, _NAMES = 5, 4, 9, 4  # at most
+_LAYERS, _HAZARDS, _INLINE, _NAMES = 5, 4, 6, 4  # at most
 _COLOURS = {
     "within budget": "green",
     "over budget": "yellow",
@@ -26,6 +27,7 @@ def text(profile: Profile, width: int = 80, saved_as: str | None = None) -> str:
         _opening(profile, width),
         _recipes(profile, width),
         _plan(profile, width, saved_as),
+        training_text.section(profile, width) if profile.training else (),
         _hazards(profile, width),
         _layers(profile, width),
         _small_print(profile, width),
@@ -47,7 +49,7 @@ def _recipes(profile: Profile, width: int) -> Iterator[str]:
     outcomes = {name + " *" * (name == profile.current_recipe): each for name, each in profile.recipes.items()}
     outcomes |= {"the plan": profile.outcome} if profile.plan.overrides else {}
     native = profile.execution == "native"
-    columns = {
+    columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
         ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
         ("Speed", "timed" if native else "est."): lambda each: words.times(each.speedup),
         ("Memory", "est."): lambda each: words.times(words.memory(each, profile)),
@@ -77,11 +79,11 @@ def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
     lines = words.code(profile, saved_as)
     if not plan.meets_budget and not profile.checked:
         lines = ["model = model.double()  # and cast floating inputs likewise"]
-    elif len(lines) > _CODE_LINES or saved_as:
+    elif len(plan.overrides) > _INLINE or saved_as:
         for fmt in dict.fromkeys(plan.overrides.values()):
             names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
             yield from paragraph(words.some(names, _NAMES), width, f"  in {fmt}: ", "    ")
-    if len(lines) > _CODE_LINES:
+    if len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
         lines = words.code(profile, "plan.json")
         lines[0] += "  # run again with --save-plan plan.json first"
     if not profile.checked:

@@ -1,6 +1,5 @@
 """What every view of a profile says: the answer, the code to paste, and how numbers and layers are spelt."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,8 @@ from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
+from fplint.report import training_words
+from fplint.report.plain import plain
 
 
 def error(value: float | None) -> str:
@@ -69,7 +70,11 @@ def plan_name(plan: Plan) -> str:
 
 
 def answer(profile: Profile) -> str:
-    """The verdict in a sentence or two."""
+    """The verdict in a few sentences."""
+    return f"{_about_the_plan(profile)} {training_words.answer(profile)}".rstrip()
+
+
+def _about_the_plan(profile: Profile) -> str:
     plan, outcome, budget = profile.plan, profile.outcome, error(profile.budget)
     if profile.checked:
         return f"The plan ({plan_name(plan)}) {'still holds' if plan.meets_budget else 'no longer holds'}."
@@ -77,7 +82,11 @@ def answer(profile: Profile) -> str:
         if outcome.error <= profile.budget or not math.isfinite(outcome.error):
             return f"No plan was found: even without 16-bit recipes the verdict is {verdict(outcome, profile.budget)}."
         return f"FP32 itself misses your budget here ({error(outcome.error)} against {budget}): this needs FP64."
-    if len(profile.recipes) > 1 and all(each.verdict == "within budget" for each in profile.recipes.values()):
+    if (
+        len(profile.recipes) > 1
+        and not profile.training
+        and all(each.verdict == "within budget" for each in profile.recipes.values())
+    ):
         safe = "" if profile.hazards else "All of this is safe: "
         return f"{safe}{'Every' if profile.hazards else 'every'} recipe is within budget. Use {plan_name(plan)}."
     if plan.recipe == HIGHEST.name and not plan.overrides:
@@ -139,21 +148,28 @@ def code(profile: Profile, saved_as: str | None = None) -> list[str]:
     """The lines to paste."""
     plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
     dtype = f"torch.{recipe.format.dtype}"
-    if saved_as is not None and plan.overrides:
-        return ["import fplint", f"model = fplint.apply(model, {json.dumps(saved_as)})"]
-    if plan.overrides:
-        entries = [f"    {json.dumps(layer)}: {json.dumps(fmt)}," for layer, fmt in plan.overrides.items()]
-        return [
-            "import fplint",
-            f'model = fplint.apply(model, {{"recipe": "{plan.recipe}", "overrides": {{',
-            *entries,
-            "}})",
-        ]
+    if profile.training or plan.overrides:
+        return [*_applying(plan, saved_as), *(training_words.code(profile) if profile.training else ())]
     if recipe.kind == "flag":
         return [f'torch.set_float32_matmul_precision("{recipe.name}")']
     if recipe.kind == "cast":
         return [f"model = model.to({dtype})  # and cast floating inputs likewise"]
     return [f'with torch.autocast("cuda", dtype={dtype}):', "    output = model(*inputs)"]
+
+
+def _applying(plan: Plan, saved_as: str | None) -> list[str]:
+    if not plan.overrides:
+        return []
+    if saved_as is not None:
+        return ["import fplint", f"model = fplint.apply(model, {_quoted(saved_as)})"]
+    entries = [f'    {_quoted(layer)}: "{fmt}",' for layer, fmt in plan.overrides.items()]
+    opening = f'model = fplint.apply(model, {{"recipe": "{plan.recipe}", "overrides": {{'
+    return ["import fplint", opening, *entries, "}})"]
+
+
+def _quoted(text: str) -> str:
+    """A Python string on one printable line."""
+    return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
 def by_sensitivity(profile: Profile) -> list[Layer]:
@@ -185,9 +201,10 @@ def remarks(profile: Profile) -> list[str]:
     found += [f"Under {' and '.join(names)} the model raises: {failure}" for failure, names in failures.items()]
     for fmt in profile.layers[0].sensitivity:
         if corrected := {layer.name: layer.corrected[fmt] for layer in profile.layers if fmt in layer.corrected}:
+            where = count(len(corrected), "layer") if fmt == "fp32" else some(folded(corrected), 2)
             found.append(
                 f"The exact {'FMA' if fmt == 'fp32' else 'tensor-core'} model corrected {fmt} errors by up to "
-                f"{times(max(corrected.values()))} in {some(folded(corrected), 2)}."
+                f"{times(max(corrected.values()))} in {where}."
             )
     return [*found, *profile.notes]
 

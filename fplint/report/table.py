@@ -27,8 +27,13 @@ def table(rows: Sequence[Sequence[str]], align: str, width: int) -> list[str]:
     sizes[0] = min(sizes[0], max(16, width - sum(sizes[1:]) - 2 * len(align)))
     lines = []
     for first, *others in cells:
-        row = [first if cell_len(first) <= sizes[0] else "..." + first[3 - sizes[0] :], *others]
+        row = [first if cell_len(first) <= sizes[0] else _end_of(first, sizes[0]), *others]
         gaps = [" " * (size - cell_len(cell)) for cell, size in zip(row, sizes, strict=True)]
         padded = [cell + gap if side == "<" else gap + cell for cell, gap, side in zip(row, gaps, align, strict=True)]
         lines.append(("  " + "  ".join(padded)).rstrip())
     return lines
+
+
+def _end_of(path: str, size: int) -> str:
+    end = path[3 - size :]
+    return "..." + (end.partition(".")[2] or end)

@@ -179,29 +179,33 @@ class Definitions:
         )
 
     def _training(self) -> Training:
-        get_loss, get_optimizer = getattr(self.module, "get_loss", None), getattr(self.module, "get_optimizer", None)
+        return training_of(getattr(self.module, "get_loss", None), getattr(self.module, "get_optimizer", None))
 
-        def loss(output: Any, batch: Batch) -> Any:
-            assert get_loss is not None
-            parameters = signature_of(get_loss).parameters
-            takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-            # Keyword inputs go by name where the function has those names, and otherwise in order.
-            named = {key: value for key, value in batch.kwargs.items() if takes_all or key in parameters}
-            ordered = [*batch.args, *(() if named else batch.kwargs.values())]
-            if not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
-                ordered = ordered[: len(parameters) - len(named) - takes_all - 1]
-            with user_code("get_loss()"):
-                return get_loss(output, *ordered, **named)
 
-        def optimizer(model: nn.Module) -> torch.optim.Optimizer:
-            assert get_optimizer is not None
-            with user_code("get_optimizer()"):
-                result = get_optimizer(model)
-            if not isinstance(result, torch.optim.Optimizer):
-                raise FplintError(f"get_optimizer() gives a {type(result).__name__}: it must give one torch optimizer")
-            return result
+def training_of(get_loss: Any, get_optimizer: Any) -> Training:
+    """From `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None."""
 
-        return Training(loss if get_loss else None, optimizer if get_optimizer else None)
+    def loss(output: Any, batch: Batch) -> Any:
+        assert get_loss is not None
+        parameters = signature_of(get_loss).parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        # Keyword inputs go by name where the function has those names, and otherwise in order.
+        named = {key: value for key, value in batch.kwargs.items() if takes_all or key in parameters}
+        ordered = [*batch.args, *(() if named else batch.kwargs.values())]
+        if not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+            ordered = ordered[: len(parameters) - len(named) - takes_all - 1]
+        with user_code("get_loss()"):
+            return get_loss(output, *ordered, **named)
+
+    def optimizer(model: nn.Module) -> torch.optim.Optimizer:
+        assert get_optimizer is not None
+        with user_code("get_optimizer()"):
+            result = get_optimizer(model)
+        if not isinstance(result, torch.optim.Optimizer):
+            raise FplintError(f"get_optimizer() gives a {type(result).__name__}: it must give one torch optimizer")
+        return result
+
+    return Training(loss if get_loss else None, optimizer if get_optimizer else None)
 
 
 def look_up(module: ModuleType, name: str, place: str) -> Any:

@@ -1,0 +1,153 @@
+"""Each planted hazard is named on its line, and its repaired twin is silent."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fplint
+
+
+class Planted(nn.Module):
+    def __init__(self, repaired):
+        super().__init__()
+        self.repaired, self.layer, self.other = repaired, nn.Linear(32, 32), nn.Linear(32, 32)
+
+
+class RmsNorm(Planted):
+    def forward(self, x):
+        h = self.layer(400 * x)
+        h = h.float() if self.repaired else h
+        variance = (h * h).mean(-1, keepdim=True)  # planted
+        return self.other((h * torch.rsqrt(variance + 1e-6)).to(x.dtype))
+
+
+class Rotary(Planted):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            positions, rates = torch.arange(3000.0)[:, None], 100.0 ** -(torch.arange(32.0)[None] / 32)
+            angles = positions * rates if self.repaired else positions @ rates  # planted
+        return self.layer(x[:1] * angles.cos().to(x.dtype))
+
+
+class Neighbours(Planted):
+    def forward(self, x):
+        points = x + 30
+        mode = "donot_use_mm_for_euclid_dist" if self.repaired else "use_mm_for_euclid_dist"
+        distances = torch.cdist(points, points, compute_mode=mode)
+        nearest = distances.topk(4, largest=False).indices  # planted
+        return self.layer(x)[nearest].mean(1)
+
+
+class Residual(Planted):
+    def forward(self, x):
+        total = self.layer(x).float() if self.repaired else self.layer(x)
+        for _ in range(8):
+            total = total + 9000 * self.other(x).sigmoid().clamp(min=0.95)  # planted
+        return total.clamp(max=6e4)
+
+
+class Tiny(Planted):
+    def forward(self, x):
+        h = self.layer(x).float() if self.repaired else self.layer(x)
+        small = h * 1e-7  # planted
+        return self.other((small.float() * 1e7).to(x.dtype))
+
+
+class Offset(Planted):
+    def forward(self, x):
+        shifted = self.layer(x) + (0 if self.repaired else 1000)
+        return self.other(shifted - shifted.mean(-1, keepdim=True))  # planted
+
+
+class Fill(Planted):
+    def forward(self, x):
+        scores = self.layer(x)
+        least = torch.finfo(scores.dtype).min if self.repaired else -1e9
+        return scores.masked_fill(x > 1, least).softmax(-1)  # planted
+
+
+def planted_line(cls):
+    lines, first = inspect.getsourcelines(cls)
+    return first + next(place for place, line in enumerate(lines) if "# planted" in line)
+
+
+@pytest.mark.parametrize(
+    ("cls", "code", "formats", "recipe"),
+    [
+        (RmsNorm, "FP901", None, "fp16"),
+        (Rotary, "FP905", None, "high"),
+        (Neighbours, "FP906", "tf32", "high"),
+        (Residual, "FP901", None, "autocast-fp16"),
+        (Tiny, "FP903", None, "fp16"),
+        (Offset, "FP904", None, "bf16"),
+        (Fill, "FP901", None, "autocast-fp16"),
+    ],
+)
+def test_planted_and_repaired(cls, code, formats, recipe):
+    x = torch.randn(64, 32)
+    report = fplint.profile(nn.Sequential(cls(repaired=False)), x, formats=formats)
+    (hazard,) = [each for each in report.hazards if each.code == code]
+    assert (hazard.layer, hazard.file, hazard.line) == ("0", __file__, planted_line(cls))
+    assert recipe in hazard.recipes
+    assert report.plan.meets_budget
+    assert report.plan.recipe != recipe or report.plan.overrides
+    assert fplint.profile(nn.Sequential(cls(repaired=True)), x, formats=formats).hazards == ()
+
+
+def test_a_swallowed_overflow_has_its_true_size():
+    model, x = RmsNorm(repaired=False), torch.randn(64, 32)
+    report = fplint.profile(model, x, formats="fp16")
+    assert report.hazards[0].value == pytest.approx(model.layer(400 * x).square().max().item(), rel=0.01)
+    recipe = report.to_dict()["recipes"]["fp16"]
+    assert recipe["verdict"] == "unsafe"
+    assert recipe["error"] is not None
+
+
+def test_every_overflowing_layer_is_named_and_kept_wide():
+    layers = [nn.Linear(256, 256) for _ in range(12)]
+    for place in (3, 8):
+        layers[place].weight.data *= 2e5
+    model = nn.Sequential(*(nn.Sequential(layer, nn.LayerNorm(256)) for layer in layers))
+    report = fplint.profile(model, torch.randn(32, 256), formats="tf32,fp16")
+    assert {each.layer for each in report.hazards if each.code == "FP901"} == {"3.0", "8.0"}
+    assert report.plan.overrides == {"3.0": "tf32", "8.0": "tf32"}
+    assert "{3,8}.0" in str(report)
+
+
+def test_low_headroom_keeps_fp16_out_of_the_plan():
+    model, x = nn.Linear(32, 32, bias=False), torch.randn(8, 32)
+    model.weight.data *= 40_000 / model(x).abs().max().item()
+    report = fplint.profile(model, x, formats="tf32,fp16")
+    assert [(each.code, round(each.value, -2)) for each in report.hazards] == [("FP902", 40_000)]
+    assert report.to_dict()["recipes"]["fp16"]["verdict"] == "low headroom"
+    assert report.layers[0].recommended != "fp16"
+
+
+class Masked(Planted):
+    def forward(self, x, given):
+        scores = 30 * self.layer(x) @ self.other(x).T
+        causal = torch.full_like(scores, torch.finfo(scores.dtype).min).triu(1)
+        first = (scores + causal + given).softmax(-1)
+        second = torch.baddbmm(given[None].to(scores.dtype), self.layer(x)[None], x.T[None]).softmax(-1)
+        return first @ x, second, F.scaled_dot_product_attention(*[x[None, None]] * 3, attn_mask=given.to(x.dtype))
+
+
+@pytest.mark.parametrize("value", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_attention_masks_are_no_overflow(value):
+    report = fplint.profile(Masked(True), torch.randn(16, 32), torch.full((16, 16), value).triu(1))
+    assert report.hazards == ()
+    assert report.to_dict()["recipes"]["autocast-fp16"]["verdict"] == "within budget"
+
+
+def test_a_model_that_returns_only_indices_is_judged_on_its_scores():
+    class Nearest(nn.Module):
+        def forward(self, points):
+            return torch.cdist(points, points).topk(4, largest=False).indices
+
+    report = fplint.profile(Nearest(), torch.randn(64, 8) + 30, formats="tf32", budget=0.05)
+    assert report.to_dict()["judged"] == "what enters `topk`"
+    assert "FP906" in {each.code for each in report.hazards}
+    assert report.plan.recipe == "highest"
