@@ -120,7 +120,9 @@ class _Search:
                 batch = from_specs(guess.specs(samples, size))
                 try:
                     result = rehearse(self._model, call_forward, batch, train=False)
-                except NeedsValues:
+                except NeedsValues as error:
+                    if error.is_about_shapes:
+                        raise
                     result = rehearse(self._model, call_forward, batch, train=False, real_up_to=_HEAVY * 20)
             except (Exception, SystemExit) as error:
                 return _Outcome(error=str(error), growth=_growth(str(error), samples))

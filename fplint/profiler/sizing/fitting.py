@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
+from fplint.profiler.borrow import borrowed, fresh, seeded
 from fplint.profiler.nested import tensors_in
 from fplint.profiler.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
 from fplint.profiler.sizing.rehearsal import Call, Cost, NeedsValues, Rehearsal, rehearse
@@ -38,7 +39,13 @@ def fit(subject: Subject, train: bool) -> Subject:
     limits = _limits(subject.model, batch, train)
     trials = _Trials(subject, train, limits.most)
     with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
-        cost = trials.estimate(batch)
+        try:
+            cost = trials.estimate(batch)
+        except Exception:
+            # The call was still cheap when it failed. Only a plain call's failure is surely the model's own.
+            with borrowed(subject.model, train=train) as twin, seeded():
+                subject.call(twin.float(), fresh(batch, torch.float32))
+            return subject
     if cost and cost.share_of(limits.quick) <= 1:
         return subject
 

@@ -1,16 +1,19 @@
 """What a call costs, found without paying for it: ops run while that is cheap, and then only work out shapes."""
 
+import math
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from fplint.profiler.borrow import borrowed, seeded
-from fplint.profiler.nested import tensors_in
+from fplint.profiler.nested import leaves_in, map_tensors, tensors_in
 from fplint.profiler.subject import Batch
 from fplint.runtime import private
 from fplint.runtime.fused import opener, unfused
@@ -35,6 +38,7 @@ class Cost:
 
 
 CHEAP = Cost(4e9, 5e8)
+_SMALL = 2**25  # elements
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Rehearsal:
 
 class NeedsValues(Exception):
     """The call failed once it ran on shapes alone. It may depend on values, and may also be wrong."""
+
+    @property
+    def is_about_shapes(self) -> bool:
+        return bool(re.search("same reduction dim|invalid for input of size|broadcast|must match", str(self)))
 
 
 def rehearse(model: nn.Module, call: Call, batch: Batch, *, train: bool, real_up_to: Cost = CHEAP) -> Rehearsal:
@@ -61,14 +69,10 @@ def rehearse(model: nn.Module, call: Call, batch: Batch, *, train: bool, real_up
             with meter:
                 output = call(twin, batch)
         except Exception as error:
-            if meter.left_values and not _is_about_shapes(error):
-                raise NeedsValues from error
+            if meter.left_values:
+                raise NeedsValues(str(error)) from error
             raise
         return Rehearsal(meter.cost, output)
-
-
-def _is_about_shapes(error: Exception) -> bool:
-    return any(word in str(error) for word in ("same reduction dim", "is invalid for input of size", "to broadcast"))
 
 
 def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
@@ -84,7 +88,10 @@ class _Meter(private.TorchDispatchMode):
         self.left_values = False
         self._real_up_to = real_up_to
         self._weights = weights
-        self._shapes_only = private.shapes_only_mode()
+
+    @cached_property
+    def _shapes_only(self) -> Any:
+        return private.shapes_only_mode()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,10 +112,17 @@ class _Meter(private.TorchDispatchMode):
         return any(tensor.layout == torch.strided and tensor.untyped_storage() in self._weights for tensor in written)
 
     def _without_values(self, op: Any, args: Any, kwargs: Any) -> Any:
+        # Given real tensors, the mode would run some ops on them, in-place ones too.
+        args, kwargs = map_tensors(self._hollow, (args, kwargs))
         with self._shapes_only:
             return op(*args, **kwargs)
 
+    def _hollow(self, tensor: torch.Tensor) -> Any:
+        return tensor if private.has_no_values(tensor) else self._shapes_only.from_tensor(tensor)
+
     def _with_values_if_cheap(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if _is_surely_small(op, args) and self.cost.share_of(self._real_up_to) < 1:
+            return op(*args, **kwargs)
         with suppress(Exception):  # The real op then raises what the user would see, or needs values and has them.
             result = self._without_values(op, args, kwargs)
             cost = _cost(op, args, result)
@@ -117,6 +131,15 @@ class _Meter(private.TorchDispatchMode):
                 self.left_values = True
                 return result
         return op(*args, **kwargs)
+
+
+def _is_surely_small(op: Any, args: Any) -> bool:
+    """A bound that spares most ops of a small model the cost of working out their shapes."""
+    sizes = {tensor.numel() for tensor in tensors_in(args)} - {0, 1}
+    if torch.Tag.pointwise in op.tags and len({tensor.shape for tensor in tensors_in(args) if tensor.dim()}) <= 1:
+        return max(sizes, default=1) <= _SMALL
+    numbers = [abs(number) for number in leaves_in(int, args) if number]
+    return math.prod((*(tensor.numel() for tensor in tensors_in(args)), *numbers)) <= _SMALL
 
 
 def _cost(op: Any, args: Any, result: Any) -> Cost:

@@ -72,7 +72,7 @@ class Shortcuts:
         try:
             rehearse(self._model, call_forward, batch, train=self._model.training, real_up_to=CHEAP * 0.25)
         except Exception as error:
-            return isinstance(error, NeedsValues)
+            return isinstance(error, NeedsValues) and not error.is_about_shapes
         return True
 
     def _from_few_samples(self, run: Callable[..., Any], batch: Batch, plan: _Shortcut) -> Any:
