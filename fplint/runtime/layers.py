@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from fplint.domain.errors import FplintError
 from fplint.runtime import flags
 from fplint.runtime.backward import governed
 from fplint.runtime.overrides import DTYPES, Router, cast_floats, floats_in, scope
@@ -80,25 +81,44 @@ def _subclass(base: Any) -> type:
             return _enter_layer(self, setting, "", call, args, kwargs)
         return call(*args, **kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        return _blank, (base,), self.__getstate__()
-
     # torch.compile allows each code object only a few variants, and leaves RNNs alone.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     method = torch.compiler.disable(forward) if issubclass(base, nn.RNNBase) else forward
-    members = {
-        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
-        **{"forward": method, "__reduce_ex__": reduce},
-        **{"_fplint_base": base, "_fplint_setting": None, "_fplint_forward": None},
-    }
+    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": method, "__reduce_ex__": _reduce, "__prepare_scriptable__": _refuse_scripting}
+    members |= {"_fplint_base": base, "_fplint_setting": None, "_fplint_forward": None}
+    if hasattr(base, "__deepcopy__"):
+        members["__deepcopy__"] = lambda self, memo: _with_setting(base.__deepcopy__(self, memo), setting_of(self))
     made: type = type(base)(base.__name__, (base,), members)
     _SUBCLASSES[base] = made
     return made
 
 
+def _refuse_scripting(module: nn.Module) -> None:
+    raise FplintError("TorchScript cannot keep a plan: use torch.compile, or call fplint.undo(model) first")
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """pickle cannot find a subclass by its name, so saved models name `_blank` or `_rebuilt` instead."""
+    base = _original(module)
+    if base.__reduce__ is object.__reduce__:
+        return _blank, (base,), module.__getstate__()
+    build, arguments, *rest = base.__reduce__(module)  # as torch.fx's modules have
+    return _rebuilt, (build, arguments, setting_of(module)), *rest
+
+
 def _blank(base: type) -> Any:
-    """Saved models name this function."""
     return object.__new__(_subclass(base))
+
+
+def _rebuilt(build: Callable[..., nn.Module], arguments: Any, setting: Setting | None) -> nn.Module:
+    return _with_setting(build(*arguments), setting)
+
+
+def _with_setting(module: nn.Module, setting: Setting | None) -> nn.Module:
+    if setting:
+        put_under(module, setting)
+    return module
 
 
 def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, kwargs: Any) -> Any:
@@ -119,9 +139,10 @@ def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, 
         leaves_autocast = not setting.is_root and not torch.is_autocast_enabled(device)
         return _widened(result) if leaves_autocast else result
 
+    if _flags_hold(setting.recipe_format):
+        return _enter_layer(module, setting, "", call, args, kwargs)
     if torch.compiler.is_compiling():
-        flag = "" if _flags_hold(setting.recipe_format) else setting.recipe_format
-        return _enter_layer(module, setting, flag, call, args, kwargs)
+        return _enter_layer(module, setting, setting.recipe_format, call, args, kwargs)
     pin = partial(flags.Pin, _recipe_flags(setting.recipe_format))
     return governed(pin, partial(_enter_layer, module, setting, "", call, args, kwargs))
 

@@ -143,7 +143,10 @@ def _override(name: str, fmt: str, args: Any, kwargs: dict[str, Any]) -> Any:
     returned = given if fmt == "e4m3" else torch.promote_types(given, DTYPES[fmt])
     args, kwargs = cast_floats((args, kwargs), DTYPES[fmt])
     fmt = "bf16" if fmt == "e4m3" and name in _WITHOUT_FP8 else fmt
-    return cast_floats(_in_format(name, fmt, torch.compiler.is_compiling(), args, kwargs), returned)
+    if not torch.compiler.is_compiling():
+        return cast_floats(_in_format(name, fmt, False, args, kwargs), returned)
+    with torch.autocast(floats[0].device.type, enabled=False):  # the only form that torch.export records
+        return cast_floats(_in_format(name, fmt, True, args, kwargs), returned)
 
 
 def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "if_necessary") -> bool:

@@ -143,14 +143,23 @@ def test_the_model_still_looks_like_itself_and_undo_is_complete():
     assert all(map(torch.equal, model(x), expected))
 
 
-def test_copies_and_saved_models_keep_the_plan():
-    model, x = apply(mlp(), Plan("autocast-fp16", {"2": "bf16"})), torch.randn(4, 16)
+@pytest.mark.parametrize("build", [mlp, lambda: torch.fx.symbolic_trace(mlp())], ids=["module", "fx"])
+def test_copies_and_saved_models_keep_the_plan(build):
+    model, x = apply(build(), Plan("autocast-fp16", {"2": "bf16"})), torch.randn(4, 16)
     expected, buffer = model(x), io.BytesIO()
     torch.save(model, buffer)
     buffer.seek(0)
     copies = [copy.deepcopy(model), torch.load(buffer, weights_only=False)]
     undo(model)
     assert all(torch.equal(each(x), expected) for each in copies)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_export_keeps_dtypes_and_torchscript_is_refused():
+    model, x = apply(mlp(), Plan("autocast-bf16", {"0": "fp32"})), torch.randn(4, 16)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    with pytest.raises(FplintError, match="TorchScript"):
+        torch.jit.script(model)
 
 
 def test_an_instances_own_forward_is_governed():
