@@ -28,6 +28,7 @@ class LossScaling:
     error: float | None = None  # what going without a scale adds to the gradient's relative error
     lowest: float | None = None  # the range of scales that neither underflow nor overflow: powers of two
     highest: float | None = None
+    init_scale: float | None = None  # for GradScaler, where its own first scale lies outside that range
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Caution:
 
     kind: Literal["weight decay", "moment decay", "epsilon", "statistics"]
     formats: tuple[str, ...]
-    message: str
+    message: str  # a clause
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class TrainingResult:
     progress: Mapping[str, float]  # movement achieved over movement intended
     verdicts: Mapping[str, UpdateVerdict]
     measured_at: tuple[int, int]  # the first and the last step that `lost_updates` averages
+    diverged: bool  # the run ended early, since it was no longer finite
+    memorised: bool  # its loss fell tenfold on the repeated batches, which shrinks the steps
     layers: tuple[LayerUpdates, ...]
     storage: Storage
     cautions: tuple[Caution, ...]

@@ -18,26 +18,21 @@ def section(profile: Profile, width: int) -> list[str]:
     if (training := profile.training) is None:
         return []
     title, *rest = paragraph(f"Training with {words.setup(training)}", width, rest="  ")
-    lines = [style("Training", bold=True) + title.removeprefix("Training"), *rest, *_updates(training, width)]
-    remarks = [*map(words.caution, training.cautions)]
-    remarks += [words.loss_scaling(training.loss_scaling)] if training.loss_scaling else []
-    for remark in (*remarks, words.storage(training)):
+    lines = [style("Training", bold=True) + title.removeprefix("Training"), *rest, *_updates(training)]
+    scaling = words.loss_scaling(training.loss_scaling) if training.loss_scaling else ""
+    about_updates = f"{_worst_layers(training)} {words.idle(training)}".strip()
+    for remark in (about_updates, words.cautions(training), scaling, words.storage(training)):
         lines += paragraph(remark, width, "  - ")
     lines += [style(f"      {line}", fg="cyan") for line in training.storage.code]
     return [*lines, *_curves(training.curves, width)]
 
 
-def _updates(training: TrainingResult, width: int) -> Iterator[str]:
-    first, last = training.measured_at
-    rows = [
-        [name, words.share(lost), words.share(min(training.progress[name], 1.0)), words.verdict(training, name)]
-        for name, lost in training.lost_updates.items()
-    ]
-    head, *lines = table([["Weights in", f"Unmoved at steps {first}-{last}", "Progress", ""], *rows], "<>><", width)
-    yield style(head, dim=True)
-    for line, cells, verdict in zip(lines, rows, training.verdicts.values(), strict=True):
-        yield line.removesuffix(cells[-1]) + style(cells[-1], fg=_COLOURS[verdict])
-    yield from paragraph(f"{_worst_layers(training)} {words.idle(training)}".strip(), width, "  - ")
+def _updates(training: TrainingResult) -> Iterator[str]:
+    step = sum(training.measured_at) // 2
+    for name, lost in training.lost_updates.items():
+        verdict = style(words.verdict(training, name), fg=_COLOURS[training.verdicts[name]])
+        progress = words.share(min(training.progress[name], 1.0))
+        yield f"  {name} weights {verdict}: {words.share(lost)} unmoved at step {step}, {progress} of the progress made"
 
 
 def _worst_layers(training: TrainingResult) -> str:
@@ -46,7 +41,7 @@ def _worst_layers(training: TrainingResult) -> str:
     names = [name for name in sorted(lost, key=lambda name: -lost[name]) if lost[name] >= worst - 0.05]
     if worst < 0.25 or len(names) == len(lost):
         return ""
-    return f"bf16 loses most, up to {words.share(worst)}, in {some(folded(names), _NAMES)}."
+    return f"The layers that lose most in bf16, up to {words.share(worst)}: {some(folded(names), _NAMES)}."
 
 
 def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
@@ -58,6 +53,7 @@ def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
         [str(step + 1), *(f"{each.losses[step]:#.5g}" if step < len(each.losses) else "-" for each in curves.values())]
         for step in shown
     ]
+    rows += [["vs fp64", *("-" if gap is None else f"{gap:+z.2%}" for gap in words.curve_gaps(curves).values())]]
     yield ""
     yield style("Loss", bold=True) + f" over {count(steps, 'real step')} from one start"
     head, *lines = table([["Step", *map(words.curve_name, curves)], *rows], "<" + ">" * len(curves), width)

@@ -1,5 +1,6 @@
 """What every view says about training: the answer, the loop to paste, and a sentence for each result."""
 
+import math
 from collections.abc import Mapping
 
 from fplint.domain.formats import FP16
@@ -18,8 +19,8 @@ _VERDICTS = {"keeps": "keep their updates", "slows": "learn less", "stalls": "st
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
-    "optimizer": "its own rate; if a schedule changes it, give the peak with --lr",
-    "assumed": "give yours with --lr",
+    "optimizer": "its own; --lr sets a schedule's peak",
+    "assumed": "--lr sets yours",
 }
 
 
@@ -30,8 +31,11 @@ def share(value: float) -> str:
 
 def scale(value: float) -> str:
     """A power of two."""
-    numerator, denominator = value.as_integer_ratio()
-    return f"{value:.0f}" if 1 <= value <= 1024 else f"2^{numerator.bit_length() - denominator.bit_length()}"
+    return f"{value:.0f}" if 1 <= value <= 1024 else f"2^{math.log2(value):.0f}"
+
+
+def _power(value: float) -> str:
+    return f"2.0**{math.log2(value):.0f}"
 
 
 def answer(profile: Profile) -> str:
@@ -40,15 +44,19 @@ def answer(profile: Profile) -> str:
         return ""
     verdict, lost = training.verdicts["bf16"], share(training.lost_updates["bf16"])
     assumed = f" with {training.optimizer.name} (assumed)" if training.optimizer.assumed else ""
+    if training.idle == 1:
+        return "At this learning rate no weight moves, even in FP32."
     if verdict == "keeps":
-        return f"At this learning rate{assumed}, bf16 weights would keep their updates."
+        return f"At this learning rate{assumed}, bf16 weights would keep most of their updates."
     outcome = "would stall" if verdict == "stalls" else "would learn less"
-    return f"Keep the weights in FP32: pure bf16 weights {outcome}{assumed}, as a step fails to move {lost} of them."
+    return f"Pure bf16 weights {outcome}{assumed}: a step fails to move {lost} of them."
 
 
 def code(profile: Profile) -> list[str]:
-    """A training step under the plan. A plan with overrides has been applied, and brings its own autocast."""
-    plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
+    """A training step under the plan. A plan with overrides has been applied before it."""
+    plan, recipe, training = profile.plan, RECIPES[profile.plan.recipe], profile.training
+    if training is None:
+        return []
     forward = ["loss = loss_fn(model(*inputs), targets)"]
     if recipe.kind == "autocast":
         forward = [f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):', f"    {forward[0]}"]
@@ -56,15 +64,16 @@ def code(profile: Profile) -> list[str]:
         if recipe.kind == "autocast":
             return [*forward, "loss.backward()"]
         return [] if plan.overrides else [f'torch.set_float32_matmul_precision("{recipe.name}")']
-    if profile.training and profile.training.optimizer.needs_closure:
-        factor = profile.training.loss_scale
+    if training.optimizer.needs_closure:
+        factor = _power(training.loss_scale)
         return [
             *forward,
-            f"(loss * {factor!r}).backward()  # in the closure, where GradScaler cannot be used",
-            f"for p in model.parameters(): p.grad = None if p.grad is None else p.grad / {factor!r}",
+            f"(loss * {factor}).backward()  # in the closure, where GradScaler cannot be used",
+            f"for p in model.parameters(): p.grad = None if p.grad is None else p.grad / {factor}",
         ]
+    first = training.loss_scaling and training.loss_scaling.init_scale
     return [
-        'scaler = torch.amp.GradScaler("cuda")  # once, before the loop',
+        f'scaler = torch.amp.GradScaler("cuda"{f", init_scale={_power(first)}" if first else ""})  # before the loop',
         *forward,
         "scaler.scale(loss).backward()",
         "scaler.step(optimizer); scaler.update()",
@@ -73,7 +82,7 @@ def code(profile: Profile) -> list[str]:
 
 def setup(training: TrainingResult) -> str:
     optimizer = training.optimizer
-    name = f"{optimizer.name} (assumed, since none was found)" if optimizer.assumed else optimizer.name
+    name = f"{optimizer.name} (assumed)" if optimizer.assumed else optimizer.name
     if optimizer.lr is None:
         return f"{name}, which chooses its own learning rate"
     return f"{name} at lr {optimizer.lr:.3g} ({_RATES[optimizer.lr_source]})"
@@ -85,7 +94,13 @@ def verdict(training: TrainingResult, fmt: str) -> str:
 
 
 def idle(training: TrainingResult) -> str:
-    return f"{share(training.idle)} of the weights get no step in FP32 either." if training.idle >= 0.005 else ""
+    """What else, besides 16 bits, is behind the share of lost updates."""
+    remarks = {
+        f"{share(training.idle)} of the weights get no step in FP32 either.": training.idle >= 0.005,
+        "The loss fell tenfold on the repeated batches, so fresh data would lose less.": training.memorised,
+        f"The run diverged after step {training.measured_at[1]}: the rate may need a warm-up.": training.diverged,
+    }
+    return " ".join(remark for remark, holds in remarks.items() if holds)
 
 
 def loss_scaling(scaling: LossScaling) -> str:
@@ -99,12 +114,12 @@ def loss_scaling(scaling: LossScaling) -> str:
     works = f"Scales from {scale(scaling.lowest)} to {scale(scaling.highest)} work"
     if scaling.verdict == "overflows":
         return f"Without a loss scale fp16 gradients overflow. {works}."
-    lost = f"{share(scaling.lost)} of the elements flush to zero"
+    lost = f"{share(scaling.lost)} flush to zero"
     if scaling.lost_when_scaled >= 0.005:
-        lost += f", {share(scaling.lost_when_scaled)} at the highest scale"
+        lost += f", {share(scaling.lost_when_scaled)} when scaled"
     if scaling.verdict == "underflows":
         return f"Without a loss scale fp16 gradients underflow ({lost}). {works}."
-    return f"fp16 gradients fit without a loss scale for now ({lost}), but shrink in training. {works}."
+    return f"fp16 gradients fit without a loss scale for now ({lost}). {works}."
 
 
 def storage(training: TrainingResult) -> str:
@@ -113,15 +128,28 @@ def storage(training: TrainingResult) -> str:
         f"{_SCHEMES[name]} ({found.schemes[name].bytes} bytes per parameter)"
         for name in (found.cheapest, found.advised)
     )
-    sentence = f"The cheapest storage that keeps the updates is {cheapest}"
+    if found.cheapest == "master":
+        return f"Nothing cheaper than the plan's {cheapest} keeps the updates."
+    sentence = f"If memory is short, the cheapest storage that keeps the updates is {cheapest}"
     if advised != cheapest:
-        sentence += f", but fplint knows no such {training.optimizer.name}. Use {advised}"
+        sentence += f". fplint knows no {training.optimizer.name} with these settings for it, so use {advised}"
     return sentence + (":" if found.code else ", as the plan does.")
 
 
 def caution(found: Caution) -> str:
-    formats = "every format, FP32 too" if "fp32" in found.formats else f"pure {' and '.join(found.formats)}"
-    return f"In {formats}, {found.message}"
+    return f"In {_formats(found)}, {found.message}."
+
+
+def cautions(training: TrainingResult) -> str:
+    """All of them, those about the same formats in one sentence."""
+    groups: dict[str, list[str]] = {}
+    for found in training.cautions:
+        groups.setdefault(_formats(found), []).append(found.message)
+    return " ".join(f"In {formats}, {', and '.join(messages)}." for formats, messages in groups.items())
+
+
+def _formats(found: Caution) -> str:
+    return "every format, FP32 too" if "fp32" in found.formats else f"pure {' and '.join(found.formats)}"
 
 
 def curve_name(name: str) -> str:
@@ -136,3 +164,14 @@ def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
         for name, curve in curves.items()
         if curve.skipped and not curve.failure
     ]
+
+
+def curve_gaps(curves: Mapping[str, Curve]) -> dict[str, float | None]:
+    """How far each loss ends above FP64's, as a share of it, over the last quarter of the steps."""
+    exact = curves["fp64"].losses
+    last = slice(len(exact) * 3 // 4, len(exact))
+    size = sum(map(abs, exact[last]))
+    return {
+        name: (sum(curve.losses[last]) - sum(exact[last])) / size if 0 < size < math.inf and not curve.failure else None
+        for name, curve in curves.items()
+    }

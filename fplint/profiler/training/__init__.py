@@ -12,9 +12,9 @@ from fplint.profiler.task import Task
 from fplint.profiler.team import Team
 from fplint.profiler.training import lost
 from fplint.profiler.training.cautions import find_cautions
-from fplint.profiler.training.curves import run_curves
+from fplint.profiler.training.curves import Trainer
 from fplint.profiler.training.gradients import batch_noise, gradient, plain_copy
-from fplint.profiler.training.optimizers import build_optimizer
+from fplint.profiler.training.optimizers import build_optimizer, take_step
 from fplint.profiler.training.scaling import find_scales
 from fplint.profiler.training.storage import choose_storage
 from fplint.profiler.trial import Stage
@@ -40,12 +40,14 @@ def prepare(task: Task, options: Options, team: Team) -> Prepared:
     team.announce("taking the gradient")
     with plain_copy(task) as (model, batches):
         first = gradient(task, model, batches[0])
-        optimizer = build_optimizer(task, model, options.lr)[1]
+        optimizer, used = build_optimizer(task, model, options.lr)
+        take_step(task, model, batches[0], optimizer)
+    del optimizer  # its state is twice the model's size
     noise = batch_noise(task, first, team)
     scale, scaling = find_scales(task, options.gpu, first, team) if FP16 in options.formats else (1.0, None)
     budget = options.budget or (noise * _SHARE_OF_NOISE if noise else _ONE_BATCH_BUDGET)
     notes = tuple(_notes(task, options, noise))
-    return Prepared(replace(task, loss_scale=scale), budget, notes, optimizer, noise, scaling)
+    return Prepared(replace(task, loss_scale=scale), budget, notes, used, noise, scaling)
 
 
 def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
@@ -79,8 +81,12 @@ def assess(
         progress=losses.progress,
         verdicts=losses.verdicts,
         measured_at=(run.settled.start + 1, run.settled.stop),
+        diverged=run.diverged,
+        memorised=run.memorised,
         layers=losses.layers,
         storage=choose_storage(run, losses.verdicts["bf16"], prepared.optimizer),
         cautions=find_cautions(task.subject.model, prepared.optimizer, run),
-        curves=run_curves(replace(stage, task=task), plan, recipes, prepared.optimizer, options, team),
+        curves=Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team).curves(
+            plan, recipes
+        ),
     )

@@ -10,6 +10,7 @@ from fplint.domain.training import Caution, OptimizerUsed
 from fplint.profiler.training.run import Run
 
 _DECOUPLED = ("AdamW", "Adafactor", "Lion", "Muon")  # they multiply the weight by 1 - lr * decay
+_DIVIDE = ("Adam", "AdamW", "NAdam", "RMSprop")
 _DECAY_RATES = ("betas", "alpha", "rho", "momentum")
 
 
@@ -30,21 +31,15 @@ def _cannot_shrink_by(share: float) -> tuple[str, ...]:
 
 
 def _epsilon(setup: _Setup) -> Iterator[Caution]:
-    """The first step divides by sqrt((1 - beta2) g^2) + eps."""
-    zero = FP16.min_subnormal / 2
-    for group in setup.run.groups:
-        beta, eps = group["betas"][-1] if "betas" in group else group.get("alpha"), group.get("eps")
-        if not (isinstance(eps, float) and eps <= zero and isinstance(beta, float)):
-            continue
-        if "Adam" not in setup.optimizer.replace("RAdam", "").replace("Adamax", "") and setup.optimizer != "RMSprop":
-            continue
-        if share := setup.run.mean((1 - beta) * setup.run.first_gradient.square() <= zero):
-            message = (
-                f"{setup.optimizer}'s first step turns {f'{share:.0%}' if share >= 0.01 else 'some'} of the weights "
-                f"into NaN or infinity: eps={eps:g} and their squared gradients round to 0."
-            )
-            yield Caution("epsilon", (FP16.name,), message)
-            return
+    """The first step divides by sqrt((1 - beta2) g^2) + eps, and both terms can round to zero."""
+    zero, group = FP16.min_subnormal / 2, setup.run.groups[0]
+    beta = group["betas"][-1] if "betas" in group else group.get("alpha")
+    if setup.optimizer not in _DIVIDE or not isinstance(beta, float) or group.get("eps", 1) > zero:
+        return
+    if share := setup.run.mean((1 - beta) * setup.run.first_gradient.square() <= zero):
+        many = f"{share:.0%}" if share >= 0.01 else "some"
+        message = f"the first step makes {many} of the weights NaN or infinite (eps={group['eps']:g} rounds to 0)"
+        yield Caution("epsilon", (FP16.name,), message)
 
 
 def _weight_decay(setup: _Setup) -> Iterator[Caution]:
@@ -55,7 +50,7 @@ def _weight_decay(setup: _Setup) -> Iterator[Caution]:
         if group.get("decoupled_weight_decay", decoupled)
     ]
     if formats := _cannot_shrink_by(share := max(shares, default=0.0)):
-        message = f"weight decay does nothing: shrinking a weight by lr x decay = {share:.2g} rounds back to it."
+        message = f"weight decay does nothing (lr x decay = {share:.2g})"
         yield Caution("weight decay", formats, message)
 
 
@@ -64,7 +59,7 @@ def _moment_decay(setup: _Setup) -> Iterator[Caution]:
     rates = [rate for each in settings for rate in (each if isinstance(each, tuple | list) else [each])]
     slowest = max((rate for rate in rates if isinstance(rate, float) and rate < 1), default=0.0)
     if formats := _cannot_shrink_by(1 - slowest):
-        message = f"a moment of {setup.optimizer} cannot decay: multiplying it by {slowest:g} rounds back to it."
+        message = f"a moment cannot decay at {slowest:g}"
         yield Caution("moment decay", formats, message)
 
 
@@ -75,8 +70,7 @@ def _statistics(setup: _Setup) -> Iterator[Caution]:
         return
     momentum = min(getattr(part, "momentum", None) or 0.0 for part in norms)
     gap = f"up to {BF16.roundoff / momentum:.0%}" if momentum > BF16.roundoff else "far"
-    layers = "1 normalisation layer" if len(norms) == 1 else f"{len(norms)} normalisation layers"
-    message = f"the running statistics of {layers} can stop {gap} short of their true values: keep them in FP32."
+    message = f"normalisation statistics stop {gap} short unless kept in FP32"
     yield Caution("statistics", (BF16.name,), message)
 
 

@@ -1,92 +1,101 @@
 """`--steps`: the same short run from one start, in FP64 and under the leading recipes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fplint.domain.formats import BF16, FP16
+from fplint.domain.formats import FP16, FP64
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
-from fplint.domain.results import Outcome
-from fplint.domain.training import Curve, OptimizerUsed
+from fplint.domain.training import Curve, LossScaling, OptimizerUsed
 from fplint.profiler.borrow import fresh, seeded
+from fplint.profiler.nested import map_tensors
 from fplint.profiler.options import Options
 from fplint.profiler.subject import Batch
-from fplint.profiler.task import dtype_for_trials
+from fplint.profiler.task import Task, dtype_for_trials
 from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import own_weights, plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, take_step
+from fplint.profiler.training.scaling import SCALER_START
 from fplint.profiler.trial import Stage
 from fplint.profiler.usercode import UserCodeError
+from fplint.runtime.halves import HALVES
 from fplint.runtime.private import OpOverload, TorchDispatchMode, changes_arguments, tree_map, tree_map_only
 
-_LEADING = ("autocast-bf16", "autocast-fp16")
+_LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 
 
-def run_curves(
-    stage: Stage, plan: Plan, recipes: Mapping[str, Outcome], optimizer: OptimizerUsed, options: Options, team: Team
-) -> dict[str, Curve]:
-    if not options.steps:
-        return {}
-    plans: dict[str, Plan | None] = {"fp64": None, HIGHEST.name: Plan(HIGHEST.name)}
-    plans["the plan" if plan.overrides else plan.recipe] = plan
-    plans |= {name: Plan(name) for name in _LEADING if name in recipes}
-    plans |= {BF16.name: Plan(BF16.name)} if BF16 in options.formats else {}
+@dataclass(frozen=True)
+class Trainer:
+    """Wherever a plan is None, it means FP64."""
 
-    def curve(name: str) -> Curve:
-        if optimizer.needs_closure and _uses_fp16(plans[name]):
-            return Curve((), failure=f"GradScaler cannot be used with {optimizer.name}, which needs a closure")
-        return _train(stage, plans[name], options, lambda step: team.progress(f"training: {name}", step, options.steps))
+    stage: Stage
+    options: Options
+    optimizer: OptimizerUsed
+    scaling: LossScaling | None
+    team: Team
 
-    return dict(zip(plans, team.map("training", curve, list(plans)), strict=True))
+    def curves(self, plan: Plan, recipes: Collection[str]) -> dict[str, Curve]:
+        if not self.options.steps:
+            return {}
+        plans: dict[str, Plan | None] = {FP64.name: None, HIGHEST.name: Plan(HIGHEST.name)}
+        plans["the plan" if plan.overrides else plan.recipe] = plan
+        plans |= {name: Plan(name) for name in _LEADING if name in recipes}
+        curves = self.team.map("training", lambda name: self._train(name, plans[name]), list(plans))
+        return dict(zip(plans, curves, strict=True))
+
+    def _train(self, name: str, plan: Plan | None) -> Curve:
+        task, steps = _with_wide_loss(self.stage.task), self.options.steps
+        scaled = plan is not None and FP16.name in (RECIPES[plan.recipe].format.name, *plan.overrides.values())
+        if scaled and self.optimizer.needs_closure:
+            return Curve((), failure=f"GradScaler cannot be used with {self.optimizer.name}, which needs a closure")
+        arithmetic = nullcontext if plan else _Promoted
+        losses: list[float] = []
+        skipped = 0
+        with self._copy_under(plan) as (model, batches):
+            optimizer = build_optimizer(task, model, self.options.lr)[0]
+            first_scale = (self.scaling and self.scaling.init_scale) or SCALER_START
+            scaler = torch.amp.GradScaler(next(model.parameters()).device.type, first_scale, enabled=scaled)
+            for step in range(steps):
+                self.team.progress(f"training under {name}", step, steps)
+                batch, scale = batches[step % len(batches)], scaler.get_scale()
+                try:
+                    with seeded(step):
+                        losses.append(take_step(task, model, batch, optimizer, scaler, arithmetic))
+                except UserCodeError as error:
+                    return Curve(tuple(losses), skipped, str(error.__cause__).strip().partition("\n")[0])
+                if not math.isfinite(losses[-1]):
+                    return Curve(tuple(losses), skipped, f"the loss is not finite at step {step + 1}")
+                skipped += scaler.get_scale() < scale
+        return Curve(tuple(losses), skipped)
+
+    @contextmanager
+    def _copy_under(self, plan: Plan | None) -> Iterator[tuple[nn.Module, Sequence[Batch]]]:
+        stage, subject = self.stage, self.stage.task.subject
+        if plan is None:
+            with plain_copy(stage.task, torch.float64) as copied:
+                yield copied
+            return
+        dtype = dtype_for_trials(subject.model, subject.batches[0])
+        device = torch.device("cuda") if stage.native else None
+        with stage.under(plan, subject.batches[0]) as (model, _):
+            own_weights(model)
+            yield model, [fresh(batch, dtype, device) for batch in subject.batches]
 
 
-def _uses_fp16(plan: Plan | None) -> bool:
-    return plan is not None and FP16.name in (RECIPES[plan.recipe].format.name, *plan.overrides.values())
+def _with_wide_loss(task: Task) -> Task:
+    """A loss computed from 16-bit outputs is too coarse to compare."""
 
+    def call(model: nn.Module, batch: Batch) -> Any:
+        output = task.subject.call(model, batch)
+        return map_tensors(lambda x: x.float() if x.dtype in HALVES else x, output)
 
-@contextmanager
-def _copy_under(stage: Stage, plan: Plan | None) -> Iterator[tuple[nn.Module, Sequence[Batch]]]:
-    subject = stage.task.subject
-    if plan is None:
-        with plain_copy(stage.task, torch.float64) as copied:
-            yield copied
-        return
-    dtype = dtype_for_trials(subject.model, subject.batches[0])
-    with stage.under(plan, subject.batches[0]) as (model, _):
-        own_weights(model)
-        yield model, [fresh(batch, dtype, torch.device("cuda") if stage.native else None) for batch in subject.batches]
-
-
-def _train(stage: Stage, plan: Plan | None, options: Options, progress: Callable[[int], None]) -> Curve:
-    """No plan means FP64."""
-    losses: list[float] = []
-    skipped = 0
-    with _copy_under(stage, plan) as (model, batches):
-        optimizer = build_optimizer(stage.task, model, options.lr)[0]
-        scaler = torch.amp.GradScaler(next(model.parameters()).device.type) if _uses_fp16(plan) else None
-        run = _in_fp64 if plan is None else lambda backward: backward()
-        for step in range(options.steps):
-            progress(step)
-            scale = scaler.get_scale() if scaler else 0.0
-            try:
-                with seeded(step):
-                    losses.append(take_step(stage.task, model, batches[step % len(batches)], optimizer, scaler, run))
-            except UserCodeError as error:
-                return Curve(tuple(losses), skipped, str(error.__cause__).strip().partition("\n")[0])
-            if not math.isfinite(losses[-1]):
-                return Curve(tuple(losses), skipped, f"the loss is not finite at step {step + 1}")
-            skipped += scaler is not None and scaler.get_scale() < scale
-    return Curve(tuple(losses), skipped)
-
-
-def _in_fp64(backward: Callable[[], Tensor]) -> Tensor:
-    with _Promoted():
-        return backward()
+    return replace(task, subject=replace(task.subject, call=call))
 
 
 class _Promoted(TorchDispatchMode):

@@ -1,9 +1,11 @@
 """What to type for a storage scheme: a library's optimizer that takes the same steps as the user's."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 _CAST = "model = model.to(torch.bfloat16)"
+_COLUMNS = 74
 _VARIANTS = ("amsgrad", "maximize", "nesterov", "dampening")  # of torch's optimizers, which these libraries lack
 
 # Each scheme's package, its module, and the argument that selects the scheme. HeavyBall always rounds stochastically.
@@ -27,7 +29,12 @@ def code_for(scheme: str, optimizer: str, groups: Sequence[Mapping[str, Any]]) -
     name, settings = twin
     weights = "model.parameters()" if len(groups) == 1 else "your_param_groups"
     arguments = [weights, *(f"{key}={_spelled(value)}" for key, value in (settings | selection).items())]
-    return (f"import {module}  # pip install {package}", _CAST, f"optimizer = {module}.{name}({', '.join(arguments)})")
+    call = f"optimizer = {module}.{name}({', '.join(arguments)})"
+    return (
+        f"import {module}  # pip install {package}",
+        _CAST,
+        *textwrap.wrap(call, _COLUMNS, subsequent_indent="    "),
+    )
 
 
 def _twin(module: str, optimizer: str, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FORMATS, FP16
 from fplint.domain.training import LayerUpdates, UpdateVerdict
 from fplint.numerics.updates import Scheme, State
@@ -38,8 +39,11 @@ class Losses:
 def record_runs(task: Task, lr: float | None, team: Team) -> dict[str, Run]:
     """Weights that stall keep their gradients, so each format has its own run, unless that takes too long."""
     run = record(task, BF16, lr, team)
+    if not run.updates:
+        raise FplintError("the optimizer's first step is not finite: try a lower learning rate, with --lr")
     small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
-    return {BF16.name: run, FP16.name: record(task, FP16, lr, team) if small else run}
+    second = record(task, FP16, lr, team) if small else run
+    return {BF16.name: run, FP16.name: run if second.diverged else second}
 
 
 def follow(run: Run, scheme: Scheme, state: State) -> Followed:
@@ -73,15 +77,16 @@ def measure(runs: Mapping[str, Run]) -> Losses:
         shares=shares,
         idle=run.mean(idle),
         progress={name: each.progress for name, each in followed.items()},
-        verdicts={name: _verdict(each.progress, shares[name], run.mean(idle)) for name, each in followed.items()},
+        verdicts={name: _verdict(run, each, idle) for name, each in followed.items()},
         layers=_layers(run, followed, idle),
     )
 
 
-def _verdict(progress: float, share: float, idle: float) -> UpdateVerdict:
-    if progress < _STALLS:
+def _verdict(run: Run, followed: Followed, idle: Tensor) -> UpdateVerdict:
+    if followed.progress < _STALLS and not run.memorised:
         return "stalls"
-    return "keeps" if progress >= _KEEPS and share - idle <= _MANY_LOST * (1 - idle) else "slows"
+    most_move = run.mean(followed.unmoved - idle) <= _MANY_LOST * run.mean(1 - idle)
+    return "keeps" if followed.progress >= _KEEPS and most_move else "slows"
 
 
 def _layers(run: Run, followed: Mapping[str, Followed], idle: Tensor) -> tuple[LayerUpdates, ...]:

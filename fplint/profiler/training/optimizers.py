@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def build_optimizer(task: Task, model: nn.Module, lr: float | None) -> tuple[Opt
 
 def _assumed(model: nn.Module) -> Optimizer:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if any(getattr(part, "sparse", None) is True for part in model.modules()):  # AdamW refuses their gradients
+        return torch.optim.Adagrad(weights)
     return torch.optim.AdamW(weights, _ASSUMED_RATE, fused=all(weight.is_floating_point() for weight in weights))
 
 
@@ -79,20 +82,18 @@ def take_step(
     batch: Batch,
     optimizer: Optimizer,
     scaler: torch.amp.GradScaler | None = None,
-    run: Callable[[Callable[[], Tensor]], Tensor] = lambda backward: backward(),
+    arithmetic: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> float:
-    """Gives the loss before the step. `run` makes each forward and backward pass."""
+    """Gives the loss before the step. `arithmetic` surrounds each forward and backward pass."""
     losses = []
 
-    def backward() -> Tensor:
+    def closure() -> Any:
         model.zero_grad()
-        loss = task.loss(model, fresh(batch))
-        (scaler.scale(loss) if scaler else loss).backward()
+        with arithmetic():
+            loss = task.loss(model, fresh(batch))
+            (scaler.scale(loss) if scaler else loss).backward()
         losses.append(loss.item())
         return loss
-
-    def closure() -> Any:
-        return run(backward)
 
     with user_code(f"a training step of {task.subject.name} with {type(optimizer).__name__}"):
         if _needs_closure(optimizer):

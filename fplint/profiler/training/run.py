@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.domain.errors import FplintError
 from fplint.domain.formats import Format
 from fplint.numerics.rounding import dtype_of
 from fplint.profiler.task import Task
 from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, take_step, weights_of
+from fplint.profiler.usercode import UserCodeError
 
-STEPS = 54
+_STEPS = 54
 _SETTLED = 9  # the last steps, around the 50th
+_MEMORISED = 0.1  # of the first loss
 _SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and besides that of every parameter
 
 
@@ -28,6 +29,7 @@ class Run:
     start: Tensor
     updates: Sequence[Tensor]  # one for each step
     first_gradient: Tensor
+    memorised: bool  # the loss fell tenfold
     counts: Tensor  # how many elements each stands for
     parameters: Mapping[str, slice]  # where each lies in the sample
     groups: Sequence[Mapping[str, Any]]  # the optimizer's settings
@@ -35,6 +37,10 @@ class Run:
     @property
     def settled(self) -> range:
         return range(len(self.updates))[-_SETTLED:]
+
+    @property
+    def diverged(self) -> bool:
+        return len(self.updates) < _STEPS
 
     def mean(self, values: Tensor) -> float:
         """An estimate of the mean over all trainable elements."""
@@ -44,7 +50,7 @@ class Run:
 def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
     """The arithmetic and the optimizer's state are FP32, so that only the storage of the weights can be to blame."""
     with plain_copy(task) as (model, batches):
-        optimizer, used = build_optimizer(task, model, lr)
+        optimizer = build_optimizer(task, model, lr)[0]
         stepped = set(weights_of(optimizer))
         weights = {
             name: weight
@@ -57,28 +63,33 @@ def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
             return torch.cat([_real(x).take(at).float().cpu() for x, at in zip(tensors, picks.values(), strict=True)])
 
         trained = list(weights.values())
-        start, updates, first_gradient = sample(trained), [], torch.empty(0)
-        for step in range(STEPS):
-            team.progress(f"training with {fmt.name} weights", step, STEPS)
+        start, updates, losses, first_gradient = sample(trained), [], [], torch.empty(0)
+        for step in range(_STEPS):
+            team.progress(f"training with {fmt.name} weights", step, _STEPS)
             for values in map(_real, trained):
                 values.copy_(values.to(dtype_of(fmt)))
             before = sample(trained)
-            loss = take_step(task, model, batches[step % len(batches)], optimizer)
+            try:
+                loss = take_step(task, model, batches[step % len(batches)], optimizer)
+            except UserCodeError:
+                if not step:
+                    raise
+                break  # the model has noticed that it diverged
             update = sample(trained) - before
             if not (math.isfinite(loss) and update.isfinite().all()):
                 break
             updates.append(update)
+            losses.append(loss)
             if not step:
                 first_gradient = sample([torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in trained])
-        if not updates:
-            raise FplintError(f"the first step of {used.name} on {fmt.name} weights is not finite: try a lower --lr")
         groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
 
     counts, parameters, taken = [], {}, 0
     for name, at in picks.items():
         counts.append(torch.full(at.shape, _real(weights[name]).numel() / len(at), dtype=torch.float64))
         parameters[name] = slice(taken, taken := taken + len(at))
-    return Run(start, updates, first_gradient, torch.cat(counts), parameters, groups)
+    memorised = 0 < sum(losses[-len(batches) :]) < _MEMORISED * sum(losses[: len(batches)])
+    return Run(start, updates, first_gradient, memorised, torch.cat(counts), parameters, groups)
 
 
 def _real(tensor: Tensor) -> Tensor:

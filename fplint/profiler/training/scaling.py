@@ -15,12 +15,15 @@ from fplint.profiler.training.gradients import Gradient, distance, gradient, len
 from fplint.profiler.trial import Stage
 from fplint.profiler.usercode import UserCodeError
 
+SCALER_START = 2.0**16  # GradScaler's. It halves its scale at once, but takes 2,000 steps to double it.
+
 # Scales are handled as their exponents.
 _LEAST, _MOST = -24, 60
 _ROOM = 2  # below the highest scale, since another plan rounds otherwise
-_WIDEST = 32  # fp16's whole range is 40
 _SPOILT = 0.05  # the relative error at which underflow has spoilt a parameter's gradient
-_TOLERATED = 0.01  # the share of all elements that spoilt parameters may hold: some gradients are only rounding noise
+_GONE = 0.5  # the part of its length whose flushing shows, whatever the forward pass's rounding has changed
+_NOISE = 4  # a gradient that rounding makes this many times longer has no signal
+_TOLERATED = 0.01  # the share of all elements that spoilt parameters may hold
 
 
 @dataclass(frozen=True)
@@ -72,22 +75,27 @@ def find_scales(task: Task, gpu: Gpu, exact: Gradient, team: Team) -> tuple[floa
 def _judge(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -> LossScaling:
     """Two scales round alike but for underflow, so the highest is the standard for the others."""
     best = passes.at(highest)
+    # Some gradients are nothing but rounding noise, such as that of a bias before a BatchNorm.
+    best = {name: part for name, part in best.items() if name in exact and norm(part) <= _NOISE * norm(exact[name])}
+    exact = {name: exact[name] for name in best}
+    unscaled = {name: unscaled[name] for name in best}
+    if not length(exact):
+        return LossScaling("forward fails")
     figures = LossScaling(
         "no scale fits",
         lost=_flushed(unscaled, exact),
         lost_when_scaled=_flushed(best, exact),
         error=distance(unscaled, best) / length(exact),
         highest=2.0**highest,
+        init_scale=2.0 ** (highest - _ROOM),
     )
-    if not _intact({name: part * (best[name] != 0) for name, part in exact.items() if name in best}, exact, 0.5):
+    if not _intact({name: part * (best[name] != 0) for name, part in exact.items()}, exact, _GONE):
         return figures
-    fits = highest >= 0 and _intact(unscaled, best)
-    exponents = (
-        range(highest - _WIDEST, 0) if fits else range(max(1, highest - _WIDEST) if highest > 0 else _LEAST, highest)
-    )
+    verdict: ScalingVerdict = "overflows" if highest < 0 else "fits" if _intact(unscaled, best) else "underflows"
+    exponents = range(1 if verdict == "underflows" else _LEAST, 0 if verdict == "fits" else highest)
     lowest = exponents.start + bisect_left(exponents, True, key=lambda exponent: _intact(passes.at(exponent), best))
-    verdict: ScalingVerdict = "fits" if fits else "overflows" if highest < 0 else "underflows"
-    return replace(figures, verdict=verdict, lowest=2.0**lowest)
+    init_scale = None if 2.0**lowest <= SCALER_START <= 2.0**highest else 2.0 ** max(lowest, highest - _ROOM)
+    return replace(figures, verdict=verdict, lowest=2.0**lowest, init_scale=init_scale)
 
 
 def _intact(ours: Gradient, standard: Gradient, tolerance: float = _SPOILT) -> bool:
@@ -97,5 +105,5 @@ def _intact(ours: Gradient, standard: Gradient, tolerance: float = _SPOILT) -> b
 
 
 def _flushed(ours: Gradient, exact: Gradient) -> float:
-    lost = sum(int(((ours[name] == 0) & (part != 0)).count_nonzero()) for name, part in exact.items() if name in ours)
+    lost = sum(int(((ours[name] == 0) & (part != 0)).count_nonzero()) for name, part in exact.items())
     return lost / sum(int(part.count_nonzero()) for part in exact.values())
