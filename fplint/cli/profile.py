@@ -39,7 +39,7 @@ _ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", 
 @click.option(
     "--budget",
     type=float,
-    help="The relative error allowed against FP64.  [default: 1e-2; with --train, from the gradient's noise]",
+    help="The relative error allowed against FP64.  [default: 1e-2; with --train, set by the noise]",
 )
 @click.option("--gpu", metavar="NAME", help=f"One of {', '.join(GPUS)}.  [default: the GPU present, else a100]")
 @click.option("--formats", metavar="LIST", help="Candidates below FP32; fp8 only if named.  [default: tf32,bf16,fp16]")

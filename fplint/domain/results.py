@@ -9,7 +9,7 @@ from fplint.domain.plans import Plan
 from fplint.domain.training import TrainingResult
 
 Role = Literal["forward", "input-gradient", "weight-gradient"]
-Verdict = Literal["within budget", "over budget", "low headroom", "unsafe", "fails"]
+Verdict = Literal["within budget", "over budget", "low headroom", "loses updates", "unsafe", "fails"]
 
 
 @dataclass(frozen=True)

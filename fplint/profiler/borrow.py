@@ -28,8 +28,8 @@ def borrowed(model: nn.Module, *, train: bool = False) -> Iterator[nn.Module]:
         for module, _, state in saved:
             vars(module).update({name: _stand_in(value, stand_ins) for name, value in state.items()})
         undo(model)
-        if not train:
-            model.eval()
+        if not (train and model.training):  # a model that is training already keeps its frozen parts
+            model.train(train)
         yield model
     finally:
         for module, cls, state in saved:

@@ -10,7 +10,8 @@ import torch
 from fplint.domain.formats import FP32
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
-from fplint.domain.results import Profile
+from fplint.domain.results import Outcome, Profile
+from fplint.domain.training import TrainingResult
 from fplint.profiler import native
 from fplint.profiler.adjoint import PROBES
 from fplint.profiler.borrow import borrowed, seeded
@@ -96,6 +97,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
     runs |= {"the plan": chosen.trials} if chosen.plan.overrides else {}
     metrics = [verifier.stage.reference_metric(each) or 0.0 for each in references] if options.metric else []
     outcomes = {name: each.outcome(budget, baseline) for name, each in recipes.items()}
+    training = assess(prepared, verifier.stage, chosen.plan, outcomes, options, team) if prepared else None
     return Profile(
         model=subject.name,
         gpu=gpu.name,
@@ -105,7 +107,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
         judged="the gradient" if prepared else describe(references[0].yardstick.judged),
         batches=len(references),
         held_out=len(references) - planned_on,
-        recipes=outcomes,
+        recipes={name: _with_updates(name, each, training) for name, each in outcomes.items()},
         plan=Plan(
             recipe=chosen.plan.recipe,
             overrides=chosen.plan.overrides,
@@ -132,8 +134,17 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
         current_detail=subject.current_detail,
         reference_metric=sum(metrics) / len(metrics) if metrics else None,
         checked=options.check is not None,
-        training=assess(prepared, verifier.stage, chosen.plan, outcomes, options, team) if prepared else None,
+        training=training,
     )
+
+
+def _with_updates(recipe: str, outcome: Outcome, training: TrainingResult | None) -> Outcome:
+    """A good gradient is not enough for a cast model: its 16-bit weights must take the updates too."""
+    if training is None or RECIPES[recipe].kind != "cast" or outcome.verdict != "within budget":
+        return outcome
+    if any(each.kind == "epsilon" and recipe in each.formats for each in training.cautions):
+        return replace(outcome, verdict="unsafe")
+    return outcome if training.verdicts[recipe] == "keeps" else replace(outcome, verdict="loses updates")
 
 
 def _study(

@@ -19,6 +19,7 @@ from fplint.profiler.verify import Verified
 # Overrides are fitted to the inputs at hand, so they must leave room for others: this share of the budget is theirs.
 MARGIN = 0.8
 _TRIES = 4  # for each recipe
+_WILD_HEADROOM = 256  # a layer of Flan-T5-small peaks 75 times higher on one text than on another
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,20 @@ class Planner:
         )
 
 
+def _too_large_for_fp16(peaks: Mapping[str, float]) -> set[str]:
+    """Where one block's layer overflows, its twins in other blocks may on the next input, so they need more room."""
+
+    def kind(layer: str) -> tuple[str, ...]:
+        return tuple(part for part in layer.split(".") if not part.isdigit())[-2:]
+
+    wild = {kind(layer) for layer, peak in peaks.items() if peak > FP16.max}
+    return {
+        layer
+        for layer, peak in peaks.items()
+        if peak * (_WILD_HEADROOM if kind(layer) in wild else REQUIRED_HEADROOM) > FP16.max
+    }
+
+
 def _key(plan: Plan) -> tuple[str, frozenset[tuple[str, str]]]:
     return plan.recipe, frozenset(plan.overrides.items())
 
@@ -92,7 +107,7 @@ class _Draft:
         self._products: dict[str, list[Multiplying]] = defaultdict(list)
         for site, each in base.trials[0].work.products.items():
             self._products[site.layer].append(each)
-        self._without_fp16 = {name for name, peak in planner.peaks.items() if peak * REQUIRED_HEADROOM > FP16.max}
+        self._without_fp16 = _too_large_for_fp16(planner.peaks)
         self._avoid_overflow(base)
 
         # Squared errors add up, roughly. What the recipe measures beyond that sum comes from ops other than matmuls.

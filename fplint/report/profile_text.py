@@ -16,6 +16,7 @@ _COLOURS = {
     "within budget": "green",
     "over budget": "yellow",
     "low headroom": "yellow",
+    "loses updates": "yellow",
     "unsafe": "red",
     "fails": "red",
 }

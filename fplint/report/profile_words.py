@@ -96,7 +96,7 @@ def _about_the_plan(profile: Profile) -> str:
 
 def verdict(outcome: Outcome, budget: float) -> str:
     if outcome.verdict == "unsafe":
-        return "unsafe: overflows" if outcome.headroom is not None and outcome.headroom < 1 else "unsafe: not finite"
+        return "unsafe: overflows" if outcome.headroom is not None and outcome.headroom < 1 else "unsafe: NaN or inf"
     if outcome.verdict == "over budget":
         return f"{times(outcome.error / budget)} over budget" if outcome.error < 1e3 * budget else "far over budget"
     if outcome.verdict == "low headroom":
@@ -189,6 +189,8 @@ def hazard_sentence(hazard: Hazard, layers: str = "") -> str:
 def remarks(profile: Profile) -> list[str]:
     """The small print: what was assumed, corrected, left uncovered, or could not run."""
     found = []
+    if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
+        found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
     if profile.uncovered:
         ops = dict.fromkeys(
             f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered

@@ -1,0 +1,76 @@
+"""The profiler's time and memory, as ratios within one run.
+
+python benchmarks/profile_speed.py [passes] [exact] [layers] [memory]
+
+Times are CPU times. `memory` needs about 10 GB.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import resource
+import time
+
+import models
+import torch
+import transformers
+from torch import nn
+
+import fplint
+
+
+def seconds(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
+def smollm2(with_exact):
+    model, ids = models.load("smollm2"), models.tokens("smollm2", " ".join(models.TEXTS))[:, :128]
+    wide = copy.deepcopy(model).double().requires_grad_(False)
+    forward = sorted(seconds(lambda: wide(ids)) for _ in range(5))[2]
+    default = seconds(lambda: fplint.profile(model, ids))
+    print(f"SmolLM2-135M, 128 tokens: the default profile costs {default / forward:.0f} FP64 forward passes")
+    if with_exact:
+        exact = seconds(lambda: fplint.profile(model, ids, method="exact"))
+        print(f"  and is {exact / default:.1f}x faster than --method exact")
+
+
+def layers():
+    def profile(depth):
+        blocks = (nn.TransformerEncoderLayer(128, 4, 256, batch_first=True, norm_first=True) for _ in range(depth))
+        model, x = nn.Sequential(*blocks), torch.randn(2, 32, 128)
+        return seconds(lambda: fplint.profile(model, x))
+
+    print(f"Ten times the layers (30 to 300) take {profile(100) / min(profile(10), profile(10)):.1f}x the time")
+
+
+def memory():
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    model = transformers.LlamaForCausalLM(config)
+    weights = sum(each.numel() for each in model.parameters())
+    fplint.profile(model, torch.randint(1000, (1, 8)))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(
+        f"{weights / 1e9:.2f}B parameters, 8 tokens: the process peaks at {peak / (4 * weights):.2f}x the FP32 weights"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["passes", "exact", "layers", "memory"])
+    parts = parser.parse_args().parts
+    fplint.profile(nn.Linear(8, 8), torch.randn(8, 8))  # torch imports much on first use
+    if {"passes", "exact"} & set(parts):
+        smollm2("exact" in parts)
+    if "layers" in parts:
+        layers()
+    if "memory" in parts:  # in a process of its own, whose peak is this profile's
+        process = multiprocessing.get_context("spawn").Process(target=memory)
+        process.start()
+        process.join()
+
+
+if __name__ == "__main__":
+    main()
