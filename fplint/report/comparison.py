@@ -29,9 +29,7 @@ def comparison_text(comparison: Comparison) -> str:
     if comparison.closeness:
         details.append(_row("reference", _closer(comparison.closeness)))
     if comparison.verdict == "rounding" and (tolerance := comparison.tolerance):
-        details.append(
-            _row("in a test", f"torch.testing.assert_close(a, b, rtol={tolerance.rtol:g}, atol={tolerance.atol:g})")
-        )
+        details.append(_row("in a test", f"rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"))
     if comparison.assumptions:
         details.append(_row("assumed", "; ".join(comparison.assumptions)))
     return "\n".join([*lines, "", *details] if details else lines)

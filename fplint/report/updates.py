@@ -12,23 +12,14 @@ _PLOT_COLUMNS, _PLOT_ROWS = 13, 7
 
 
 def updates_text(simulation: Simulation) -> str:
-    experiment = simulation.experiment
-    correction = experiment.correction
     paragraphs = [
         textwrap.fill(f"{_what_happens(simulation)} {_advice(simulation)}", _WIDTH),
         _table(simulation),
+        textwrap.fill(_correction_warning(simulation), _WIDTH, break_on_hyphens=False),
         _plots(simulation.equal),
-        textwrap.fill(
-            f"Emulated over {experiment.steps:,} steps. Progress is movement achieved over movement intended; bias and "
-            "noise are the mean and the standard deviation of the final error, in spacings. A noisy step has a "
-            f"standard deviation of {experiment.noise:g} times its mean. ecc: range {correction.range:g}, outer rounding "
-            f"{correction.outer}, inner {correction.inner}.",
-            _WIDTH,
-        ),
+        textwrap.fill(_legend(simulation), _WIDTH),
     ]
-    if warning := _correction_warning(simulation):
-        paragraphs.insert(2, textwrap.fill(warning, _WIDTH, break_on_hyphens=False))
-    return "\n\n".join(paragraphs)
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def updates_json(simulation: Simulation) -> dict[str, Any]:
@@ -72,7 +63,19 @@ def _advice(simulation: Simulation) -> str:
     return f"The cheapest scheme that keeps the steps is {cheapest}{quieter}."
 
 
-def _correction_warning(simulation: Simulation) -> str | None:
+def _legend(simulation: Simulation) -> str:
+    experiment, correction = simulation.experiment, simulation.experiment.correction
+    chance = max(outcome.uncertainty for outcome in (*simulation.equal.values(), *simulation.noisy.values()))
+    margin = f" (where rounding is stochastic, give or take {2 * chance:.2f})" if chance > 0.025 else ""
+    return (
+        f"Emulated over {experiment.steps:,} step{'s' * (experiment.steps > 1)}. Progress is movement achieved over "
+        f"movement intended{margin}; bias and noise are the mean and the standard deviation of the final error, in "
+        f"spacings. A noisy step has a standard deviation of {experiment.noise:g} times its mean. "
+        f"ecc: range {correction.range:g}, outer rounding {correction.outer}, inner {correction.inner}."
+    )
+
+
+def _correction_warning(simulation: Simulation) -> str:
     correction, outcome = simulation.experiment.correction, simulation.equal["ecc"]
     if outcome.clamped > 0:
         return (
@@ -86,7 +89,7 @@ def _correction_warning(simulation: Simulation) -> str | None:
             f"The correction counts in units of {quantum:.2g}, and rounding it to nearest errs the same way at every "
             "equal step. Use --ecc-inner stochastic."
         )
-    return None
+    return ""
 
 
 def _table(simulation: Simulation) -> str:

@@ -23,6 +23,7 @@ from fplint.testing.runs import Cancellations, Observed, Wide
 _TRIALS = 4  # of each kind of noise; a few numbers say less in one trial, and get four times as many
 _STABILITY_MARGIN = 16  # over the effect of rounding only the inputs
 _ROUNDING_MARGIN = 3  # over the effect of rounding at every step
+_KERNEL_SLACK = 1024  # roundoffs that an FP32 or FP64 kernel, an SVD say, may lose inside; TF32 loses 5,000
 _SHARE_OF_ELEMENTS = 0.25  # that may lose their digits while the whole is accurate
 
 
@@ -37,7 +38,7 @@ def assert_accurate(
     meant to work in: by default the narrowest dtype among its arguments, parameters and results.
     """
     __tracebackhide__ = True
-    fn, observed = uncompiled(fn), Observed()
+    fn, observed = fn if isinstance(fn, torch.jit.ScriptModule) else uncompiled(fn), Observed()
     with _state_kept(fn):
         copies = tree_map_only(Tensor, cache(_copy), (args, kwargs))
         with observed:
@@ -61,7 +62,7 @@ def assert_accurate(
     from_steps = _scatter(run, (Wide(observed.draws, seed, noise, noise) for seed in trials), exact)
     for name, result in results.items():
         output = _Output(result, exact[name], from_inputs[name], from_steps[name])
-        if failure := _not_finite(output) or _too_far(output, fmt, noise):
+        if failure := _not_finite(output) or _too_far(output, fmt, noise, observed.narrowing(fmt) is not None):
             problem, unstable = failure
             cause = _instability(run, observed) if unstable else _other_cause(observed, fmt, output)
             distance = measure(result, exact[name], fmt)
@@ -146,14 +147,17 @@ def _not_finite(output: _Output) -> tuple[str, bool] | None:
     )
 
 
-def _too_far(output: _Output, fmt: Format, noise: float) -> tuple[str, bool] | None:
+def _too_far(output: _Output, fmt: Format, noise: float, narrowed: bool) -> tuple[str, bool] | None:
     """The problem, and whether the formula is at fault."""
     exact = output.exact.nan_to_num(0, 0, 0)
     error = (output.result.double() - output.exact).nan_to_num(0, 0, 0).abs()
-    last_rounding = noise * exact.abs() / 2 + format_of(output.result.dtype).min_subnormal
+    last_rounding = noise * exact.abs() / 2 + max(fmt.min_subnormal, format_of(output.result.dtype).min_subnormal)
     inherent, stepwise = output.from_inputs.hypot(last_rounding), output.from_steps.hypot(last_rounding)
     size = norm(exact) or 1.0
     allowed = min(_STABILITY_MARGIN * norm(inherent), _ROUNDING_MARGIN * norm(stepwise))
+    stable = norm(stepwise) <= _STABILITY_MARGIN * norm(inherent)
+    if stable and not narrowed and fmt in (FP32, FP64):
+        allowed = max(allowed, _KERNEL_SLACK * fmt.roundoff * norm(exact))
     if norm(error) > allowed:
         problem = f"its relative error is {norm(error) / size:.1e}, and rounding excuses {allowed / size:.1e}"
         return problem, norm(error) <= _ROUNDING_MARGIN * norm(stepwise)
@@ -181,9 +185,9 @@ def _instability(run: _Run, observed: Observed) -> str:
 def _other_cause(observed: Observed, fmt: Format, output: _Output) -> str:
     if observed.first_overflow and not output.result.double().isfinite().all():
         return f"{observed.first_overflow}. Rescale that step, or do it in a dtype with more range."
-    for narrow, place in observed.narrowings.items():
-        if narrow.roundoff > fmt.roundoff or narrow.max < fmt.max / 2:
-            return f"A value is narrowed to {narrow.name}{place}. If that is meant, pass precision={narrow.name!r}."
+    if narrowing := observed.narrowing(fmt):
+        narrow, place = narrowing
+        return f"A value is narrowed to {narrow.name}{place}. If that is meant, pass precision={narrow.name!r}."
     return (
         "No cast explains it. Look for an intermediate value that underflows, a sum kept in 16 bits, or TF32 "
         "(on CUDA, convolutions use it by default: pass precision='tf32' to allow it)."

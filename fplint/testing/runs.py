@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fplint.domain.formats import Format
+from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
 from fplint.runtime.private import OpOverload, TorchDispatchMode, base_name, tree_leaves, tree_map, tree_map_only
 
@@ -32,7 +32,7 @@ class Observed(TorchDispatchMode):
         self.draws: list[Tensor] = []
         self.ops = 0
         self.longest_sum = 1
-        self.narrowings: dict[Format, str] = {}
+        self._first_uses: dict[Format, str] = {}
         self.first_overflow: str | None = None
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,11 +44,16 @@ class Observed(TorchDispatchMode):
         for output in _inexact(result)[:1]:
             self.longest_sum = max(self.longest_sum, _terms(name, args, output))
             fmt = format_of(output.dtype.to_real())
-            if fmt not in self.narrowings and any(x.dtype != output.dtype for x in inputs):
-                self.narrowings[fmt] = _place()
+            if fmt not in self._first_uses:
+                self._first_uses[fmt] = _place()
             if not self.first_overflow and inputs and "empty" not in name and _overflows(inputs, output):
                 self.first_overflow = f"`{name}` in {fmt.name} first gives NaN or infinity{_place()}"
         return result
+
+    def narrowing(self, fmt: Format) -> tuple[Format, str] | None:
+        """The first format in use with less precision or range than `fmt`, and where it appeared."""
+        uses = self._first_uses.items()
+        return next(((used, at) for used, at in uses if used.roundoff > fmt.roundoff or used.max < fmt.max / 2), None)
 
 
 class Wide(TorchDispatchMode):
@@ -74,8 +79,10 @@ class Wide(TorchDispatchMode):
         result, name = op(*args, **kwargs), base_name(op)
         if name in _RANDOM:
             return result.copy_(next(self._draws))
-        inputs = _inexact(args)
-        noise = self._input_noise if name in _CONSTANTS and not inputs else self._op_noise
+        if name == "_log_softmax" and self._input_noise:
+            # The kernel takes the log of a sum near 1, so its error is absolute. No formula of the user's avoids that.
+            result.add_(self._signs(result.new_empty(())), alpha=min(self._input_noise, 2 * FP32.epsilon))
+        noise = self._input_noise if name in _CONSTANTS and not _inexact(args) else self._op_noise
         if noise and not op.is_view:
             for output in _inexact(result):
                 self._shake(output, noise)
@@ -97,8 +104,12 @@ class Wide(TorchDispatchMode):
         return stand_in
 
     def _shake(self, x: Tensor, noise: float) -> None:
-        signs = torch.randint(2, x.shape, generator=self._generator, device="cpu").to(x.device) * 2 - 1
-        x.mul_(1 + noise * signs.double())
+        factors = 1 + noise * self._signs(x)
+        # Rounding never carries a value past 1, and a probability must not go there.
+        x.mul_(torch.where(x.abs() <= 1, factors.minimum(1 / x.abs()), factors))
+
+    def _signs(self, like: Tensor) -> Tensor:
+        return torch.randint(2, like.shape, generator=self._generator, device="cpu").to(like.device).double() * 2 - 1
 
 
 class Cancellations(Wide):

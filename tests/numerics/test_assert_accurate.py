@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fplint import FplintError
+from fplint.domain.formats import TF32
+from fplint.numerics.rounding import round_to
 from fplint.testing import assert_accurate
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -105,6 +107,30 @@ def test_a_hidden_narrowing_fails_unless_declared(outer, inner):
     assert_accurate(product, a, b, precision=inner)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda: (torch.matrix_exp, R(32, 32) / 4),
+        lambda: (torch.mm, torch.full((8, 4096), 0.1), torch.full((4096, 8), 0.3)),
+        lambda: (F.cross_entropy, torch.eye(8) * 12, torch.arange(8)),
+        lambda: (F.binary_cross_entropy, torch.rand(100), (R(100) > 0).float()),
+    ],
+)
+def test_what_torchs_own_kernels_lose_is_not_blamed_on_the_user(case):
+    assert assert_accurate(*case()) is None
+
+
+def test_tf32_fails_unless_declared():
+    a, b = R(2, 64, 64)
+
+    def product(a, b):  # as a GPU does it: no dtype shows
+        return a @ b if a.dtype == torch.float64 else round_to(a, TF32) @ round_to(b, TF32)
+
+    with pytest.raises(AssertionError, match="precision='tf32'"):
+        assert_accurate(product, a, b)
+    assert_accurate(product, a, b, precision="tf32")
+
+
 def test_autocast_around_a_captured_module_is_a_narrowing():
     layer = nn.Linear(32, 32)
 
@@ -117,7 +143,7 @@ def test_autocast_around_a_captured_module_is_a_narrowing():
 
 
 def test_a_running_sum_is_fine_in_fp32_and_stalls_in_bf16():
-    x = torch.rand(600) + 1
+    x = torch.rand(500) + 2
     assert_accurate(running_sum, x)
     with pytest.raises(AssertionError, match="not accurate to bf16"):
         assert_accurate(running_sum, x.bfloat16())

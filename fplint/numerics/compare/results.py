@@ -19,6 +19,8 @@ from fplint.numerics.tensors import dense, leaves
 
 DEFAULT_TERMS = 4096
 _DEFAULT_FORMATS = (TF32, FP16, BF16)
+_ZERO = 128 * FP32.roundoff  # of the other tensors' size: what FP32 leaves of a sum that should vanish
+_ONLY_NOISE = "beside the other tensors, both are zero but for rounding noise"
 
 
 def compare(
@@ -105,10 +107,9 @@ def _excusing_zeros(entries: list[Entry], a: Mapping[str, Any], b: Mapping[str, 
         sides = a[entry.name], b[entry.name]
         less, more = sorted(map(_peak, sides))
         noise = all(x.is_floating_point() and x.double().amin() < 0 < x.double().amax() for x in sides)
-        if not (noise and less < 16 * FP32.roundoff * typical and more < 16 * unit.roundoff * typical):
+        if not (noise and less < _ZERO * typical and more < max(_ZERO, 16 * unit.roundoff) * typical):
             return entry
-        reason = "beside the other tensors, both are zero but for rounding noise"
-        return Entry(entry.name, "rounding", reason, unit, entry.distance, tolerance(*sides, unit, 0.0))
+        return Entry(entry.name, "rounding", _ONLY_NOISE, unit, entry.distance, tolerance(*sides, unit, 0.0))
 
     return [excused(entry) for entry in entries]
 
@@ -194,7 +195,7 @@ def _badness(entry: Entry) -> tuple[int, float, float, bool]:
     return (
         VERDICTS.index(entry.verdict),
         entry.explained_by.roundoff if entry.explained_by else 0.0,
-        entry.distance.relative if entry.distance else 0.0,
+        entry.distance.relative if entry.distance and entry.reason != _ONLY_NOISE else 0.0,
         "NaN" in entry.reason,
     )
 

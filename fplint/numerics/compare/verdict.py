@@ -168,9 +168,10 @@ def _likeliest(difference: Difference, setting: Setting) -> Format:
     if level <= setting.stored.roundoff * (4 + math.sqrt(setting.terms) / 2):
         return setting.stored
     # In a sum of positive terms, the operands' errors are in proportion to the results' spread, not to their size.
+    spread = _spread(difference.value)
     fitting = (
         fmt
-        for noise in (level, ratio(level, _spread(difference.value)))
+        for noise in sorted((level, ratio(level, spread)), reverse=spread < 0.1)
         for fmt in setting.candidates
         if fmt.roundoff / 4 <= noise <= 2 * fmt.roundoff
     )
