@@ -11,7 +11,7 @@ from fplint.domain.findings import Finding
 from fplint.workspace.baseline import Entry
 from fplint.workspace.checking import Job, Outcome
 from fplint.workspace.discovery import is_excluded
-from fplint.workspace.imports import Imports
+from fplint.workspace.imports import INSTALLED, Imports
 from fplint.workspace.rules import default_codes
 from fplint.workspace.run import FileResult, Run
 from fplint.workspace.settings import SettingsFinder
@@ -59,7 +59,8 @@ class Analyst:
         run = self._run()
         try:
             job, known = run.job(path)
-            self._policies[path] = Policy(frozenset() if is_excluded(path, run.finder) else job.codes, known)
+            foreign = not set(path.parts).isdisjoint(INSTALLED) or is_excluded(path, run.finder)
+            self._policies[path] = Policy(frozenset() if foreign else job.codes, known)
             self._problems.pop(path, None)
         except FplintError as error:
             if str(error) not in self._problems.values():

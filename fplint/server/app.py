@@ -10,6 +10,7 @@ from pygls.uris import to_fs_path
 from fplint import __version__
 from fplint.server.analysis import Analysis, Analyst
 from fplint.server.view import FIX_ALL, View
+from fplint.workspace.sources import is_notebook
 
 # Many editors cannot watch files for a server, so it looks at the settings itself.
 _SETTINGS_POLL_SECONDS = 2
@@ -99,7 +100,7 @@ def _opened(ls: Server, params: types.DidOpenTextDocumentParams) -> None:
     path = Path(on_disk or Path(ls.workspace.root_path or ".", "untitled.py")).absolute()
     if params.text_document.language_id == "python" or path.suffix == ".py":
         # A plugin that shows a notebook as a script sends Python under the notebook's name.
-        ls.documents.setdefault(uri, _Document(path.with_suffix(".py") if path.suffix == ".ipynb" else path))
+        ls.documents.setdefault(uri, _Document(path.with_suffix(".py") if is_notebook(path) else path))
         ls.refresh(uri)
 
 

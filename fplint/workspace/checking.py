@@ -14,6 +14,8 @@ from fplint.workspace.rules import all_rules, catalogue
 from fplint.workspace.sources import Source, decode
 from fplint.workspace.text import line_at, scope_at, split_lines
 
+MAX_CPU_SECONDS = 120
+
 _SPLIT = "split the longest statement, or list the file under `exclude` in [tool.fplint]"
 
 
@@ -62,7 +64,8 @@ def unchecked(job: Job, finding: Finding) -> Outcome:
 
 def crashed(job: Job) -> Outcome:
     """For a job that took its worker process down."""
-    return unchecked(job, TOO_COMPLEX.finding("the file crashed the parser or ran it out of memory", _SPLIT))
+    message = f"the file crashed the parser, or took too much memory or over {MAX_CPU_SECONDS} s to check"
+    return unchecked(job, TOO_COMPLEX.finding(message, _SPLIT))
 
 
 def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> list[Finding]:

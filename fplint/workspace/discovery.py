@@ -29,7 +29,8 @@ def shown(path: Path) -> str:
 
 def is_excluded(file: Path, finder: SettingsFinder) -> bool:
     """Whether settings above the file exclude it, or a folder on the way to it."""
-    return any(finder.for_folder(folder).exclude.verdict(file) for folder in reversed(file.parents))
+    way = [*reversed(file.parents), file][1:]
+    return any(finder.for_folder(step.parent).exclude.verdict(step, folder=step != file) for step in way)
 
 
 def discover(
@@ -74,13 +75,16 @@ def _walk(
     ignores = [*inherited, *_ignore_files(folder)]
     layers = ignores if exclude.verdict(top, folder=True) else [*ignores, exclude]
     for name, is_folder in entries:
-        # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
-        wanted = (
-            name not in _FOREIGN_FOLDERS if is_folder else name.endswith(_SUFFIXES) and name[:2] not in (".#", "._")
-        )
         path = folder / name
-        if wanted and not _skipped(path, is_folder, layers):
+        if _wanted(name, is_folder) and not _skipped(path, is_folder, layers):
             yield from _walk(path, ignores, finder, complain, top) if is_folder else [path]
+
+
+def _wanted(name: str, is_folder: bool) -> bool:
+    if is_folder:
+        return name not in _FOREIGN_FOLDERS
+    # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
+    return name.lower().endswith(_SUFFIXES) and not name.startswith((".#", "._"))
 
 
 def _skipped(path: Path, is_folder: bool, layers: list[Patterns]) -> bool:

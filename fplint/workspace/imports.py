@@ -11,7 +11,7 @@ from fplint.workspace.notices import Uncheckable
 from fplint.workspace.sources import decode, read
 
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
-_INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = ("site-packages", "dist-packages")
 
 # What a lookup gave, to tell later whether it would give the same: a name, and a digest or "" for a miss.
 Lookups = tuple[tuple[str, str], ...]
@@ -61,7 +61,7 @@ class Imports:
             root
             for root in self._search_path
             if not (shadowing and _has(root, "__init__.py"))
-            and (root.name not in _INSTALLED or self._folder.is_relative_to(root / top))
+            and (root.name not in INSTALLED or self._folder.is_relative_to(root / top))
         )
 
     @cached_property
@@ -71,7 +71,7 @@ class Imports:
         outside_package = next((folder for folder in folders if not _has(folder, "__init__.py")), self._folder)
         here = Path.cwd()
         root = project_root(outside_package) or (here if here in outside_package.parents else outside_package)
-        installed = [folder for folder in folders if folder.name in _INSTALLED]
+        installed = [folder for folder in folders if folder.name in INSTALLED]
         root = max([root, *installed], key=lambda folder: len(folder.parts))
         return [*folders[: folders.index(root) + 1], root / "src"]
 

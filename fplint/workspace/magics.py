@@ -31,17 +31,21 @@ def mask(lines: Sequence[str]) -> list[str]:
     lines = [line.removeprefix(_indent(head)) for line in lines]  # IPython forgives an indented cell
     masked: list[str] = []
     boundary = 0  # where the last statement that is known to be whole ended
-    continued = False
+    magic = ""  # so far, if it goes on in the next line
     for line in lines:
-        stand_in = "#" if continued else _stand_in(line)
-        if stand_in is not None and _is_whole(masked[boundary:]):
-            masked.append(stand_in)
-            boundary = len(masked)
-            continued = line.endswith("\\") and not stand_in.endswith("\\")
-            boundary -= stand_in.lstrip().startswith("pass; ")
-        else:
+        stand_in = "#" if magic else _stand_in(line)
+        if stand_in is None or not _is_whole(masked[boundary:]):
             masked.append(line)
+            continue
+        boundary = len(masked)
+        masked.append(stand_in)
+        magic = magic + line if _goes_on(magic + line) and not stand_in.lstrip().startswith("pass; ") else ""
     return masked
+
+
+def _goes_on(magic: str) -> bool:
+    unclosed = sum(map(magic.count, "([{")) > sum(map(magic.count, ")]}"))
+    return magic.endswith("\\") or (unclosed and magic.lstrip().startswith("%"))
 
 
 def _stand_in(line: str) -> str | None:

@@ -70,7 +70,7 @@ TOO_COMPLEX = Notice(
 
     ## Why it happens
 
-    It is past fplint's limit on size or nesting, or it crashed the parser. Each operator of a chain
+    It is past fplint's limit on size, nesting or time, or it crashed the parser. Each operator of a chain
     such as `a + b + c`, each adjacent string and each `elif` is one level of nesting. Nearly always
     the file is generated.
 

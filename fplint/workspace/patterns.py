@@ -1,5 +1,6 @@
 """Path patterns in the syntax of .gitignore, which the settings use too."""
 
+import os
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,8 @@ class Patterns:
         """True if the path matches, False if a `!` pattern takes it back, None if nothing speaks of it."""
         if not self.lines or self.base not in path.parents:
             return None
-        return _compile(self.lines).check_file(path.relative_to(self.base).as_posix() + "/" * folder).include
+        name = os.fsencode(path.relative_to(self.base).as_posix()).decode(errors="surrogateescape")  # in any locale
+        return _compile(self.lines).check_file(name + "/" * folder).include
 
 
 def is_pattern(line: str) -> bool:

@@ -13,7 +13,7 @@ from fplint.domain.files import write_atomically
 def rewrite(path: Path, old: bytes, new: bytes) -> None:
     with locked(path):
         try:
-            current = path.read_bytes()
+            status, current = path.stat(), path.read_bytes()
         except OSError as error:
             raise FplintError(f"cannot fix {path}: {error.strerror}") from error
         if current == new:  # another run made the same fixes
@@ -23,6 +23,9 @@ def rewrite(path: Path, old: bytes, new: bytes) -> None:
         if not os.access(path, os.W_OK):  # replacing would succeed, against the owner's wish
             raise FplintError(f"cannot fix {path}: it is read-only")
         write_atomically(path, new)
+        if sys.platform != "win32":
+            with suppress(OSError):  # matters when root fixes a mounted checkout, and only root may do it
+                os.chown(path, status.st_uid, status.st_gid)
 
 
 @contextmanager

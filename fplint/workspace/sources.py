@@ -35,6 +35,10 @@ class Script:
 Source = Script | Notebook
 
 
+def is_notebook(path: Path) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
 def read(path: Path) -> bytes:
     try:
         status = path.stat()
@@ -42,7 +46,7 @@ def read(path: Path) -> bytes:
             raise Uncheckable(
                 UNREADABLE.finding("not a regular file", "to check a stream, pipe it to `fplint check -`")
             )
-        _require_size(status.st_size, MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_SOURCE_BYTES)
+        _require_size(status.st_size, MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_SOURCE_BYTES)
         return path.read_bytes()
     except OSError as error:
         message = f"cannot read the file: {error.strerror}"
@@ -51,7 +55,7 @@ def read(path: Path) -> bytes:
 
 def decode(path: Path, data: bytes, encoding: str | None = None) -> Source:
     """`encoding` overrules the coding line, for text that an editor has decoded already."""
-    if path.suffix == ".ipynb":
+    if is_notebook(path):
         notebook = Notebook.parse(data)
         _require_size(len(notebook.text), MAX_SOURCE_BYTES)
         return notebook

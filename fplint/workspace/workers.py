@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
 
 from fplint.domain.errors import FplintError
-from fplint.workspace.checking import Job
+from fplint.workspace.checking import MAX_CPU_SECONDS, Job
 
 T = TypeVar("T")
 
@@ -92,4 +93,6 @@ def _serve(connection: Connection, parents_end: Connection) -> None:
     with suppress(EOFError, OSError):
         while True:
             function, job = connection.recv()
+            if sys.platform != "win32":  # the signal ends the process, even in the middle of native code
+                signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
             connection.send(function(job))

@@ -58,6 +58,15 @@ def test_ways_to_write_an_exclusion(project, pattern):
     assert checked(project) == ["new/b.py"]
 
 
+def test_a_hook_and_a_walk_agree_under_nested_settings(project):
+    project.settings('exclude = ["gen_*.py", "vendor"]')
+    project.settings("", "own")
+    project.settings("unknown = 1", "vendor")
+    names = [project.write(name).as_posix() for name in ("gen_a.py", "own/gen_b.py", "vendor/c.py")]
+    assert checked(project) == checked(project, "--force-exclude", *names) == ["own/gen_b.py"]
+    assert project.check("--force-exclude", *names).exit_code == 1
+
+
 def test_symbolic_links_neither_loop_nor_repeat(project):
     project.write("pkg/real.py")
     (project.root / "pkg/up").symlink_to(project.root)

@@ -31,7 +31,7 @@ def test_values_are_followed_across_cells(project):
         "%%writefile a.py\ndef (",
         "%%time\nx = 1",
         "%time for _ in 'a': pass\n%time !ls\n%time x = f(\n  1)",
-        "%timeit -n 3 f()",
+        "%timeit -n 3 f(a,\n    b=1)",
         "x = (5\n% 2\n!= 1)",
         "s = '''\n%%bash\n!ls'''",
         "run = 1\nrun -= 1\ncat in cats\nenv .step()",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fplint.workspace import checking
+from fplint.workspace import checking, workers
 from fplint.workspace.sources import MAX_SOURCE_BYTES
 
 DEEP = {
@@ -139,6 +139,13 @@ def test_a_worker_that_is_killed_costs_only_its_file(project, monkeypatch):
     project.write("a.py", "")
     project.write("b.py")
     assert project.found("--jobs", "2") == ["a.py:1 FP003", "b.py:2 FP503"]
+
+
+def test_a_file_that_would_take_for_ever_is_given_up(project, monkeypatch):
+    monkeypatch.setattr(workers, "MAX_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(checking, "lint_source", lambda *_, **__: sum(range(10**12)))
+    project.write("a.py")
+    assert project.found() == ["a.py:1 FP003"]
 
 
 def test_two_runs_at_once_fix_each_file_once(project):
