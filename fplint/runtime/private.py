@@ -103,10 +103,6 @@ def has_no_values(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-def changes_arguments(op: OpOverload) -> bool:
-    return op._schema.is_mutable
-
-
 def aten_ops_with_kernel(key: str) -> list[OpOverload]:
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return [aten_op(name.removeprefix("aten::")) for name in names if name.startswith("aten::")]
@@ -153,3 +149,7 @@ def runs_compiled_graph(boundary: str) -> bool:
             return True
         callee = frame
     return False
+
+
+def changes_arguments(op: OpOverload) -> bool:
+    return op._schema.is_mutable
