@@ -7,9 +7,25 @@ import libcst as cst
 from fplint.domain.errors import FplintError
 from fplint.domain.findings import Position
 
+# Brackets, chained operators, calls, adjacent strings or `elif`s. The parser overflows its stack past 2,000.
+MAX_DEPTH = 1000
+
+_STRING_OR_COMMENT = re.compile(
+    r"#[^\n]*"
+    r'|"""(?:[^"\\]++|\\.|"(?!""))*+"""'
+    r"|'''(?:[^'\\]++|\\.|'(?!''))*+'''"
+    r'|"(?:[^"\\\n]++|\\.)*+"'
+    r"|'(?:[^'\\\n]++|\\.)*+'",
+    re.DOTALL,
+)
+_STRUCTURE = re.compile(
+    r"\\\n|[][(){},;\n]|\*\*|//|<<|>>|[-+*/%@&|^~$]|\.(?!\d)|\b(?:and|or|not|if|for|lambda|await)\b"
+)
+_BRANCH = re.compile(r"^([ \t]*)(if|elif)\b", re.MULTILINE)
+
 
 class SourceError(FplintError):
-    """The text is not Python, or is nested too deeply to check."""
+    """The text cannot be checked."""
 
     def __init__(self, message: str, position: Position) -> None:
         super().__init__(message, position)
@@ -20,8 +36,58 @@ class SourceError(FplintError):
         return self.message
 
 
+class TooDeep(SourceError):
+    def __init__(self, row: int) -> None:
+        super().__init__(f"nested too deeply: the limit is {MAX_DEPTH:,} levels", Position(row, 1))
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return TooDeep, (self.position.row,)
+
+
+def with_line_feeds(text: str) -> str:
+    """Rows and columns stay the same."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def code_only(text: str) -> str:
+    """The text without comments, and with a `$` for each string. Rows stay the same."""
+
+    def blank(match: re.Match[str]) -> str:
+        return "" if match[0][0] == "#" else "$" + "\\\n" * match[0].count("\n")
+
+    return _STRING_OR_COMMENT.sub(blank, text)
+
+
 def parse(text: str) -> cst.Module:
+    _refuse_deep_nesting(code_only(text))
     try:
-        return cst.parse_module(re.sub(r"\r\n?", "\n", text))
+        return cst.parse_module(text)
     except cst.ParserSyntaxError as error:
-        raise SourceError(error.message, Position(error.editor_line, error.editor_column)) from None
+        message = re.sub(r"^\w+ error: | at byte range [\d.]+$", "", error.message)
+        raise SourceError(message[:1].lower() + message[1:], Position(error.raw_line, error.raw_column + 1)) from None
+    except cst.CSTValidationError as error:
+        raise SourceError(str(error), Position(1, 1)) from None
+
+
+def _refuse_deep_nesting(code: str) -> None:
+    row, depth = 1, 0
+    starts: list[int] = []  # the depth just inside each open bracket
+    for token in _STRUCTURE.findall(code):
+        if token in "\\\n":
+            row += 1
+            depth = 0 if token == "\n" and not starts else depth
+        elif token in ",;":
+            depth = starts[-1] if starts else 0
+        elif token in ")]}":
+            depth = starts.pop() if starts else depth
+        else:
+            depth += 1
+            if token in "([{":
+                starts.append(depth)
+            if depth > MAX_DEPTH:
+                raise TooDeep(row)
+    chains: dict[str, int] = {}
+    for match in _BRANCH.finditer(code) if code.count("elif") > MAX_DEPTH else ():
+        chains[match[1]] = chains.get(match[1], 0) + 1 if match[2] == "elif" else 0
+        if chains[match[1]] > MAX_DEPTH:
+            raise TooDeep(code.count("\n", 0, match.start()) + 1)

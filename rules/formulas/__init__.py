@@ -1,1 +1,1 @@
-"""FP5xx: formulas that fail even in float32."""
+"""FP5xx: unstable formulas."""

@@ -1,19 +1,67 @@
-"""`log(1 + x)` loses a small `x`.
+"""`log(1 + x)` or `exp(x) - 1` loses a small `x`.
 
 ## What it does
 
-Finds `torch.log(1 + x)`.
+Finds `log(1 + x)` and `exp(x) - 1` on tensors. Python floats, NumPy arrays and whole numbers are left alone.
+
+## Why it matters
+
+`1 + x` is rounded before the logarithm sees it. In float32, `x = 1e-8` gives 0 instead of 1e-8, and `x = 1e-6` is
+5% off.
+
+## Example
+
+```python
+import torch
+
+energy = torch.tensor([1e-8])
+result = torch.log(1 + energy)  # FP503
+```
+
+## Use instead
+
+```python
+import torch
+
+energy = torch.tensor([1e-8])
+result = torch.log1p(energy)
+```
+
+## Fix safety
+
+Safe: the same function, computed more accurately. Offered when the formula is written as one expression.
 """
 
-import libcst as cst
+from collections.abc import Iterator
 
-from fplint.lint import Rule
+from fplint.lint import Program, Rule, Value, Violation, formulas, graph, rewrites
 
 
-def check(module: cst.Module, node: cst.CSTNode) -> str | None:
-    if isinstance(node, cst.Call) and (code := module.code_for_node(node)).startswith("torch.log(1 + "):
-        return code.replace("log(1 + ", "log1p(", 1)
-    return None
+def check(program: Program) -> Iterator[Violation]:
+    for log in program.find("log"):
+        total = graph.unshaped(log.args[0])
+        index = graph.beside(total, "add", 1)
+        if index is None or log.library != "torch" or graph.is_whole(x := total.args[index]):
+            continue
+        if not formulas.may_overflow(graph.origin(x)):  # that is FP502's
+            yield _violation(log, total, index, "log(1 + x)", "log1p")
+    for difference in program.find("sub") if program.has("exp") else ():
+        exp = graph.unshaped(difference.args[0])
+        if exp.op == "exp" and exp.library == "torch" and graph.beside(difference, "sub", 1) == 0:
+            if not graph.is_whole(exp.args[0]):
+                yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
+
+
+def _violation(outer: Value, inner: Value, index: int, formula: str, better: str) -> Violation:
+    change = rewrites.replace(outer.node, f"{{torch}}.{better}({{0}})", rewrites.operand(inner, index))
+    # A tensor of ones may broadcast x or widen it.
+    is_plain = rewrites.is_nested(outer, inner) and any(arg.number == 1 for arg in (*outer.args, *inner.args))
+    return Violation(
+        outer,
+        f"{formula} loses a small x: in float32 it is 0 for x = 1e-8",
+        f"use torch.{better}(x)",
+        fix=rewrites.rewrite(f"use torch.{better}", change, safe=True) if is_plain else None,
+    )
 
 
 RULE = Rule("FP503", "log1p-expm1", __doc__, check)

@@ -1,0 +1,104 @@
+"""From a rule's rewrite to edits of the text."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+from libcst.helpers import get_full_name_for_node
+
+from fplint.domain.findings import Edit, Fix, Position
+from fplint.lint.positions import Locator, Span
+from fplint.lint.rewrites import Change, Rewrite
+
+_NEED_PARENTHESES = (cst.Tuple, cst.NamedExpr, cst.GeneratorExp, cst.Yield)
+
+
+@dataclass(frozen=True)
+class _Part:
+    node: cst.CSTNode
+    text: str
+
+    def __format__(self, spec: str) -> str:
+        keeps = getattr(self.node, "lpar", None) and (spec == "atom" or isinstance(self.node, _NEED_PARENTHESES))
+        return f"({self.text})" if keeps else self.text
+
+
+def _imports(module: cst.Module) -> Iterator[tuple[cst.SimpleStatementLine, str, str]]:
+    """Each top-level import: its line, what it imports and the name that it binds."""
+    for line in module.body:
+        for statement in line.body if isinstance(line, cst.SimpleStatementLine) else ():
+            if not isinstance(statement, cst.Import | cst.ImportFrom) or isinstance(statement.names, cst.ImportStar):
+                continue
+            assert isinstance(line, cst.SimpleStatementLine)
+            prefix = ""
+            if isinstance(statement, cst.ImportFrom):
+                prefix = (
+                    "." * len(statement.relative) + f"{statement.module and get_full_name_for_node(statement.module)}."
+                )
+            for alias in statement.names:
+                name = alias.evaluated_name
+                bound = alias.evaluated_alias or name.partition(".")[0]
+                yield line, prefix + (name if alias.asname else bound), bound
+
+
+class Fixer:
+    def __init__(self, module: cst.Module, line_end: str) -> None:
+        self.line_end = line_end
+        imports = list(_imports(module))
+        self.names = {imported: bound for _, imported, bound in reversed(imports)}
+        self.is_shadowed = "torch" not in self.names and "torch" in self.names.values()
+        # New lines go after the block of imports that brings in torch.
+        lines = {line for line, _, _ in imports}
+        first = next((line for line, imported, _ in imports if imported.partition(".")[0] == "torch"), None)
+        self.anchor: cst.CSTNode | None = None
+        for statement in module.body[module.body.index(first) :] if first else ():
+            if statement not in lines:
+                break
+            self.anchor = statement
+
+    def nodes_of(self, fix: Rewrite) -> Iterator[cst.CSTNode]:
+        for change in fix.changes:
+            yield from filter(None, (change.node, self.anchor, *change.parts))
+
+    def render(self, fix: Rewrite, locator: Locator) -> Fix | None:
+        if self.is_shadowed or not all(node in locator.spans for node in self.nodes_of(fix)):
+            return None
+        edits = [self._edit(change, locator) for change in fix.changes]
+        if "torch" not in self.names and any(self._needs_torch(change, locator) for change in fix.changes):
+            edits.insert(0, self._import_torch(locator))
+        return Fix(fix.message, tuple(filter(None, edits)), fix.safe) if all(edits) else None
+
+    def _needs_torch(self, change: Change, locator: Locator) -> bool:
+        if change.node and change.how == "replace" and locator.text_of(change.node).startswith("torch."):
+            return False  # imported nearer by
+        lacks_functional = "{functional}" in change.template and "torch.nn.functional" not in self.names
+        return "{torch}" in change.template or lacks_functional
+
+    def _import_torch(self, locator: Locator) -> Edit | None:
+        if self.anchor is None:
+            return None
+        start = Position(locator.spans[self.anchor].start.row, 1)
+        return Edit(start, start, f"import torch{self.line_end}")
+
+    def _edit(self, change: Change, locator: Locator) -> Edit | None:
+        torch = self.names.get("torch", "torch")
+        functional = self.names.get("torch.nn.functional", f"{torch}.nn.functional")
+        parts = [_Part(part, locator.text_of(part)) for part in change.parts]
+        text = change.template.format(*parts, torch=torch, functional=functional)
+        span: Span | None
+        if change.node is None:
+            span, text = self.anchor and locator.spans[self.anchor], f"\n{text}"
+        else:
+            span = locator.spans[change.node] if change.how == "replace" else locator.line_of(change.node)
+        if span is None:
+            return None
+        start, end = span
+        indent = re.split(r"\S", locator.lines[start.row - 1], maxsplit=1)[0].rpartition("\f")[2]
+        if change.how == "line before":
+            start = end = Position(start.row, 1)
+            text = f"{indent}{text}\n"
+        elif change.how != "replace":
+            start = end = Position(end.row, len(locator.lines[end.row - 1]) + 1)
+            text = f"\n{indent}{text}"
+        return Edit(start, end, text.replace("\n", self.line_end))

@@ -1,0 +1,92 @@
+"""What is known of a dtype, and why."""
+
+from typing import NamedTuple
+
+import libcst as cst
+
+from fplint.domain.formats import BF16, FP16, FP32, FP64, Format
+
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
+HALF = "half-precision"  # float16 or bfloat16, undecided which
+FLOAT = "floating-point"  # of unknown width
+INT, BOOL = "int", "bool"
+
+HALVES = frozenset({FLOAT16, BFLOAT16, HALF})
+FLOATS = HALVES | {FLOAT32, FLOAT64, FLOAT}
+
+# An undecided half counts as the finer of the two, so that a claim about its resolution holds for both.
+_FORMATS = {FLOAT16: FP16, BFLOAT16: BF16, HALF: FP16, FLOAT32: FP32, FLOAT64: FP64}
+
+# The dtypes of torch and NumPy, by attribute name.
+NAMED = {
+    **dict.fromkeys(("float16", "half"), FLOAT16),
+    "bfloat16": BFLOAT16,
+    **dict.fromkeys(("float32", "float", "single"), FLOAT32),
+    **dict.fromkeys(("float64", "double"), FLOAT64),
+    **dict.fromkeys(("int", "long", "short", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"), INT),
+    **dict.fromkeys(("bool", "bool_"), BOOL),
+}
+TENSOR_TYPES = {
+    "HalfTensor": FLOAT16,
+    "BFloat16Tensor": BFLOAT16,
+    "FloatTensor": FLOAT32,
+    "DoubleTensor": FLOAT64,
+    "BoolTensor": BOOL,
+    **dict.fromkeys(("LongTensor", "IntTensor", "ShortTensor", "ByteTensor"), INT),
+}
+
+
+class Precision(NamedTuple):
+    dtype: str
+    node: cst.CSTNode | None = None  # where it was decided
+    how: str = "made"  # completes "... float16", for a finding's cause
+    assumed: bool = False  # only torch's default, which code elsewhere may change
+    doubt: object = None  # the `Context.doubt` under which it was named
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in HALVES
+
+    @property
+    def format(self) -> Format:
+        return _FORMATS[self.dtype]
+
+    @property
+    def exact_integers(self) -> int:
+        """Every whole number up to this one is representable."""
+        return int(1 / self.format.roundoff)
+
+    def at(self, node: cst.CSTNode | None, how: str) -> "Precision":
+        return Precision(self.dtype, node, how, self.assumed, self.doubt)
+
+
+SOME_FLOAT = Precision(FLOAT)
+INTEGER = Precision(INT)
+BOOLEAN = Precision(BOOL)
+DEFAULT_FLOAT = Precision(FLOAT32, assumed=True)
+DOUBLE = Precision(FLOAT64)
+
+_RANK = {BOOL: 0, INT: 1, FLOAT16: 2, BFLOAT16: 2, HALF: 2, FLOAT32: 3, FLOAT: 4, FLOAT64: 5}
+
+
+def promote(a: Precision | None, b: Precision | None) -> Precision | None:
+    """The dtype of an operation on two tensors with dimensions."""
+    if a is None or b is None:
+        known = a or b
+        if known is None or known.dtype not in FLOATS:
+            return None
+        return known if known.dtype == FLOAT64 else SOME_FLOAT
+    if {a.dtype, b.dtype} == {FLOAT16, BFLOAT16}:
+        return Precision(FLOAT32)
+    return b if _RANK[b.dtype] > _RANK[a.dtype] else a
+
+
+def either(a: Precision | None, b: Precision | None) -> Precision | None:
+    """What holds whichever of the two it is."""
+    if a is None or b is None:
+        return None
+    if a.dtype == b.dtype:
+        return a
+    if a.is_half and b.is_half:
+        return a._replace(dtype=HALF)
+    return SOME_FLOAT if a.dtype in FLOATS and b.dtype in FLOATS else None

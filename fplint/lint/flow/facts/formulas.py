@@ -1,0 +1,238 @@
+"""Recognising formulas, however they are spread over variables and helpers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fplint.lint.flow.dtypes import BOOL, INT
+from fplint.lint.flow.facts.bounds import bounds
+from fplint.lint.flow.facts.graph import (
+    CARRIERS,
+    ancestors,
+    beside,
+    constant_of,
+    consumers,
+    is_setting,
+    is_whole,
+    origin,
+    same,
+    squared,
+    unshaped,
+)
+from fplint.lint.flow.program import Program
+from fplint.lint.flow.values import Obj, Tensor, Value
+
+LARGEST_EXPONENT = 88.0  # exp overflows float32 above 88.7
+_ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
+_ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
+
+
+class Unshifted(NamedTuple):
+    kind: str  # the function that it spells out: "logsumexp", "softmax", "softplus" or "sigmoid"
+    at: Value
+    chain: tuple[Value, ...]  # from `at` down to the exp
+
+
+def may_overflow(exp: Value, any_shift: bool = False) -> bool:
+    """With `any_shift`, whatever is subtracted from the exponent counts as its maximum."""
+    if exp.op != "exp" or exp.library != "torch" or bounds(exp.args[0]).high <= LARGEST_EXPONENT:
+        return False
+    if any(each.op in ("log", "log_softmax", "logsigmoid") for each in _linear_parts(exp.args[0])):
+        return False  # back from log space
+    shifts = (each for each in _linear_parts(exp.args[0]) if each.op == "sub")
+    return not (any_shift and any(len(each.args) > 1 and each.args[1].number is None for each in shifts))
+
+
+def _linear_parts(value: Value) -> Iterator[Value]:
+    return ancestors(value, lambda each: each.op in CARRIERS or each.op in ("add", "sub", "mul", "div", "masked_fill"))
+
+
+def without_guard(value: Value) -> Value:
+    """The `x` of `x + 1e-8` or `x.clamp(min=1e-8)`."""
+    value = origin(value)
+    if value.op == "add" and len(value.args) == 2:
+        for index, arg in enumerate(value.args):
+            if (arg.number is not None and 0 < arg.number < 0.01) or (arg.number is None and is_setting(arg)):
+                return origin(value.args[1 - index])
+    return origin(value.args[0]) if value.op == "clamp" else value
+
+
+def _exp_in(term: Value) -> Value:
+    """The exp of `exp(x)` or of `exp(x) * mask`."""
+    term = origin(term)
+    factors = [origin(arg) for arg in term.args[: 1 if term.op == "masked_fill" else 2]]
+    return next((each for each in factors if each.op == "exp"), term) if term.op in ("mul", "masked_fill") else term
+
+
+def _summed_exp(total: Value) -> Value | None:
+    """An exp that overflows in `sum(exp(x))` or `exp(a) + exp(b)`."""
+    if total.op in ("sum", "mean"):
+        exp = _exp_in(total.args[0])
+        return exp if may_overflow(exp, any_shift=True) else None
+    terms = [origin(arg) for arg in total.args] if total.op == "add" else []
+    exps = [_exp_in(term.args[0] if term.op == "sum" else term) for term in terms]
+    return exps[0] if exps and all(may_overflow(exp, any_shift=True) for exp in exps) else None
+
+
+def _one_plus_exp(value: Value) -> Value | None:
+    index = beside(value, "add", 1)
+    return exp if index is not None and may_overflow(exp := origin(value.args[index])) else None
+
+
+def unshifted_exps(program: Program) -> Iterator[Unshifted]:
+    for at in program.find("log", "log1p", "div", "reciprocal") if program.has("exp") else ():
+        found = _unshifted(at)
+        # Where a `where` picks another branch for large inputs, only the gradient is wrong, and FP506 says so.
+        if found and not any(user.op == "where" for user in consumers(program, at, _ARITHMETIC)):
+            yield found
+
+
+def _unshifted(at: Value) -> Unshifted | None:
+    if at.op == "log1p":
+        return Unshifted("softplus", at, (at, exp)) if may_overflow(exp := origin(at.args[0])) else None
+    inner = without_guard(at.args[-1])
+    if exp_of_one := _one_plus_exp(inner):
+        if at.op == "log":
+            return Unshifted("softplus", at, (at, inner, exp_of_one))
+        overflows_too = at.op == "div" and same(at.args[0], exp_of_one)
+        return Unshifted("sigmoid", at, (at, inner, exp_of_one)) if overflows_too or at.context.grad else None
+    summed = _summed_exp(inner)
+    if summed and at.op == "log":
+        return Unshifted("logsumexp", at, (at, inner, summed))
+    if summed and at.op == "div":
+        above = origin(at.args[0])
+        if _exp_in(above.args[0] if above.op == "sum" else above).op == "exp":
+            return Unshifted("softmax", at, (at, inner, summed))
+    return None
+
+
+def probability_behind(value: Value) -> Value | None:
+    """The softmax or sigmoid that this is the output of."""
+    source = origin(value)
+    return source if source.op in ("softmax", "sigmoid") and source.library == "torch" else None
+
+
+def probability_under(log: Value) -> Value | None:
+    """The softmax or sigmoid `p` of `log(p)`, `log(1 - p)` or `log1p(-p)`."""
+    inner = origin(log.args[0])
+    if log.op != "log1p" and (direct := probability_behind(inner)):
+        return direct
+    is_complement = inner.op == "neg" if log.op == "log1p" else beside(inner, "sub", 1) == 1
+    behind = probability_behind(inner.args[-1]) if is_complement else None
+    return behind if behind and behind.op == "sigmoid" else None
+
+
+def may_underflow(probability: Value) -> bool:
+    return bounds(probability.args[0]).magnitude > 15
+
+
+def _averaged(value: Value, depth: int = 3) -> Value | None:
+    """The `x` of a mean of `x`: `x.mean()`, or a total of `x` over a count."""
+    value = origin(value)
+    if value.op == "mean":
+        return value.args[0]
+    if value.op in ("div", "mul") and depth and len(value.args) == 2:
+        return _totalled(value.args[0])
+    return None
+
+
+def _totalled(value: Value, depth: int = 3) -> Value | None:
+    value = origin(value)
+    if value.op in ("sum", "mean", "cumsum"):
+        return value.args[0]
+    if value.op in ("index_add", "scatter_add"):
+        return value.argument(3, "source", "src")
+    if value.op in ("add", "mul") and depth and len(value.args) == 2:  # a running total
+        return _totalled(value.args[value.op == "add"], depth - 1)
+    return None
+
+
+def _unweighted(value: Value) -> list[Value]:
+    value = unshaped(value)
+    return [value, *map(unshaped, value.args)] if value.op == "mul" else [value]
+
+
+def variance_data(difference: Value) -> Value | None:
+    """The `x` of `mean(x**2) - mean(x)**2`, or of the same with totals."""
+    if len(difference.args) != 2:
+        return None
+    first, second = (origin(arg) for arg in difference.args)
+    squares = _averaged(first) or _totalled(first)
+    if squares is None:
+        return None
+    scaled = [origin(arg) for arg in second.args] if second.op in ("mul", "div") else []
+    for candidate in (second, *scaled):
+        mean = squared(candidate)
+        data = mean and (_averaged(mean) or _totalled(mean))
+        for term in _unweighted(squares) if data else ():
+            base = squared(term)
+            if base is not None and data is not None and any(same(base, each) for each in _unweighted(data)):
+                return base
+    return None
+
+
+def is_reduced_across_ranks(program: Program, value: Value) -> bool:
+    return any(event.context.root is value.context.root for event in program.find("all_reduce"))
+
+
+def guarded_singularity(where: Value) -> Value | None:
+    """An operation in a branch of `where` that is not finite for the very inputs that the condition excludes."""
+    if len(where.args) != 3:
+        return None
+    joins = {"bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"} | CARRIERS
+    tests = [each for each in ancestors(where.args[0], lambda each: each.op in joins) if each.op in _ORDERINGS]
+    subjects = [arg for test in tests for arg in test.args if constant_of(arg) is None and not arg.is_scalar]
+    subjects += [unshaped(each).args[0] for each in subjects if unshaped(each).op == "abs"]
+    subjects = [each for each in subjects if needs_gradient(each)]
+
+    def is_open(value: Value) -> bool:
+        return value.op in _ARITHMETIC and not any(same(value, subject) for subject in subjects)
+
+    for branch in where.args[1:] if subjects else ():
+        for step in ancestors(branch, is_open):
+            if (risky := _risky_operand(step)) and not any(same(step, subject) for subject in subjects):
+                if any(same(risky, subject) for subject in subjects) and _can_fail(step, risky, tests):
+                    return step
+    return None
+
+
+def _risky_operand(step: Value) -> Value | None:
+    if step.op == "div" and len(step.args) == 2:
+        divisor = unshaped(step.args[1])
+        return squared(divisor) or divisor
+    if step.op in ("exp", "expm1"):
+        exponent = unshaped(step.args[0])
+        scaled = [arg for arg in exponent.args if not arg.is_scalar] if exponent.op in ("neg", "mul") else []
+        return scaled[0] if len(scaled) == 1 else exponent
+    is_root = step.op == "pow" and len(step.args) == 2 and (step.args[1].number or 1) < 1
+    return step.args[0] if is_root or step.op in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal") else None
+
+
+def _can_fail(step: Value, operand: Value, tests: list[Value]) -> bool:
+    if step.op in ("exp", "expm1"):
+        return bounds(step.args[0]).high > LARGEST_EXPONENT
+    limits = [constant_of(arg) for test in tests for arg in test.args]
+    guards_zero = all(limit is None or abs(limit) <= 1 for limit in limits)
+    is_guarded = unshaped(operand).op in ("where", "clamp", "masked_fill") or without_guard(operand) is not origin(
+        operand
+    )
+    return guards_zero and not is_guarded and bounds(operand).low <= 0
+
+
+def needs_gradient(value: Value) -> bool:
+    """Whether a gradient may flow through it: something in it is an input or a parameter."""
+
+    def carries(each: Value) -> bool:
+        is_constant = each.op in ("arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn")
+        return each.op not in ("detach", "buffer") and each.dtype not in (INT, BOOL) and not is_constant
+
+    if is_whole(value):
+        return False
+    for each in ancestors(value, lambda each: isinstance(each, Tensor) and carries(each)):
+        is_input = (isinstance(each, Obj) and not each.is_scalar) or each.op in ("input", "parameter", "forward")
+        if "requires_grad" in each.kwargs or (is_input and carries(each) and not _is_only_a_setting(each)):
+            return True
+    return False
+
+
+def _is_only_a_setting(value: Value) -> bool:
+    return isinstance(value, Obj) and value.op == "attribute" and value.parent is not None and not value.mixed

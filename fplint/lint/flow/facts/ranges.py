@@ -1,0 +1,230 @@
+"""Constants and intermediate results that do not fit their dtype."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fplint.domain.formats import BF16
+from fplint.lint.flow.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT, Precision
+from fplint.lint.flow.facts.bounds import bounds
+from fplint.lint.flow.facts.comparisons import is_inexact, literals
+from fplint.lint.flow.facts.graph import CARRIERS, ancestors, constant_of, consumers, is_whole, origin, same, squared
+from fplint.lint.flow.models.table import MATMULS, VIEWS
+from fplint.lint.flow.models.tensors import reduces_all
+from fplint.lint.flow.program import Program
+from fplint.lint.flow.values import Const, Seq, Tensor, Value
+
+# Where a constant meets a tensor's dtype: the operand's index and keywords.
+_MEETINGS: dict[str, tuple[tuple[int, str], ...]] = {
+    **dict.fromkeys(("add", "sub", "mul", "maximum", "minimum"), ((0, "input"), (1, "other"))),
+    **dict.fromkeys(("masked_fill", "setitem"), ((2, "value"),)),
+    "fill": ((1, "value"),),
+    "index_fill": ((3, "value"),),
+    "pad": ((3, "value"),),
+    "full": ((1, "fill_value"),),
+    "tensor": ((0, "data"),),
+    "where": ((1, "input"), (2, "other")),
+    "clamp": ((1, "min"), (2, "max")),
+}
+_DEFAULT_GUARDS = {"normalize": (3, 1e-12), "cosine_similarity": (3, 1e-8)}
+
+
+class Meeting(NamedTuple):
+    """A constant that is converted to the dtype of the operation `at`."""
+
+    at: Value
+    number: float
+    source: Value | None  # None for a library's default
+    index: int
+    keyword: str
+
+
+def largest(precision: Precision) -> float:
+    """An undecided half may have bfloat16's range."""
+    return precision.format.max if precision.dtype == FLOAT16 else BF16.max
+
+
+def constants_in(program: Program) -> Iterator[Meeting]:
+    """Each constant that meets a half-precision tensor."""
+    for at in program.find(*_MEETINGS):
+        for index, keyword in _MEETINGS[at.op] if at.half else ():
+            source = at.argument(index, keyword, f"a_{keyword}")
+            # A half-precision tensor that is made of the constant has been reported where it was made.
+            if source is None or source.half or (number := constant_of(source)) is None:
+                continue
+            if math.isfinite(number):
+                yield Meeting(at, number, source, index, keyword)
+
+
+def constants_narrowed(program: Program) -> Iterator[Meeting]:
+    """Each constant that was put into a wider tensor, which is then cast to half precision."""
+    passes = CARRIERS | {"triu", "tril", "masked_fill", "setitem", "where", "mul", "fill", "full", "tensor"}
+    for at in program.find("cast", "buffer"):
+        if not at.half or not at.args or at.args[0].half or (at.op == "buffer" and not program.users(at)):
+            continue
+        for step in ancestors(at.args[0], lambda each: each.op in passes and not each.half):
+            if step.op == "mul" and bounds(step).magnitude == math.inf and not _scales_a_mask(step):
+                break
+            for index, keyword in _MEETINGS.get(step.op, ()) if step.op in passes and not step.half else ():
+                source = step.argument(index, keyword)
+                if source is not None and source.number is not None and math.isfinite(source.number):
+                    yield Meeting(at, source.number, source, index, keyword)
+
+
+def _scales_a_mask(product: Value) -> bool:
+    return any(origin(arg).op == "sub" and origin(arg).args[0].number == 1 for arg in product.args)
+
+
+def guards(program: Program) -> Iterator[Meeting]:
+    """Each small constant that is to keep a half-precision value off zero."""
+    for meeting in constants_in(program):
+        at = meeting.at
+        if at.op in ("add", "maximum") or (at.op, meeting.keyword) == ("clamp", "min"):
+            yield meeting
+    for at in program.find(*_DEFAULT_GUARDS):
+        index, default = _DEFAULT_GUARDS[at.op]
+        given = at.argument(index, "eps")
+        if at.half and (given is None or given.number is not None):
+            yield Meeting(at, default if given is None else given.number or 0, given, index, "eps")
+
+
+def upper_bounds(program: Program) -> Iterator[tuple[Value, float]]:
+    """Each operation that caps a value just under 1, with the cap's distance from 1."""
+    for at in program.find("clamp", "minimum", "logit", "min"):
+        cap = at.argument(2, "max", "a_max") if at.op == "clamp" else at.argument(1, "other", "eps")
+        if cap is None:
+            continue
+        number, gap = constant_of(cap), None
+        if at.op == "logit":
+            gap = number
+        elif cap.op == "sub" and len(cap.args) == 2 and constant_of(cap.args[0]) == 1:
+            gap = constant_of(cap.args[1])
+        elif number is not None:
+            gap = 1 - number
+        if gap is not None and 0 < gap < 0.01:
+            yield at, gap
+
+
+def overflowing_steps(program: Program) -> Iterator[tuple[Value, str]]:
+    """Each float16 square, area or total that is far larger than its operands."""
+    for at in program.find("pow", "square", "mul", "prod", "sum"):
+        if at.dtype != FLOAT16 or at.library != "torch" or only_trains(program, at):
+            continue
+        if base := squared(at):
+            if bounds(base).magnitude > 255 and _is_part_of_a_norm(program, at):
+                yield at, "square"
+        elif at.op == "sum":
+            is_of_squares = squared(origin(at.args[0])) is not None and bounds(at.args[0]).high > 65504
+            if is_unbounded_total(at) and not is_of_squares and not widened_by(program, at):
+                yield at, "sum"
+        elif bounds(at.args[0]).magnitude > 255 and (at.op == "prod" or _is_area(at)):
+            yield at, "product"
+
+
+def is_unbounded_total(value: Value) -> bool:
+    return (
+        value.op == "sum" and reduces_all(value) and origin(value.args[0]).op not in ("softmax", "normalize", "randn")
+    )
+
+
+def widened_by(program: Program, value: Value) -> Value | None:
+    return next((user for user in program.users(value) if user.op == "cast" and user.dtype in (FLOAT32, FLOAT64)), None)
+
+
+def only_trains(program: Program, value: Value) -> bool:
+    """The gradient of a total does not depend on its value."""
+    users = list(consumers(program, value, {"sum", "mean"}))
+    return any(user.op == "backward" for user in users)
+
+
+def _is_part_of_a_norm(program: Program, square: Value) -> bool:
+    steps = list(consumers(program, square, CARRIERS | {"mean", "add", "sub", "clamp"}))
+    is_error = origin(square.args[0]).op == "sub"  # a mean squared error is small
+    return any(step.op in ("sum", "sqrt", "rsqrt", "div") or (step.op == "mean" and not is_error) for step in steps)
+
+
+def _is_area(product: Value) -> bool:
+    def is_extent(side: Value) -> bool:
+        side = origin(side, CARRIERS | {"clamp", "relu", "abs"})
+        if side.op == "add" and any(arg.is_scalar for arg in side.args):
+            side = next((arg for arg in side.args if not arg.is_scalar), side)
+        if side.op != "sub":
+            return False
+        return all(arg.op in ("index", "maximum", "minimum") for arg in side.args)
+
+    return len(product.args) == 2 and all(map(is_extent, product.args))
+
+
+def rounded_before(program: Program, widening: Value) -> Value | None:
+    """For a cast to float64: the step at which its operand's digits were already lost to float32."""
+    value = widening.args[0]
+    if value.dtype != FLOAT32 or (value.precision and value.precision.assumed and program.defaults_to_double):
+        return None
+    passes = CARRIERS | {"add", "sub", "mul", "div", "neg", "cat", "stack"}
+    for step in ancestors(value, lambda each: each.op in passes and each.dtype == FLOAT32):
+        if step.dtype != FLOAT32 or not isinstance(step, Tensor):
+            continue
+        if step.op == "cast" and step.args[0].dtype == FLOAT64 and not is_whole(step.args[0]):
+            is_measured = any(
+                same(arg, step.args[0]) and arg is not widening for user in program.users(widening) for arg in user.args
+            )
+            return None if is_measured else step
+        if _is_built_inexactly(step) and _is_constant(value):
+            return step
+    return None
+
+
+def _is_constant(value: Value) -> bool:
+    made = ("tensor", "full", "linspace", "logspace", "arange")
+    steps = ancestors(value, lambda each: each.op not in made and each.op != "slice")
+    return not any(each.op in ("input", "parameter", "forward", "rand", "randn", "call") for each in steps)
+
+
+def _is_built_inexactly(step: Value) -> bool:
+    if step.op in ("linspace", "logspace"):
+        numbers = [arg.number for arg in step.args[:3]]
+        if None in numbers or len(numbers) < 3:
+            return True
+        return is_inexact(((numbers[1] or 0) - (numbers[0] or 0)) / max((numbers[2] or 0) - 1, 1))
+    if step.op == "arange":
+        return any(is_inexact(arg.number) for arg in step.args)
+    if step.op == "div" and is_whole(step.args[0]) and origin(step.args[0]).op == "arange":
+        divisor = step.args[-1].number
+        return divisor is None or (divisor != 0 and is_inexact(1 / divisor))
+    return step.op in ("tensor", "full") and bool(step.args) and _has_fractions(step.args[-1])
+
+
+def _has_fractions(data: Value, depth: int = 4) -> bool:
+    if isinstance(data, Seq):
+        return bool(depth) and any(_has_fractions(item, depth - 1) for item in data.items[:16])
+    if isinstance(data, Const):
+        return any(map(is_inexact, literals(data) or ()))
+    return not data.library and data.op in ("div", "sqrt", "sin", "cos", "exp", "log")
+
+
+def undone_upcasts(program: Program) -> Iterator[tuple[Value, Value]]:
+    for matmul in program.find(*MATMULS):
+        if casts := upcast_operands(matmul):
+            yield matmul, casts[0]
+
+
+def upcast_operands(matmul: Value) -> list[Value]:
+    """The casts to float32 that a matmul under autocast undoes."""
+    region = matmul.context.autocast
+    if matmul.op not in MATMULS or not region.enabled or matmul.dtype == FLOAT64:
+        return []
+    tensors = [arg for arg in matmul.args[:3] if arg.text is None and not isinstance(arg, Const)]
+    casts = [cast for arg in tensors if (cast := _upcast(arg))]
+    is_deliberate = len(casts) == len(tensors) > 1 or any(cast.args[0].half for cast in casts)
+    return casts if is_deliberate else []
+
+
+def _upcast(value: Value) -> Value | None:
+    for step in ancestors(value, lambda each: each.op in VIEWS or each.op in ("clone", "mul", "div")):
+        precision: Precision | None = step.precision
+        if step.op == "cast" and precision and precision.dtype == FLOAT32 and not precision.assumed:
+            source = step.args[0]
+            is_mask = source.dtype in (INT, BOOL) and origin(source).op != "arange"
+            is_data = source.dtype == FLOAT64 or source.library == "numpy"
+            return step if step.context.autocast.enabled and not is_mask and not is_data else None
+    return None

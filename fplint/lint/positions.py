@@ -1,0 +1,73 @@
+"""Where nodes are. libcst's positions cost three times its parser, so only the statements asked about get them."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import libcst as cst
+from libcst.metadata import CodePosition, PositionProvider
+
+from fplint.domain.findings import Position
+
+_TRIVIA = (cst.BaseParenthesizableWhitespace, cst.TrailingWhitespace, cst.EmptyLine, cst.Comma)
+
+
+class Span(NamedTuple):
+    start: Position
+    end: Position
+
+
+def _walk(root: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    pending: list[object] = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list | tuple):
+            pending += node
+        elif hasattr(node, "__dataclass_fields__") and not isinstance(node, _TRIVIA):
+            yield node  # type: ignore[misc]
+            pending += [
+                getattr(node, name) for name in node.__dataclass_fields__ if not name.startswith(("_", "white"))
+            ]
+
+
+class Locator:
+    def __init__(self, text: str, module: cst.Module, wanted: Iterable[cst.CSTNode]) -> None:
+        self.module = module
+        self.lines = text.split("\n")
+        self.spans: dict[cst.CSTNode, Span] = {}
+        remaining = set(wanted)
+        row = len(module.header)
+        for statement in module.body:
+            if not remaining:
+                break
+            code = module.code_for_node(statement)
+            if not remaining.isdisjoint(_walk(statement)):
+                self._locate(statement, code.split("\n"), row)
+                remaining -= self.spans.keys()
+            row += code.count("\n")
+
+    def _locate(self, statement: cst.CSTNode, printed: list[str], rows_above: int) -> None:
+        def position(at: CodePosition) -> Position:
+            # libcst drops a few kinds of whitespace, such as a form feed, when it prints a line.
+            row = min(rows_above + at.line, len(self.lines))
+            line, real = printed[at.line - 1], self.lines[row - 1]
+            lost = len(real) - len(line) if real.endswith(line[at.column :]) else 0
+            return Position(row, at.column + lost + 1)
+
+        alone = self.module.with_changes(body=[statement], header=(), footer=())
+        for node, span in cst.MetadataWrapper(alone, unsafe_skip_copy=True).resolve(PositionProvider).items():
+            if not isinstance(node, _TRIVIA):
+                self.spans[node] = Span(position(span.start), position(span.end))
+
+    def text_of(self, node: cst.CSTNode) -> str:
+        start, end = self.spans[node]
+        lines = self.lines[start.row - 1 : end.row]
+        lines[-1] = lines[-1][: end.column - 1]
+        return "\n".join(lines)[start.column - 1 :]
+
+    def line_of(self, node: cst.CSTNode) -> Span | None:
+        """The statement that holds the node, if it has its lines to itself."""
+        start, end = self.spans[node]
+        for line, span in self.spans.items():
+            if isinstance(line, cst.SimpleStatementLine) and span.start <= start and end <= span.end:
+                return span if len(line.body) == 1 else None
+        return None

@@ -1,0 +1,28 @@
+"""What a rule is, and what it reports."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fplint.lint.flow.dtypes import Precision
+from fplint.lint.flow.program import Program
+from fplint.lint.flow.values import Value
+from fplint.lint.rewrites import Rewrite
+
+
+@dataclass(frozen=True)
+class Violation:
+    at: Value
+    message: str
+    help: str
+    because: Precision | None = None  # the dtype that the finding rests on; where it was decided is shown as a cause
+    causes: Mapping[str, Value] = field(default_factory=dict)
+    fix: Rewrite | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    name: str
+    page: str  # Markdown; the first line is a summary
+    check: Callable[[Program], Iterable[Violation]]
+    default: bool = True

@@ -1,0 +1,1 @@
+"""FP3xx: autocast and loss scaling."""

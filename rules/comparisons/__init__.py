@@ -1,0 +1,1 @@
+"""FP6xx: comparisons."""

@@ -1,0 +1,1 @@
+"""FP4xx: range and casts."""

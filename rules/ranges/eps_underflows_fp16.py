@@ -1,0 +1,55 @@
+"""A guard against zero is itself zero in float16.
+
+## What it does
+
+Finds a constant under 2.98e-8 that is added to a float16 tensor or used as its lower bound, including the defaults of
+`F.normalize` and `F.cosine_similarity`. bfloat16, `layer_norm` and operations that CUDA's autocast runs in float32
+are left alone.
+
+## Why it matters
+
+float16's smallest positive value is 6e-8. A smaller guard rounds to 0, and the division or logarithm that it protects
+gives NaN.
+
+## Example
+
+```python
+import torch
+
+x = torch.zeros(2, dtype=torch.float16)
+result = x / (x.norm() + 1e-8)  # FP402
+```
+
+## Use instead
+
+```python
+import torch
+
+x = torch.zeros(2, dtype=torch.float16)
+result = x / (x.norm() + 1e-4)
+```
+
+## Fix safety
+
+No fix is offered.
+"""
+
+from collections.abc import Iterator
+
+from fplint.lint import Program, Rule, Violation, dtypes, ranges
+
+
+def check(program: Program) -> Iterator[Violation]:
+    for guard in ranges.guards(program):
+        precision = guard.at.precision
+        if precision and precision.dtype == dtypes.FLOAT16 and 0 < guard.number <= precision.format.min_subnormal / 2:
+            what = f"{guard.at.op}'s default eps of {guard.number:g}" if guard.source is None else f"{guard.number:g}"
+            yield Violation(
+                guard.at,
+                f"{what} is 0 in float16, whose smallest value is 6e-8, so it guards nothing",
+                "compute this in float32, or use at least torch.finfo(x.dtype).tiny",
+                because=precision,
+            )
+
+
+RULE = Rule("FP402", "eps-underflows-fp16", __doc__, check)

@@ -1,0 +1,55 @@
+"""An upper bound of `1 - eps` rounds to 1.
+
+## What it does
+
+Finds a clamp, a minimum or `logit(eps=...)` whose bound is closer to 1 than the dtype can tell: under 3e-8 in
+float32, 2.4e-4 in float16 and 2e-3 in bfloat16. A tensor of unknown dtype counts as float32 unless float64 is in
+sight. `1 - p + eps` is fine.
+
+## Why it matters
+
+The bound is exactly 1, so a saturated probability passes, and `log(1 - p)` is `-inf`.
+
+## Example
+
+```python
+import torch
+
+p = torch.sigmoid(torch.tensor([20.0]))
+result = torch.log1p(-p.clamp(max=1 - 1e-8))  # FP403
+```
+
+## Use instead
+
+```python
+import torch
+
+p = torch.sigmoid(torch.tensor([20.0]))
+result = torch.log1p(-p.clamp(max=1 - 1e-6))
+```
+
+## Fix safety
+
+No fix is offered.
+"""
+
+from collections.abc import Iterator
+
+from fplint.lint import Program, Rule, Violation, dtypes, graph, ranges
+
+
+def check(program: Program) -> Iterator[Violation]:
+    for at, gap in ranges.upper_bounds(program):
+        if at.half is None and (graph.may_be_double(program, at) or graph.is_whole(at)):
+            continue
+        precision = at.half or dtypes.DEFAULT_FLOAT
+        if gap <= precision.format.roundoff / 2:
+            yield Violation(
+                at,
+                f"1 - {gap:.3g} is exactly 1 in {precision.dtype}, so this bound keeps nothing below 1",
+                "use 1 - torch.finfo(x.dtype).eps" + (", or compute this in float32" if at.half else ""),
+                because=at.half,
+            )
+
+
+RULE = Rule("FP403", "one-minus-eps-is-one", __doc__, check)

@@ -1,0 +1,1 @@
+"""FP1xx: TF32 policy."""

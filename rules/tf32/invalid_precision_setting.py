@@ -1,0 +1,82 @@
+"""A TF32 setting that torch does not have.
+
+## What it does
+
+Finds a literal that a precision flag does not accept, a TF32 flag set on the wrong object, and an assignment to
+`torch.set_float32_matmul_precision` in place of a call.
+
+## Why it matters
+
+Most of these fail silently. `"low"` and `"HIGH"` only warn, and `torch.backends.cuda.allow_tf32 = True` makes a new
+attribute that nothing reads.
+
+## Example
+
+```python
+import torch
+
+torch.backends.cuda.allow_tf32 = True  # FP102
+result = torch.get_float32_matmul_precision()
+```
+
+## Use instead
+
+```python
+import torch
+
+torch.backends.cuda.matmul.allow_tf32 = True
+result = torch.get_float32_matmul_precision()
+```
+
+## Fix safety
+
+Unsafe: the setting starts to take effect. Offered where the intent is plain.
+"""
+
+from collections.abc import Iterator
+
+from fplint.lint import Program, Rule, Value, Violation, policy, rewrites
+
+_MEANT = {"allow_tf32": "backends.cuda.matmul.allow_tf32", "fp32_precision": "backends.cuda.matmul.fp32_precision"}
+
+
+def check(program: Program) -> Iterator[Violation]:
+    for write in program.find("flag.write"):
+        flag, value = write.args[0].text or "", write.args[1]
+        name, allowed = flag.rpartition(".")[2], policy.allowed_values(flag)
+        target, written = rewrites.assigned(write)
+        if allowed is not None:
+            yield from _bad_literal(write, allowed)
+        elif name.endswith("float32_matmul_precision") and (value.text is not None or flag != f"torch.{name}"):
+            change = rewrites.replace(write.node, "{torch}.set_float32_matmul_precision({0})", written)
+            yield _no_effect(write, flag, "call torch.set_float32_matmul_precision(...)", change)
+        elif name in _MEANT:
+            meant = _MEANT[name].replace("cuda.matmul", "cudnn") if "cudnn" in flag else _MEANT[name]
+            yield _no_effect(write, flag, f"set torch.{meant}", rewrites.replace(target, f"{{torch}}.{meant}"))
+
+
+def _no_effect(write: Value, flag: str, advice: str, change: rewrites.Change | None) -> Violation:
+    return Violation(
+        write, f"assigning to {flag} sets no flag of torch's", advice, fix=rewrites.rewrite(advice, change)
+    )
+
+
+def _bad_literal(write: Value, allowed: tuple[object, ...]) -> Iterator[Violation]:
+    value = write.args[1]
+    given = value.text if value.text is not None else value.number
+    if given is None or any(given == each and type(given) is type(each) for each in allowed):
+        return
+    meant = next((each for each in allowed if str(each).lower() == str(given).strip().lower()), None)
+    written = rewrites.argument(write, 0, "precision") or rewrites.assigned(write)[1]
+    spelled = f'"{meant}"' if isinstance(meant, str) else str(meant)
+    change = rewrites.replace(written, spelled) if meant is not None and written is value.node else None
+    yield Violation(
+        write,
+        f"{given!r} is not a value of this setting, so the precision stays as it was",
+        f"choose from {', '.join(map(repr, allowed))}",
+        causes={"given": value} if written is not value.node else {},
+        fix=rewrites.rewrite(f"write {spelled}", change),
+    )
+
+
+RULE = Rule("FP102", "invalid-precision-setting", __doc__, check)

@@ -1,0 +1,1 @@
+"""FP2xx: weight updates."""

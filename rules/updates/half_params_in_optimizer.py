@@ -1,0 +1,69 @@
+"""An optimizer updates half-precision weights in place.
+
+## What it does
+
+Finds bfloat16 or float16 parameters that reach an optimizer known to round to nearest: through a cast before or after
+the optimizer is built, `from_pretrained(dtype=...)`, or a trainer's "true half" mode. Master copies, frozen weights,
+optimizers from elsewhere (which may compensate), DeepSpeed, FSDP, autocast alone and a cast after training are left
+alone.
+
+## Why it matters
+
+A step smaller than half the gap between two neighbouring values is rounded away, every time. In bfloat16 that holds
+for any step under 1/512 of the weight: 1,000 steps of 1e-4 from 1.0 end at 1.0, not 0.9. `fplint updates` compares
+the remedies.
+
+## Example
+
+```python
+import torch
+from torch import nn
+
+model = nn.RMSNorm(1).to(torch.bfloat16)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)  # FP201
+for _ in range(1000):
+    optimizer.zero_grad()
+    model.weight.sum().backward()
+    optimizer.step()
+result = model.weight
+```
+
+## Use instead
+
+```python
+import torch
+from torch import nn
+
+model = nn.RMSNorm(1)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+for _ in range(1000):
+    optimizer.zero_grad()
+    model.weight.sum().backward()
+    optimizer.step()
+result = model.weight
+```
+
+## Fix safety
+
+No fix is offered.
+"""
+
+from collections.abc import Iterator
+
+from fplint.lint import Program, Rule, Violation, updates
+
+
+def check(program: Program) -> Iterator[Violation]:
+    for training in updates.half_trainings(program):
+        if not training.scaler_refuses and not training.divides_by_zero:  # those are FP306's and FP202's
+            precision = training.precision
+            yield Violation(
+                training.optimizer,
+                f"{training.optimizer.kind} updates {precision.dtype} weights: "
+                f"a step under 1/{2 * precision.exact_integers} of a weight is always lost",
+                "keep the weights in float32 and run the forward pass under torch.autocast",
+                because=precision,
+            )
+
+
+RULE = Rule("FP201", "half-params-in-optimizer", __doc__, check)
