@@ -28,7 +28,7 @@ class UserCodeError(FplintError):
 def origin(filename: str) -> Literal["machinery", "library", "user"]:
     """Whose code a file holds. The machinery is fplint, torch and Python itself."""
     path = Path(filename)
-    if filename.startswith("<frozen") or any(path.is_relative_to(root) for root in _own_folders()):
+    if filename.startswith(("<frozen", "<target>")) or any(path.is_relative_to(root) for root in _own_folders()):
         return "machinery"
     if {"site-packages", "dist-packages"} & set(path.parts):
         return "library"

@@ -76,7 +76,7 @@ def running_backward_number() -> int | None:
 def uncompiled(compiled: Any) -> Any:
     """The module or function that torch.compile was given, or the argument if it is not compiled."""
     if isinstance(compiled, torch.nn.Module):
-        return compiled._modules.get("_orig_mod", compiled)
+        return dict(compiled.named_children()).get("_orig_mod", compiled)
     inner = getattr(compiled, "_torchdynamo_orig_callable", compiled)
     return compiled if inner is compiled else uncompiled(inner)
 
@@ -153,3 +153,8 @@ def runs_compiled_graph(boundary: str) -> bool:
 
 def changes_arguments(op: OpOverload) -> bool:
     return op._schema.is_mutable
+
+
+def uncompiled_path(path: str) -> str:
+    """A module's path as it was before any of its ancestors was replaced by torch.compile's wrapper."""
+    return path.replace("._orig_mod", "")

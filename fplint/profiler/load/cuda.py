@@ -87,7 +87,9 @@ class _OnCpu(TorchFunctionMode):
 
 def _answer_queries(patches: Patches) -> None:
     for name, answer in _ANSWERS.items():
-        patches.set(torch.cuda, name, _always(answer))
+        for owner in (torch.cuda, torch.cuda.random, torch.cuda.memory):
+            if hasattr(owner, name):
+                patches.set(owner, name, _always(answer))
     patches.set(torch.cuda, "is_available", _pretending(True, _really_available))
     patches.set(torch.cuda, "device_count", _pretending(1, torch.cuda.device_count))
     patches.set(torch.version, "cuda", torch.version.cuda or "12.8")

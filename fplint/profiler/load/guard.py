@@ -33,7 +33,7 @@ class Stage(IntEnum):
     IDLE = -1  # nothing: a library that was imported under the guard may keep its functions
     STARTED = 0  # what torch and safetensors save
     MODEL_BUILT = 1  # and files named like checkpoints
-    MODEL_CALLED = 2  # and all binary files
+    MODEL_CALLED = 2  # and all files but text logs
     STOPPED = 3  # everything
 
 
@@ -54,8 +54,9 @@ class Guard:
         patches.set(torch.onnx, "export", nothing)
         patches.set(safetensors.torch, "serialize_file", self._saving(safetensors.serialize_file, "filename"))
         patches.set(safetensors.torch, "safe_open", self._reading(safetensors.safe_open))
-        for name in ("stat", "lstat", "chmod", "utime"):
+        for name in ("stat", "lstat", "chmod", "utime", "listdir", "scandir"):
             patches.set(os, name, self._reading(getattr(os, name)))
+        patches.set(os, "mkdir", self._making_folder(os.mkdir))
         for name in ("rename", "replace"):
             patches.set(os, name, self._moving(getattr(os, name)))
         for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
@@ -71,7 +72,10 @@ class Guard:
     def _protects(self, path: str, *, binary: bool) -> bool:
         if path.startswith(("/dev/", "/proc/", str(self._scratch))) or ".cache" in Path(path).parts:
             return False
-        if path in self._diverted or self._stage >= (Stage.MODEL_CALLED if binary else Stage.STOPPED):
+        is_log = not binary and Path(path).suffix not in (".json", ".yaml")  # those go with a checkpoint
+        if self._stage >= (Stage.STOPPED if is_log else Stage.MODEL_CALLED):
+            return True
+        if path in self._diverted or str(Path(path).parent) in self._diverted:
             return True
         return self._stage >= Stage.MODEL_BUILT and bool(_CHECKPOINT.search(Path(path).name))
 
@@ -110,8 +114,22 @@ class Guard:
 
     def _reading(self, real: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(real)
-        def guarded(path: Any, *args: Any, **kwargs: Any) -> Any:
+        def guarded(path: Any = ".", *args: Any, **kwargs: Any) -> Any:
             return real(self._seen_as(path), *args, **kwargs)
+
+        return guarded
+
+    def _making_folder(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        """An empty `checkpoint-500` is enough to break a resumed run."""
+
+        @wraps(real)
+        def guarded(path: Any, *args: Any, **kwargs: Any) -> None:
+            name = _absolute(path)
+            is_checkpoint = self._stage >= Stage.MODEL_CALLED and _CHECKPOINT.search(Path(name).name)
+            is_inside_one = str(Path(name).parent) in self._diverted
+            if (is_checkpoint or is_inside_one) and self._protects(name, binary=True) and not Path(name).exists():
+                self._divert(name)
+            real(self._seen_as(path), *args, **kwargs)
 
         return guarded
 

@@ -1,5 +1,6 @@
 """Guessing a model's inputs: its first layers propose shapes, and trial calls decide."""
 
+import copy
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,8 +14,8 @@ from fplint.profiler.load.construction import required
 from fplint.profiler.load.inputs import from_specs
 from fplint.profiler.load.proposals import Proposal, companions, proposals
 from fplint.profiler.nested import tensors_in
-from fplint.profiler.sizing.rehearsal import CHEAP, Cost, NeedsValues, rehearse
-from fplint.profiler.subject import call_forward
+from fplint.profiler.sizing.rehearsal import CHEAP, Cost, NeedsValues, Rehearsal, rehearse
+from fplint.profiler.subject import Batch, call_forward
 
 _MOST_TRIALS = 200
 _MOST_COMBINATIONS = 12
@@ -117,13 +118,7 @@ class _Search:
                         part.register_forward_pre_hook(lambda *call: swapped.append(_is_swapped(*call, samples, size)))
                     )
             try:
-                batch = from_specs(guess.specs(samples, size))
-                try:
-                    result = rehearse(self._model, call_forward, batch, train=False)
-                except NeedsValues as error:
-                    if error.is_about_shapes:
-                        raise
-                    result = rehearse(self._model, call_forward, batch, train=False, real_up_to=_HEAVY * 20)
+                result = _trial(self._model, from_specs(guess.specs(samples, size)))
             except (Exception, SystemExit) as error:
                 return _Outcome(error=str(error), growth=_growth(str(error), samples))
         if any(swapped[:1]):
@@ -132,6 +127,18 @@ class _Search:
         if guess.first.free_dims > 1 and rows and all(count > samples for count in rows):
             return _Outcome(error="a view made more samples of a large image", growth=-1)
         return _Outcome(result.cost)
+
+
+def _trial(model: nn.Module, batch: Batch) -> Rehearsal:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        model = copy.deepcopy(model).eval()
+        call_forward(model, batch)
+    try:
+        return rehearse(model, call_forward, batch, train=False)
+    except NeedsValues as error:
+        if error.is_about_shapes:
+            raise
+        return rehearse(model, call_forward, batch, train=False, real_up_to=_HEAVY * 20)
 
 
 def _is_swapped(layer: nn.Module, args: tuple[object, ...], samples: int, steps: int) -> bool:

@@ -16,6 +16,7 @@ def settings_restored() -> Iterator[None]:
         stack.enter_context(chdir("."))
         stack.enter_context(flags.saved_flags())
         stack.callback(_set_environment, dict(os.environ))
+        os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
         stack.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -1,6 +1,7 @@
 """What a Python file offers, read from its syntax before any of it runs."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from pathlib import Path
 from fplint.domain.errors import FplintError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_TRAINING_FUNCTION = re.compile(r"(train|fit)(_(model|loop|net|(one_)?epoch))?")
 _DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
 
 
@@ -92,10 +94,15 @@ class Source:
         return any(self._trains(node) for node in self.tree.body if not isinstance(node, _DECLARATIONS))
 
     def without_training(self) -> ast.Module:
-        """What to run to import the file: from where it starts to train, only its definitions and imports."""
+        """What to run to import the file: from where it starts to train, only its definitions and imports.
+
+        A `get_model()` that comes after the training is there to return the trained model, so then all of it runs.
+        """
         body = self.tree.body
         runs = [not (isinstance(node, _DECLARATIONS) or is_main_guard(node)) and self._trains(node) for node in body]
         start = runs.index(True) if any(runs) else len(body)
+        if self.definitions.get("get_model") in body[start:]:
+            return self.tree
         return ast.Module([*body[:start], *(node for node in body[start:] if isinstance(node, _DECLARATIONS))], [])
 
     def _does_work(self, node: ast.stmt) -> bool:
@@ -123,17 +130,29 @@ class Source:
             return False
         if isinstance(node, ast.If | ast.Try):
             return any(self._trains(child, seen) for child in ast.iter_child_nodes(node))
-        names = set()
-        for call in calls_in(node):
-            name = last_name(call.func)
-            owner = ast.unparse(call.func.value).lower() if isinstance(call.func, ast.Attribute) else None
-            if name == "backward" or (name in ("fit", "train") and owner is not None and "trainer" in owner):
-                return True
-            if owner is None and name not in self.definitions and name.startswith(("train", "fit")):
-                return "transform" not in name and "split" not in name and isinstance(node, ast.Expr | ast.For)
-            names |= {name} if owner is None else set()
+        if any(map(self._starts_training, calls_in(node))):
+            return True
+        names = {call.func.id for call in calls_in(node) if isinstance(call.func, ast.Name)}
         functions = [self.definitions[name] for name in sorted(names - seen) if name in self.definitions]
         return any(self._trains(found, seen | names) for found in functions if not isinstance(found, ast.ClassDef))
+
+    def _starts_training(self, call: ast.Call) -> bool:
+        name = last_name(call.func)
+        if isinstance(call.func, ast.Name):  # A training loop that another file defines.
+            return name not in self.definitions and bool(_TRAINING_FUNCTION.fullmatch(name))
+        # `model.train()` only sets a mode, and most things that are fitted are scalers.
+        owner = ast.unparse(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+        return name == "backward" or (
+            name in ("fit", "train") and (owner in self._trainers or "trainer" in owner.lower())
+        )
+
+    @cached_property
+    def _trainers(self) -> set[str]:
+        assignments = (node for node in ast.walk(self.tree) if isinstance(node, ast.Assign))
+        calls = ((node.targets[0], node.value) for node in assignments if isinstance(node.value, ast.Call))
+        return {
+            ast.unparse(target) for target, call in calls if re.search("Trainer|Solver|Learner", ast.unparse(call.func))
+        }
 
 
 def _at_import(body: list[ast.stmt]) -> Iterator[ast.stmt]:

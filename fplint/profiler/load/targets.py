@@ -56,7 +56,8 @@ def load_callable(spec: str) -> Callable[..., Any]:
 def _subjects(request: Request) -> tuple[Subject, ...]:
     if request.target.startswith("hf:") or Path(request.target, "config.json").exists():
         request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
-        return (hub_subject(request, request.target.removeprefix("hf:")),)
+        with settings_restored():
+            return (hub_subject(request, request.target.removeprefix("hf:")),)
     place, name = _split(request.target)
     source = None if name else Source.read(Path(place))
     with Draws() as draws:

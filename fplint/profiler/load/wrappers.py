@@ -1,7 +1,7 @@
 """The plain module inside what users pass around as a model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -23,9 +23,11 @@ class Function(nn.Module):
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside torch.compile, DataParallel and DistributedDataParallel."""
+    """The model inside torch.compile, DataParallel, DistributedDataParallel and Lightning Fabric."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
+    if type(model).__name__ == "_FabricModule":
+        return unwrap(cast(nn.Module, model.module))
     inner = private.uncompiled(model)
     return model if inner is model else unwrap(inner)
 

@@ -150,7 +150,9 @@ class _Trials:
     def find_cut(self, batch: Batch, fewest: int) -> tuple[Cut, Cost] | None:
         """A cut that the model and its loss accept, with the cost of its smallest batch."""
         for dim in self._dims(batch):
-            for cut in cuts_along(batch, dim) if lead(batch).shape[dim] > fewest else ():
+            if lead(batch).shape[dim] <= fewest:
+                return None
+            for cut in cuts_along(batch, dim):
                 with suppress(Exception):
                     cost = self._accepted(cut, batch, fewest)
                     if self._separates_samples(cut, batch, cost):
@@ -160,7 +162,7 @@ class _Trials:
 
     def _dims(self, batch: Batch) -> Iterator[int]:
         """Only torch's own sequence-first layers make the second dimension the likelier one."""
-        could_be_second = 2 <= lead(batch).dim() <= 3
+        could_be_second = 2 <= lead(batch).dim() <= 3 and len(lead(batch)) > 1
         order = (1, 0) if is_sequence_first(self.subject.model) else (0, 1)
         yield from order if could_be_second else (0,)
 
@@ -180,6 +182,7 @@ class _Trials:
         likely = cut.dim == next(self._dims(batch))
         if lead(batch).dim() > 3 or cost.share_of(self.most) > 0.5:
             return likely
+        batch = _with_distinct_samples(cut, batch)
 
         def outputs(rows: slice, skip_draws: int = 0) -> list[torch.Tensor]:
             def call(model: nn.Module, batch: Batch) -> Any:
@@ -199,6 +202,15 @@ class _Trials:
             return likely and not all(map(torch.equal, alone, outputs(slice(1, 2), skip_draws=64)))
         except Exception:
             return likely
+
+
+def _with_distinct_samples(cut: Cut, batch: Batch) -> Batch:
+    """The first two samples, made to differ: a run of equal tokens would look like independent samples."""
+    pair = cut.keep(batch, slice(2))
+    first, second = lead(pair).detach().select(cut.dim, 0), lead(pair).select(cut.dim, 1)
+    if torch.equal(first, second):
+        first.copy_(first + 1 if first.is_floating_point() else first == 0)
+    return pair
 
 
 def _is_last_part(one: torch.Tensor, two: torch.Tensor) -> bool:

@@ -100,15 +100,17 @@ class _Meter(private.TorchDispatchMode):
         if opened := opener(op, args):
             with self:
                 return opened(*args, **kwargs)
-        if any(map(private.has_no_values, tensors_in((args, kwargs)))) or self._changes_weight(op, args):
+        if any(map(private.has_no_values, tensors_in((args, kwargs)))) or self._changes_weight(op, args, kwargs):
             result = self._without_values(op, args, kwargs)
         else:
             result = self._with_values_if_cheap(op, args, kwargs)
         self.cost += _cost(op, args, result)
         return result
 
-    def _changes_weight(self, op: Any, args: Any) -> bool:
-        written = tensors_in(args[:1]) if private.changes_arguments(op) else []
+    def _changes_weight(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """The stand-in weights share their storage with the caller's."""
+        places = private.written_arguments(op)
+        written = tensors_in([args[n] if n < len(args) else kwargs.get(name) for n, name, _ in places])
         return any(tensor.layout == torch.strided and tensor.untyped_storage() in self._weights for tensor in written)
 
     def _without_values(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -144,7 +146,7 @@ def _is_surely_small(op: Any, args: Any) -> bool:
 
 def _cost(op: Any, args: Any, result: Any) -> Cost:
     product = product_of(op, args)
-    made = [] if private.changes_arguments(op) else tensors_in(result)
+    made = [] if private.written_arguments(op) else tensors_in(result)
     return Cost(
         product.flops(args, result) if product else 0,
         sum(8 * tensor.numel() for tensor in made if tensor.is_floating_point() and tensor.layout == torch.strided),

@@ -138,6 +138,7 @@ class Tape:
         self._constants: dict[_Value, Tensor] = {}
         self._trained_constants: set[_Value] = set()
         self._steps: list[_Step] = []
+        self._aliases: list[Tensor] = []
 
     def _bind(self, tensor: Tensor, differentiable: bool) -> _Value:
         value = _Value(tensor.shape, differentiable=differentiable)
@@ -149,7 +150,8 @@ class Tape:
 
     def alias(self, tensor: Tensor, same_as: Tensor) -> None:
         if id(same_as) in self._values:
-            self._values[id(tensor)] = (tensor, self._values[id(same_as)][1])
+            self._values[id(tensor)] = self._values[id(same_as)]
+            self._aliases.append(tensor)
 
     def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Step | None:
         """The step, if the call uses the output. Its other tensors are copied now, as the script may refill them."""
@@ -179,7 +181,7 @@ class Tape:
 
     def targets(self, loss: Tensor) -> tuple[Any, ...] | None:
         """The labels and the `Loss`, or None if running the recording again does not give the script's loss."""
-        result = self._values[id(loss)][1]
+        loss, result = self._values[id(loss)]
         needed, steps = {result}, []
         for step in reversed(self._steps):
             # A write to a view changes its base, which no result shows.

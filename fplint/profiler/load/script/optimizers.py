@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fplint.profiler.load.construction import signature_of
 from fplint.profiler.load.patches import Patches
@@ -31,6 +32,8 @@ class Optimizers:
     def __init__(self, patches: Patches) -> None:
         self._first_rates: dict[Optimizer, list[float]] = {}
         self._schedulers: list[tuple[Any, list[float]]] = []  # with the rates at their start
+        self._stepped: set[Optimizer] = set()
+        patches.callback(register_optimizer_step_pre_hook(lambda stepped, *_: self._stepped.add(stepped)).remove)
         _after_init(patches, Optimizer, lambda made: self._first_rates.update({made: _rates(made)}))
         for kind in (lr_scheduler.LRScheduler, lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler):
             _after_init(patches, kind, lambda made: self._schedulers.append((made, _rates(made.optimizer))))
@@ -45,6 +48,7 @@ class Optimizers:
     def of(self, model: nn.Module) -> Found:
         names = {id(weight): name for name, weight in model.named_parameters()}
         sizes = {found: sum(w.numel() for w in _weights(found) if id(w) in names) for found in self._first_rates}
+        sizes = {found: size for found, size in sizes.items() if size and found in self._stepped} or sizes
         if not any(sizes.values()):
             return Found()
         optimizer = max(reversed(sizes), key=sizes.__getitem__)

@@ -128,12 +128,23 @@ def _detach_from_framework(sighting: Sighting) -> None:
             vars(part).update(log=nothing, log_dict=nothing)
 
 
+def _without_step_total(batch: Batch) -> tuple[Batch, int]:
+    """Transformers' Trainer accumulates by having the model divide by the number of labels in the whole step."""
+    kwargs = dict(batch.kwargs)
+    if "labels" not in kwargs or (total := kwargs.pop("num_items_in_batch", None)) is None:
+        return batch, 1
+    own = int((kwargs["labels"] >= 0).sum())
+    return replace(batch, kwargs=kwargs), max(1, round(int(total) / max(own, 1)))
+
+
 def _with_training(subject: Subject, sighting: Sighting, watcher: Watcher) -> Subject:
     found = watcher.optimizers.of(subject.model)
     batches, accumulation, notes = [], 1, found.assumptions
     for batch in subject.batches:
+        batch, accumulation = _without_step_total(batch)
         if batch.targets and sighting.accumulates:
-            loss, accumulation = batch.targets[-1].without_accumulation()
+            loss, divisor = batch.targets[-1].without_accumulation()
+            accumulation *= divisor
             batch = Batch(batch.args, batch.kwargs, (*batch.targets[:-1], loss))
         batches.append(batch)
     if not batches[0].targets and sighting.chosen()[0].reached_backward:

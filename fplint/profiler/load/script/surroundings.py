@@ -1,7 +1,9 @@
 """One process that ends when fplint says so, for a script written for a cluster and a long life."""
 
 import atexit
+import importlib.util
 import os
+import re
 import signal
 import sys
 import threading
@@ -25,6 +27,7 @@ _LAUNCHER = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 def confine(patches: Patches, text: str) -> None:
     _leave_nothing_behind(patches)
     _run_as_only_process(patches, text)
+    _keep_lightning_on_one_device(patches, text)
     _adjust_arguments(patches, DataLoader, _without_workers)
     patches.set(torch.jit, "script", lambda model, *args, **kwargs: model)
 
@@ -66,6 +69,15 @@ def _run_as_only_process(patches: Patches, text: str) -> None:
         patches.set(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(lambda module, *_, **__: module))
 
 
+def _keep_lightning_on_one_device(patches: Patches, text: str) -> None:
+    """On several, it would start the script again in other processes, where nothing stops it."""
+    for package in ("lightning", "pytorch_lightning"):
+        if re.search(rf"(import|from) {package}\b", text) and importlib.util.find_spec(package):
+            module = importlib.import_module(package)
+            for kind in filter(None, (module.Trainer, getattr(module, "Fabric", None))):
+                _adjust_arguments(patches, kind, lambda _: {"devices": 1, "num_nodes": 1, "strategy": "auto"})
+
+
 def _without_workers(arguments: dict[str, Any]) -> dict[str, Any]:
     """Three batches do not repay starting them, and a spawned one would run the script's top level unwatched."""
     if isinstance(arguments["dataset"], IterableDataset) and sys.platform == "linux":
@@ -80,6 +92,7 @@ def _adjust_arguments(patches: Patches, kind: Any, adjust: Callable[[dict[str, A
     @wraps(init)
     def adjusted(*args: Any, **kwargs: Any) -> None:
         arguments = signature_of(init).bind(*args, **kwargs).arguments
-        init(**arguments | adjust(arguments))
+        arguments |= adjust(arguments)
+        init(arguments.pop("self"), **arguments)
 
     patches.set(kind, "__init__", adjusted)
