@@ -2,8 +2,8 @@
 
     python benchmarks/keystroke.py [--keystrokes N]
 
-The file is the modeling file of the installed Transformers that is nearest to 1,000 lines. A keystroke is timed by
-the clock, from sending the change to receiving its diagnostics. Each figure is a median.
+The file is the modeling file of the installed Transformers that is nearest to 1,000 lines, with one bug added. A
+keystroke is timed by the clock, from sending the change to receiving its diagnostics. Figures are medians.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import asyncio
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.metadata import distribution
 from pathlib import Path
@@ -31,9 +32,10 @@ def timed(function, *args, **kwargs) -> float:
 async def measure(path: Path, keystrokes: int) -> dict[str, float]:
     client = await ClientServerConfig([sys.executable, "-m", "fplint", "server"]).start()
     await client.initialize_session(types.InitializeParams(client_capabilities("visual-studio-code")))
-    uri, text = path.as_uri(), path.read_text() + "\nvalue = 1"
+    uri, text = path.as_uri(), path.read_text()
     client.text_document_did_open(types.DidOpenTextDocumentParams(types.TextDocumentItem(uri, "python", 0, text)))
-    await client.wait_for_notification(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)
+    if not (await client.wait_for_notification(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS)).diagnostics:
+        sys.exit("the server missed the planted finding")
 
     def type_a_key(version: int) -> None:
         change = types.TextDocumentContentChangeWholeDocument(text + "0" * version)
@@ -70,7 +72,10 @@ def main() -> None:
     files = Path(str(distribution("transformers").locate_file("transformers"))).glob("models/*/modeling_*.py")
     lines = {path: path.read_bytes().count(b"\n") for path in sorted(files)}
     path = min(lines, key=lambda path: abs(lines[path] - 1000))
-    times = asyncio.run(measure(path, options.keystrokes))
+    with tempfile.TemporaryDirectory() as scratch:  # the server is silent on installed packages
+        edited = Path(scratch, path.name)
+        edited.write_bytes(path.read_bytes() + b"\nvalue = torch.log(1 + torch.rand(3)) + 1")
+        times = asyncio.run(measure(edited, options.keystrokes))
     print(f"{path.name}, {lines[path]:,} lines: a keystroke takes {times['keystroke'] * 1e3:.0f} ms")
     print(f"keystroke / `fplint check` on the file            {times['keystroke'] / times['command']:.2f}x")
     print(f"keystroke / one lint inside a running process     {times['keystroke'] / times['lint']:.2f}x")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fplint.domain.findings import Finding
 from fplint.domain.located import Located
-from fplint.lint import SourceError, lint_source
+from fplint.lint import SourceError, TooDeep, lint_source
 from fplint.workspace.imports import Imports, Lookups
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notices import INTERNAL_ERROR, SYNTAX_ERROR, TOO_COMPLEX, UNUSED_SUPPRESSION, Uncheckable
@@ -26,7 +26,6 @@ class Job:
     data: bytes
     codes: frozenset[str]
     encoding: str | None = None  # where the coding line does not apply
-    follow_imports: bool = True
 
     def source(self) -> Source:
         return decode(self.path, self.data, self.encoding)
@@ -76,7 +75,7 @@ def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> l
         source.text,
         [rule for rule in all_rules() if rule.code in wanted],
         filename=str(job.path),
-        imports=imports if job.follow_imports else lambda _: None,
+        imports=imports,
     )
     findings = [
         replace(finding, fix=None) if finding.fix and suppressions.drops_comment(finding.fix) else finding
@@ -92,7 +91,7 @@ def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> l
 
 
 def _failure(error: Exception) -> Finding:
-    if isinstance(error, SourceError) and "nested" in error.message and "deep" in error.message:
+    if isinstance(error, TooDeep):
         return TOO_COMPLEX.finding(error.message, _SPLIT, error.position)
     if isinstance(error, SourceError):
         return SYNTAX_ERROR.finding(error.message, "no rule runs on this file until it parses", error.position)

@@ -55,8 +55,8 @@ class Run:
 
     def check_text(self, job: Job, known: tuple[Entry, ...]) -> FileResult:
         """For contents that are not on disk."""
-        [(done, outcome)] = self.workers.run([(check, job)])
-        return FileResult(done, known, outcome or crashed(done))
+        [(_, outcome)] = self.workers.run([(check, job)])
+        return FileResult(job, known, outcome or crashed(job))
 
     def check_files(self, paths: Sequence[Path]) -> list[FileResult]:
         """In the order given."""
@@ -80,7 +80,7 @@ class Run:
                     yield check, job
 
         for job, outcome in self.workers.run(uncached()):
-            if self.cache and outcome and outcome.checked and job.follow_imports:
+            if self.cache and outcome and outcome.checked:
                 self.cache.put(job, outcome)
             results[job.path] = FileResult(job, known[job.path], outcome or crashed(job))
         return [results[path] for path in paths if path in results]

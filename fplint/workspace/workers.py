@@ -1,14 +1,13 @@
 """Running jobs in child processes, because libcst's parser can take its process down."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
@@ -43,29 +42,27 @@ class Workers:
 
     def run(self, tasks: Iterable[tuple[Callable[[Job], T], Job]]) -> Iterator[tuple[Job, T | None]]:
         """Each job with its result as they finish, or with None if it crashed."""
+        for connection, process in list(self._processes.items()):
+            if not process.is_alive():  # killed while idle, which is not the next job's fault
+                self._stop(connection)
         waiting = iter(tasks)
-        retries: deque[tuple[Callable[[Job], T], Job]] = deque()
-        busy: dict[Connection, tuple[Callable[[Job], T], Job]] = {}
+        busy: dict[Connection, Job] = {}
         while True:
-            while len(busy) < self._count and (task := retries.popleft() if retries else next(waiting, None)):
+            while len(busy) < self._count and (task := next(waiting, None)):
                 connection = next((idle for idle in self._processes if idle not in busy), None) or self._start()
-                busy[connection] = task
+                busy[connection] = task[1]
                 with suppress(OSError):  # a dead worker shows when its answer is read
                     connection.send(task)
             if not busy:
                 return
             ready = wait(list(busy))
             for connection in [connection for connection in busy if connection in ready]:
-                function, job = busy.pop(connection)
                 try:
                     result = connection.recv()
                 except (EOFError, OSError):
                     self._stop(connection)
-                    if job.follow_imports:  # a module that it imports may be the one at fault
-                        retries.append((function, replace(job, follow_imports=False)))
-                        continue
                     result = None
-                yield job, result
+                yield busy.pop(connection), result
 
     def _start(self) -> Connection:
         try:
@@ -90,6 +87,7 @@ def _serve(connection: Connection, parents_end: Connection) -> None:
     parents_end.close()  # or the pipe would stay open, and this process alive, after the parent is killed
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
+    gc.freeze()  # the collector need not go through the linter's own modules again
     with suppress(EOFError, OSError):
         while True:
             function, job = connection.recv()

@@ -11,9 +11,8 @@ from fplint.workspace import checking, workers
 from fplint.workspace.sources import MAX_SOURCE_BYTES
 
 DEEP = {
-    "sum that crashes the parser": "x = " + "1 + " * 50_000 + "1\n",
-    "or that crashes the parser": "x = " + "a or " * 50_000 + "a\n",
-    "long sum": "x = " + "1 + " * 3000 + "1\n",
+    "crashes the parser": "x = f'{" + "a or " * 50_000 + "a}'\n",
+    "long sum": "x = " + "1 + " * 50_000 + "1\n",
     "adjacent strings": "x = " + "'a' " * 3000 + "\n",
     "elifs": "if a: pass\n" + "elif a: pass\n" * 3000,
     "brackets": "x = " + "[" * 3000 + "]" * 3000 + "\n",
@@ -29,7 +28,7 @@ def test_a_file_past_the_limits_is_one_finding_and_the_run_goes_on(project, kind
 
 
 def test_an_import_that_crashes_the_parser_does_not_cost_the_importer(project):
-    project.write("policy.py", project.POLICY + DEEP["or that crashes the parser"])
+    project.write("policy.py", project.POLICY + DEEP["crashes the parser"])
     project.write("train.py", f"{project.TRAIN}y = {project.CALL}\n")
     assert "train.py:9 FP503" in project.found("train.py")
 

@@ -85,7 +85,7 @@ async def test_diagnostics_follow_the_unsaved_text(project, editor):
 async def test_half_typed_code_gives_at_most_one_diagnostic(project, editor):
     for length in range(0, len(project.HALF), 5):
         assert codes(await editor.type(project.HALF[:length])) in ([], ["FP001"], ["FP201"])
-    assert codes(await editor.type("x = " + "a or " * 50_000 + "a")) == ["FP003"]
+    assert codes(await editor.type("x = f'{" + "a or " * 50_000 + "a}'")) == ["FP003"]
     assert codes(await editor.type("x = '\ud83d'\n" + project.BUG)) == ["FP503"]
     assert editor.client.messages == []
 
