@@ -16,7 +16,7 @@ from fplint.domain.plans import Plan
 from fplint.domain.recipes import recipe_named
 from fplint.runtime import layers
 from fplint.runtime.overrides import DTYPES
-from fplint.runtime.private import uncompiled
+from fplint.runtime.private import uncompiled, uncompiled_path
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,11 +42,11 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
     members = [module for module in dict.fromkeys(modules.values()) if _is_swappable(module)]
 
     # All that can fail comes before the first change.
-    _subclasses = [layers.subclass_of(module) for module in members]
+    subclasses = {module: layers.subclass_of(module) for module in members}
     casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
 
     _install(modules, casts)
-    for module in members:
+    for module in subclasses:
         bypasses = isinstance(module, _BYPASS_CHILDREN) and not formats.keys().isdisjoint(module.modules())
         routed = module in formats or bypasses
         setting = replace(common, format=formats.get(module, ""), is_root=module is modules[""], routed=routed)
@@ -96,7 +96,7 @@ def _modules(model: nn.Module) -> dict[str, nn.Module]:
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         raise FplintError("the model has lazy layers without weights yet: run it once first")
     found = _unwrapped(model).named_modules(remove_duplicate=False)
-    return {path.replace("._orig_mod", ""): module for path, module in found}
+    return {uncompiled_path(path): module for path, module in found}
 
 
 def _check_made_for(plan: Plan, model: nn.Module, modules: Mapping[str, nn.Module]) -> None:

@@ -77,7 +77,7 @@ POLICIES: dict[Kernel, str] = {
     """,
     partial(_in_dtype, torch.float32): """
         acos asin cosh erfinv exp expm1 log log10 log1p log2 logsumexp pow reciprocal rsqrt sinh softplus tan
-        group_norm layer_norm native_layer_norm rms_norm frobenius_norm nuclear_norm renorm
+        group_norm layer_norm native_layer_norm rms_norm frobenius_norm nuclear_norm renorm linalg_matrix_sqrth
         cdist cosine_similarity dist pdist binary_cross_entropy_with_logits cosine_embedding_loss hinge_embedding_loss
         huber_loss kl_div l1_loss margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss nll_loss
         nll_loss2d poisson_nll_loss smooth_l1_loss soft_margin_loss triplet_margin_loss

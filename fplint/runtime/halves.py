@@ -17,20 +17,23 @@ _WIDENED = """
     grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
     _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
     multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward
-    nll_loss_forward nll_loss2d_forward native_layer_norm_backward native_group_norm_backward
+    nll_loss_forward nll_loss2d_forward native_layer_norm_backward native_group_norm_backward polygamma round
 """
 # The CPU first rounds a Python number to the tensor's dtype.
 _WITH_NUMBERS = "add sub rsub"
 # The CPU takes FP32 weights with a 16-bit input.
 _ONE_DTYPE = "native_layer_norm native_group_norm"
+# Only the CPU has these in 16 bits.
+_REFUSED = "angle histc igamma igammac"
 # Ops that fill a tensor with draws. Which numbers they take from the generator depends on its dtype.
 _DRAWS = "rand randn rand_like randn_like normal normal_ uniform_ exponential_ cauchy_ log_normal_"
 
-Treatment = Literal["widen", "numbers", "one dtype", "draw"]
+Treatment = Literal["widen", "numbers", "one dtype", "refuse", "draw"]
 _TREATMENTS: dict[Treatment, str] = {
     "widen": _WIDENED,
     "numbers": _WITH_NUMBERS,
     "one dtype": _ONE_DTYPE,
+    "refuse": _REFUSED,
     "draw": _DRAWS,
 }
 
@@ -38,7 +41,7 @@ _TREATMENTS: dict[Treatment, str] = {
 @cache
 def _treatment(op: OpOverload) -> Treatment | None:
     name = base_name(op)
-    if op.namespace != "aten" or (changes_arguments(op) and not name.endswith("_")):
+    if op.namespace != "aten" or (changes_arguments(op) and not name.endswith("_")):  # an `out=` form
         return None
     return next((treatment for treatment, names in _TREATMENTS.items() if name in names.split()), None)
 
@@ -48,9 +51,11 @@ def run(op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
     treatment = _treatment(op)
     if treatment == "draw":
         return _draw(op, args, kwargs)
-    if treatment is None or not isinstance(args[0], Tensor) or args[0].dtype not in HALVES:
+    dtype = next((arg.dtype for arg in args if isinstance(arg, Tensor)), None) if treatment else None
+    if dtype not in HALVES:
         return op(*args, **kwargs)
-    dtype = args[0].dtype
+    if treatment == "refuse":
+        raise RuntimeError(f"on CUDA, {base_name(op)} is not implemented for {dtype}")
     if treatment == "widen" or (treatment == "numbers" and isinstance(args[1], int | float)):
         result = op(*tree_map_only(Tensor, lambda x: x.float() if x.dtype == dtype else x, args), **kwargs)
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.dtype == torch.float32 else x, result)

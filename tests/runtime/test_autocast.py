@@ -72,6 +72,7 @@ ARGUMENTS = {
     "poisson_nll_loss": [M, M, True, False, 1e-8, 1],
     "native_layer_norm": [M, [4], V, V, 1e-5],
     "group_norm": [B, 2],
+    "linalg_matrix_sqrth": [torch.eye(4)],
     "renorm": [M, 2, 0, 1],
     "norm": [M, 2, [0]],
     "pow.Scalar": [2, M],
@@ -87,7 +88,7 @@ ARGUMENTS = {
 ARGUMENTS = {name: args for names, args in ARGUMENTS.items() for name in names.split()}
 # CUDA refuses the first, the next have no CPU kernel, and fake tensors cannot run the last three.
 NOT_RUN = """binary_cross_entropy _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell
-    cudnn_convolution cudnn_convolution_transpose grid_sampler gru_cell lstm_cell"""
+    _cudnn_rnn cudnn_convolution cudnn_convolution_transpose grid_sampler gru_cell lstm_cell"""
 LISTED = sorted((op for op in aten_ops_with_kernel("AutocastCUDA") if base_name(op) not in NOT_RUN.split()), key=str)
 
 

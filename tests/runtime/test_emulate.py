@@ -241,7 +241,7 @@ def test_16_bit_ops_behave_as_on_cuda():
         assert (x - 1.001).max().item() == pytest.approx(-0.001, rel=1e-2)
         F.embedding(torch.zeros(1024, dtype=torch.long), weight).sum().backward()
         assert weight.grad.item() == 1024
-        for refused in (lambda: F.layer_norm(x, [2], torch.ones(2)), lambda: x @ x.float(), x.inverse):
+        for refused in (lambda: F.layer_norm(x, [2], torch.ones(2)), lambda: x @ x.float(), x.inverse, x.histc):
             with pytest.raises(RuntimeError):
                 refused()
     with emulate("autocast-bf16"), pytest.raises(RuntimeError, match="unsafe to autocast"):
