@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from fplint.domain.formats import FP16
+from fplint.domain.formats import BF16, FP16
 from fplint.domain.plans import Plan
 from fplint.domain.results import Outcome
 from fplint.domain.training import LossScaling, OptimizerUsed, TrainingResult
@@ -70,7 +70,8 @@ def assess(
     task = replace(prepared.task, loss_scale=1.0)
     runs = lost.record_runs(task, options.lr, team)
     losses = lost.measure(runs)
-    run = runs["bf16"]
+    run = runs[BF16.name]
+    cautions = find_cautions(task.subject.model, prepared.optimizer, run)
     return TrainingResult(
         optimizer=prepared.optimizer,
         gradient_noise=prepared.noise,
@@ -84,8 +85,8 @@ def assess(
         diverged=run.diverged,
         memorised=run.memorised,
         layers=losses.layers,
-        storage=choose_storage(run, losses.verdicts["bf16"], prepared.optimizer),
-        cautions=find_cautions(task.subject.model, prepared.optimizer, run),
+        storage=choose_storage(run, losses.shares[BF16.name] - losses.idle, cautions, prepared.optimizer),
+        cautions=cautions,
         curves=Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team).curves(
             plan, recipes
         ),

@@ -25,7 +25,7 @@ from fplint.profiler.training.scaling import SCALER_START
 from fplint.profiler.trial import Stage
 from fplint.profiler.usercode import UserCodeError
 from fplint.runtime.halves import HALVES
-from fplint.runtime.private import OpOverload, TorchDispatchMode, changes_arguments, tree_map, tree_map_only
+from fplint.runtime.private import OpOverload, TorchDispatchMode, tree_map, tree_map_only, written_arguments
 
 _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 
@@ -108,8 +108,8 @@ class _Promoted(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
             narrow = tree_map(lambda value: _as(torch.float32, value), (args, kwargs))
             drawn = op(*narrow[0], **narrow[1])
-            return args[0].copy_(drawn) if changes_arguments(op) else _widened(drawn)
-        if changes_arguments(op):
+            return args[0].copy_(drawn) if written_arguments(op) else _widened(drawn)
+        if written_arguments(op):
             return op(*args, **kwargs)
         return _widened(op(*_widened(args), **_widened(kwargs)))
 

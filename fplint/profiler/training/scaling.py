@@ -20,6 +20,7 @@ SCALER_START = 2.0**16  # GradScaler's. It halves its scale at once, but takes 2
 # Scales are handled as their exponents.
 _LEAST, _MOST = -24, 60
 _ROOM = 2  # below the highest scale, since another plan rounds otherwise
+_WIDEST = 40  # from the least fp16 value to the largest
 _SPOILT = 0.05  # the relative error at which underflow has spoilt a parameter's gradient
 _GONE = 0.5  # the part of its length whose flushing shows, whatever the forward pass's rounding has changed
 _NOISE = 4  # a gradient that rounding makes this many times longer has no signal
@@ -92,7 +93,7 @@ def _judge(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -
     if not _intact({name: part * (best[name] != 0) for name, part in exact.items()}, exact, _GONE):
         return figures
     verdict: ScalingVerdict = "overflows" if highest < 0 else "fits" if _intact(unscaled, best) else "underflows"
-    exponents = range(1 if verdict == "underflows" else _LEAST, 0 if verdict == "fits" else highest)
+    exponents = range(1 if verdict == "underflows" else highest - _WIDEST, 0 if verdict == "fits" else highest)
     lowest = exponents.start + bisect_left(exponents, True, key=lambda exponent: _intact(passes.at(exponent), best))
     init_scale = None if 2.0**lowest <= SCALER_START <= 2.0**highest else 2.0 ** max(lowest, highest - _ROOM)
     return replace(figures, verdict=verdict, lowest=2.0**lowest, init_scale=init_scale)

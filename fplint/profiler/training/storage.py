@@ -1,9 +1,11 @@
 """The cheapest way to store bf16 weights that keeps a run's updates, and what to type for it."""
 
+from collections.abc import Sequence
+
 import torch
 
 from fplint.domain.formats import BF16
-from fplint.domain.training import OptimizerUsed, SchemeOutcome, Storage, UpdateVerdict
+from fplint.domain.training import Caution, OptimizerUsed, SchemeOutcome, Storage
 from fplint.numerics.rounding import spacing
 from fplint.numerics.updates import Scheme, schemes
 from fplint.profiler.training.libraries import code_for
@@ -11,14 +13,18 @@ from fplint.profiler.training.lost import follow
 from fplint.profiler.training.run import Run
 
 _BIAS = 0.1  # in progress
+_FEW_LOST = 0.05
 _NOISE = 1.0  # the rounding noise of a run must not exceed the movement that it was meant to make
 
 
-def choose_storage(run: Run, nearest: UpdateVerdict, optimizer: OptimizerUsed) -> Storage:
+def choose_storage(run: Run, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed) -> Storage:
+    """`lost` is the share of elements that plain bf16 fails to move and FP32 moves."""
     outcomes = {}
     for name, scheme in schemes(BF16).items():
         progress, error = _try(run, scheme)
-        keeps = nearest == "keeps" if name == "nearest" else abs(progress - 1) <= _BIAS and error <= _NOISE
+        keeps = abs(progress - 1) <= _BIAS and error <= _NOISE
+        if name == "nearest":  # it loses more as training goes on, and stochastic rounding takes no more room
+            keeps &= lost <= _FEW_LOST and not any(BF16.name in caution.formats for caution in cautions)
         outcomes[name] = SchemeOutcome(scheme.bytes, progress, error, keeps)
     keeping = [name for name, outcome in outcomes.items() if outcome.keeps_updates or name == "master"]
     keeping.sort(key=lambda name: outcomes[name].bytes)
