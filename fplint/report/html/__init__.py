@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Profile
-from fplint.report import profile_words
-from fplint.report.html import layers, summary, tradeoff
+from fplint.report import profile_words, training_words
+from fplint.report.html import layers, summary, tradeoff, training
 from fplint.report.plain import plain
 from fplint.report.profile_text import text
 
@@ -44,9 +44,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(
-    words=profile_words, summary=summary, tradeoff=tradeoff, layers=layers, gpus=GPUS, source_line=_source_line
-)
-_TEMPLATES.filters.update(
-    zip=zip, error=profile_words.error, times=profile_words.times, layer_name=profile_words.layer_name
-)
+_TEMPLATES.globals.update(words=profile_words, training_words=training_words, gpus=GPUS, source_line=_source_line)
+_TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training)
+_TEMPLATES.filters.update(error=profile_words.error, times=profile_words.times, layer_name=profile_words.layer_name)
+_TEMPLATES.filters.update(share=training_words.share, zip=zip)

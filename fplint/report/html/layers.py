@@ -1,53 +1,62 @@
 """The views of all layers at once: the heat map, and their ranges against the formats' limits."""
 
 import math
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from fplint.domain.formats import BF16, FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
-from fplint.domain.results import Layer, Profile
+from fplint.domain.results import Layer, Profile, Role
 from fplint.report import profile_words as words
 from fplint.report.html.axes import Logarithmic
 
-# Where the heat map's shades end, as shares of the budget.
-SHADES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-_NAMES_ON_AXIS = 6
+SHADED = Logarithmic(-3, 0)  # shares of the budget
 
 
-def shade(error: float, budget: float) -> str:
-    """The class that colours it."""
+@dataclass(frozen=True)
+class Shade:
+    kind: str  # a class in the style sheet
+    percent: int = 0
+
+    @classmethod
+    def of(cls, share: float) -> "Shade":
+        """From 0 to 1. Text on a strong shade has the opposite colour."""
+        return cls("shade strong" if share > 0.78 else "shade", round(100 * share))
+
+
+def shade(error: float, budget: float) -> Shade:
     if not math.isfinite(error):
-        return "overflow"
-    return "over" if error > budget else f"shade{bisect_left(SHADES, error / budget)}"
+        return Shade("overflow")
+    return Shade("over") if error > budget else Shade.of(SHADED.at(error / budget))
 
 
 def sensitivity_basis(profile: Profile) -> str:
     return "estimated" if profile.method == "adjoint" else "emulated"
 
 
-def named_on_axis(layers: Sequence[Layer]) -> list[Sequence[Layer]]:
-    """Stretches of equal length, each to be labelled with its first layer."""
-    length = math.ceil(len(layers) / _NAMES_ON_AXIS)
-    return [layers[start : start + length] for start in range(0, len(layers), length)]
+def by_role(profile: Profile) -> dict[Role, list[Mapping[str, float]]]:
+    """In training, each layer's sensitivities for each role. A first layer, say, has no input gradient."""
+    layers = profile.layers
+    roles = [role for role in get_args(Role) if any(role in layer.sensitivity_by_role for layer in layers)]
+    return {role: [layer.sensitivity_by_role.get(role, {}) for layer in layers] for role in roles}
 
 
 @dataclass(frozen=True)
 class Ranges:
     axis: Logarithmic
-    limits: dict[float, str]
+    limits: dict[str, float]
 
 
 def ranges(layers: Sequence[Layer]) -> Ranges:
     """Always against fp16. The other formats share a range so wide that it is drawn only if a layer comes near it."""
     seen = [size for layer in layers for size in (layer.rms, layer.peak)]
-    limits = {FP16.max: "fp16 overflows above 65,504", FP16.min_normal: "fp16 loses digits below 6.1e-5"}
-    if any(size > 1e20 for size in seen):
-        limits[BF16.max] = f"bf16, tf32 and fp32 overflow above {words.error(BF16.max)}"
+    limits = {"fp16 max": FP16.max, "fp16 min": FP16.min_normal}
+    if any(1e20 < size < math.inf for size in seen):
+        limits["bf16 max"] = BF16.max
     if any(0 < size < 1e-20 for size in seen):
-        limits[BF16.min_normal] = f"bf16, tf32 and fp32 lose digits below {words.error(BF16.min_normal)}"
-    return Ranges(Logarithmic.covering([*seen, 10 * max(limits), min(limits) / 10]), limits)
+        limits["bf16 min"] = BF16.min_normal
+    return Ranges(Logarithmic.covering([*seen, *limits.values()]), limits)
 
 
 def fit(layer: Layer) -> str:

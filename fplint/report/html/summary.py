@@ -35,6 +35,8 @@ def figures(profile: Profile) -> Iterator[Figure]:
     if outcome.held_out_error is not None:
         unseen = f"on {words.count(profile.held_out, 'batch')} not planned for"
         yield Figure("Held-out error", words.error(outcome.held_out_error), unseen, basis)
+    if profile.training and profile.training.gradient_noise is not None:
+        yield Figure("Gradient noise", words.error(profile.training.gradient_noise), "between batches", "estimated")
     if outcome.headroom is not None:
         yield Figure("fp16 headroom", words.times(outcome.headroom), f"{REQUIRED_HEADROOM:.0f}x is needed", basis)
     if outcome.top1_agreement is not None:
@@ -72,6 +74,6 @@ def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:
     return kinds
 
 
-def explanation(kind: HazardKind) -> list[list[str]]:
-    """The paragraphs under the headings of its page, each split at backticks, so that every other piece is code."""
-    return [section.partition("\n")[2].strip().split("`") for section in kind.page.split("\n## ")[1:]]
+def explanation(kind: HazardKind) -> str:
+    """What stands under the headings of its page."""
+    return " ".join(section.partition("\n")[2].strip() for section in kind.page.split("\n## ")[1:])

@@ -27,7 +27,7 @@ class Box:
 
 
 # About as wide as a phone, so that the text is never scaled far from its size.
-FRAME = Box(44, 8, 392, 262)
+FRAME = Box(58, 8, 392, 262)
 _INFINITE_ROW = 30
 _LETTER, _LINE, _MARK = 7.0, 14, 9  # a label's letter and height, and the room around a point
 
@@ -60,7 +60,7 @@ class Chart:
     budget: float
     budget_text: str
     labels: list[Label]
-    missing: list[str]  # what has no speed to draw
+    missing: list[str]  # failed, or without a speed
 
 
 def chart(profile: Profile) -> Chart:
