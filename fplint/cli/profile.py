@@ -55,8 +55,8 @@ _ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", 
 @click.option("--save-plan", type=_FILE, help="Write the plan, for fplint.apply.")
 @click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
 @click.option(
-    "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text", show_default=True,
-    help="concise and sarif list the hazards.",
+    "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text",
+    help="concise and sarif list the hazards.  [default: text]",
 )  # fmt: skip
 @click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
 def command(output_format: str, output: Path | None, save_plan: Path | None, **given: Any) -> None:

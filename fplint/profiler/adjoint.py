@@ -18,7 +18,15 @@ from fplint.profiler.local import LocalErrors
 from fplint.profiler.replay import Replay
 from fplint.profiler.team import Team
 
-PROBES = 16
+_FEWEST_PROBES, _MOST_PROBES = 16, 48  # 16 are within about 18% of the truth
+_SPARE_FLOPS = 5e11  # a model that is cheap to run gets as many as this buys
+
+
+def probe_count(trace: Trace) -> int:
+    """From the work and not from the clock, so that a repeated run gives the same report."""
+    weights = sum(trace.constants[node].numel() for node in trace.weights)
+    flops = sum(info(node).flops for node in trace.products) + 32 * weights + 4e6 * len(trace.steps)
+    return max(_FEWEST_PROBES, min(_MOST_PROBES, int(_SPARE_FLOPS / flops)))
 
 
 class _Tap(torch.autograd.Function):

@@ -30,6 +30,8 @@ def borrowed(model: nn.Module, *, train: bool = False) -> Iterator[nn.Module]:
         undo(model)
         if not (train and model.training):  # a model that is training already keeps its frozen parts
             model.train(train)
+        if not train:  # rather than no_grad: a model may differentiate with respect to its inputs, as force fields do
+            model.requires_grad_(False)
         yield model
     finally:
         for module, cls, state in saved:

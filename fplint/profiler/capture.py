@@ -47,7 +47,7 @@ def capture(model: nn.Module, run: Callable[[], Any]) -> Trace:
         weights=frozenset(recorder.weights),
         uncovered=tuple(recorder.uncovered),
         overwritten=tuple(recorder.memory.overwritten),
-        decides=recorder.decides,
+        decides=recorder.decides or recorder.reenters,
         draws=recorder.draws,
     )
 
@@ -61,6 +61,11 @@ def named_tensors(output: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
             yield name or "output", value.to_dense()
         elif hasattr(value, "__dict__") and not callable(value) and name.count(".") < 4:  # a distribution, say
             yield from named_tensors({key: item for key, item in vars(value).items() if key[0] != "_"}, name)
+
+
+def fixed(*_: Any, result: Tensor) -> Tensor:
+    """An op whose result is the same in every replay."""
+    return result
 
 
 def _normal(mean: Any, std: Any = 1.0, **options: Any) -> Any:
@@ -100,7 +105,7 @@ class _Recorder(TorchDispatchMode):
         self.constants: dict[fx.Node, Tensor] = {}
         self.weights: set[fx.Node] = set()
         self.uncovered: dict[Uncovered, None] = {}
-        self.decides = self.draws = False
+        self.decides = self.draws = self.reenters = self._multiplied = False
         self._locator = locator
         self._weight_storages = weight_storages
         self._site = Site("")
@@ -138,16 +143,19 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **kwargs)
         made = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
 
-        if torch.Tag.nondeterministic_seeded in op.tags and not name_of(op).startswith("rrelu"):
-            self.draws = True
+        computed = any(isinstance(arg, fx.Node) and info(arg).computed for arg in tree_leaves(inputs))
+        random = torch.Tag.nondeterministic_seeded in op.tags and not name_of(op).startswith("rrelu")
+        sets_shapes = torch.Tag.dynamic_output_shape in op.tags and not any(t.is_floating_point() for t in made)
+        if op is aten.lift_fresh.default and self._multiplied and result.is_floating_point() and result.numel() > 16:
+            self.reenters = True
+        if random or sets_shapes or not (made or written):
+            self.draws |= random
+            self.decides |= computed and not written and not name_of(op).endswith("_like")
             for tensor in made:
-                self.memory.write(tensor, self._constant(tensor.clone()))
-        elif not made and not written:
-            self.decides |= any(isinstance(arg, fx.Node) and info(arg).computed for arg in tree_leaves(inputs))
-        elif torch.Tag.dynamic_output_shape in op.tags and made and not any(t.is_floating_point() for t in made):
-            self.decides |= any(isinstance(arg, fx.Node) and info(arg).computed for arg in tree_leaves(inputs))
-            for tensor in made:
-                self.memory.write(tensor, self._constant(tensor.clone()))
+                node = self._constant(tensor.clone())
+                if computed and not tensor.is_floating_point():  # keep the link to the scores behind a sample
+                    node = self._node(fixed, (inputs[0], {"result": node}), tensor, name_of(op))
+                self.memory.write(tensor, node)
         elif not (op.is_view and isinstance(result, Tensor) and self.memory.knows(result)):
             self._emit(op, args, inputs, result, written)
         return result
@@ -166,6 +174,7 @@ class _Recorder(TorchDispatchMode):
             node = self._node(op, inputs, value_of(result))
             node.meta["info"] = replace(info(node), product=product, flops=product.flops(args, result), computed=True)
             self.memory.bind(value_of(result), node)
+            self._multiplied = True
         elif len(written) == 1 and result is written[0]:
             self.memory.write(result, self._node(op, inputs, result))
         elif isinstance(result, Tensor) and not written:
@@ -177,9 +186,9 @@ class _Recorder(TorchDispatchMode):
                     note = self.memory.write if place >= len(results) else self.memory.bind
                     note(value, self._helper(operator.getitem, value, node, place))
 
-    def _node(self, target: Any, inputs: Any, result: Tensor | None) -> fx.Node:
+    def _node(self, target: Any, inputs: Any, result: Tensor | None, name: str = "") -> fx.Node:
         args, kwargs = inputs
-        name = name_of(target)
+        name = name or name_of(target)
         node = self.graph.create_node(
             "call_function", target, tuple(args), kwargs, name=f"{name}_{len(self.graph.nodes)}"
         )

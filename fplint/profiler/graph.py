@@ -88,7 +88,7 @@ class Trace:
     weights: frozenset[fx.Node]
     uncovered: tuple[Uncovered, ...]
     overwritten: tuple[tuple[Tensor, Tensor], ...]
-    decides: bool  # a computed value steered Python or a shape, and the graph has that decision built in
+    decides: bool  # computed values may have steered Python, set a shape or passed through NumPy, unseen by the graph
     draws: bool  # it holds random draws
 
     @cached_property

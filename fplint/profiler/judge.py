@@ -9,9 +9,10 @@ from torch import Tensor, fx
 
 from fplint.domain.errors import FplintError
 from fplint.profiler.graph import Call, Trace, consumers, info, origin
-from fplint.profiler.magnitudes import norm
+from fplint.profiler.magnitudes import MASK_VALUE, norm
 
 _SOFTMAXES = ("_softmax", "_log_softmax")
+_HUGE = 1e37
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ def choose(trace: Trace, *, logits: bool = False) -> tuple[Judged, ...]:
         behind = {found.node: found for name, node in trace.outputs.items() for found in _behind(node, name, logits)}
         if behind:
             return tuple(behind.values())
-    if not floating:
+    if not any(info(node).computed for node in floating.values()):
         raise FplintError(
-            "the model returns no floating-point tensor, so there is no error to measure. "
-            "Return the scores or activations that matter."
+            "the model returns no floating-point tensor that comes from its matmuls, so there is no error to "
+            "measure. Return the scores or activations that matter, as tensors."
         )
     return tuple(
         Judged(name, node, _class_axis(node, logits or "logit" in name.rpartition(".")[2].lower()))
@@ -91,6 +92,16 @@ def _start_of_line(user: fx.Node, taken: fx.Node) -> tuple[fx.Node, fx.Node]:
         user, taken = maker, sources[0]
 
 
+def _mask(judged: Judged, reference: Tensor) -> Tensor | None:
+    """Elements that stand for "never", as -inf or `finfo.min` does. They count for nothing."""
+    if reference.is_complex():
+        return None
+    mask = reference.abs() > _HUGE
+    if judged.logits is not None and reference.numel():
+        mask |= reference < reference.amax(judged.logits, keepdim=True) + MASK_VALUE / 2
+    return mask if mask.any() else None
+
+
 class Yardstick:
     """The relative L2 error against the FP64 reference: of each tensor over its own norm, as a root sum of squares.
 
@@ -101,8 +112,7 @@ class Yardstick:
         self.judged = judged
         self.reference = reference
         self._pooled = pooled
-        # Infinities in an output are masks. They must stay as they are, and count for nothing.
-        self._masks = [None if tensor.isfinite().all() else ~tensor.isfinite() for tensor in reference]
+        self._masks = [None if pooled else _mask(each, tensor) for each, tensor in zip(judged, reference, strict=True)]
         norms = [norm(self._centred(place, tensor)) for place, tensor in enumerate(reference)]
         self._norms = [math.hypot(*norms)] * len(norms) if pooled else norms
         if not any(norms):
@@ -147,7 +157,7 @@ class Yardstick:
                 hit = (ours.argmax(each.logits) == theirs.argmax(each.logits)) & ~theirs.isnan().any(each.logits)
                 same.append(hit.flatten())
                 divergence.append(
-                    (ours.exp() * (ours - theirs)).masked_fill_(ours.isinf(), 0).sum(each.logits).flatten()
+                    (ours.exp() * (ours - theirs)).masked_fill_(ours.exp() == 0, 0).sum(each.logits).flatten()
                 )
         if not same:
             return None

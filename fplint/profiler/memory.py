@@ -28,8 +28,14 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.is_conj())
 
 
+def _put(flat: Tensor, value: Tensor, layout: Layout) -> Tensor:
+    # Not as_strided_scatter, whose derivative drops gradients where a tensor is filled slice by slice.
+    flat.as_strided(layout.shape, layout.stride, layout.offset).copy_(value)
+    return flat
+
+
 def _flat(root: Tensor, layout: Layout, size: int, wanted: torch.dtype) -> Tensor:
-    flat = root.new_zeros(size).as_strided_scatter(root, layout.shape, layout.stride, layout.offset)
+    flat = _put(root.new_zeros(size), root, layout)
     if wanted.is_complex == flat.is_complex():
         return flat
     return torch.view_as_complex(flat.view(-1, 2)) if wanted.is_complex else torch.view_as_real(flat).flatten()
@@ -43,8 +49,7 @@ def reread(root: Tensor, root_layout: Layout, size: int, layout: Layout) -> Tens
 
 def overwrite(root: Tensor, root_layout: Layout, size: int, value: Tensor, layout: Layout) -> Tensor:
     """That storage, flat, once `value` has been written to a view of it."""
-    flat = _flat(root, root_layout, size, layout.dtype)
-    return flat.as_strided_scatter(value, layout.shape, layout.stride, layout.offset)
+    return _put(_flat(root, root_layout, size, layout.dtype), value, layout)
 
 
 @dataclass

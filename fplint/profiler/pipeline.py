@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -13,8 +14,8 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Outcome, Profile
 from fplint.domain.training import TrainingResult
 from fplint.profiler import native
-from fplint.profiler.adjoint import PROBES
 from fplint.profiler.borrow import borrowed, seeded
+from fplint.profiler.graph import info
 from fplint.profiler.hardware import Corrections
 from fplint.profiler.hazards.findings import find_hazards
 from fplint.profiler.judge import describe
@@ -152,8 +153,7 @@ def _study(
 ) -> tuple[list[Survey], list[Reference]]:
     """Every batch's reference, and a survey of the layers on the first few. Those share the probes."""
     count = min(planned_on, _SURVEYED_BATCHES)
-    seeds = [() if options.exact else range(place, PROBES, count) for place in range(count)]
-    surveys = [survey(task, batches[at], options.formats, options.gpu, team, seeds[at]) for at in range(count)]
+    surveys = [survey(task, batches[place], options, team, slice(place, None, count)) for place in range(count)]
     team.announce("running the other batches in FP64")
     references = [*(each.reference for each in surveys), *(reference_of(task, batch) for batch in batches[count:])]
     return surveys, references
@@ -207,5 +207,9 @@ def _caveats(surveys: Sequence[Survey], references: Sequence[Reference], options
         yield f"The {options.gpu.label} has no {' or '.join(fmt.name for fmt in options.lacking)}."
     if reason := next((each.sensitivity.why_direct for each in surveys if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
+    trace = references[0].trace
+    if own := next((info(node) for node in trace.steps if info(node).dtype in _HALVES), None):
+        where = f"{Path(own.site.file).name}:{own.site.line}" if own.site.file else repr(own.site.layer)
+        yield f"The model's own code rounds to {own.dtype} under every recipe, first at {where}."
     if ops := sorted({op for each in references for op in each.unpromoted}):
         yield f"The reference is not FP64 throughout: {', '.join(ops)} ran at the model's own precision."

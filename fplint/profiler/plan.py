@@ -50,8 +50,8 @@ class Planner:
                 draft.learn(result)
         if not accepted:
             highest = recipes[HIGHEST.name]
-            on_tf32 = {site.layer for site, formats in highest.trials[0].formats.items() if TF32 in formats}
-            floor = Plan(HIGHEST.name, {layer: FP32.name for layer in self.sensitivity if layer in on_tf32})
+            narrow = {site.layer for site, formats in highest.trials[0].formats.items() if formats - {FP32, FP64}}
+            floor = Plan(HIGHEST.name, {layer: FP32.name for layer in self.sensitivity if layer in narrow})
             return tried.get(_key(floor)) or self.verify(floor)
         fastest = min(each.seconds for each in accepted)
         close = [each for each in accepted if each.seconds <= (1 + TIE) * fastest]

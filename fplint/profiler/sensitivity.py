@@ -45,8 +45,8 @@ class Measurer:
     gpu: Gpu
     corrections: Corrections
     team: Team
-    # The real model's error with one layer in a format. A graph cannot replay a decision that went the other way.
-    run_for_real: Callable[[str, Format], float]
+    # The real model's error with some layers in a format. A graph cannot replay a decision that went the other way.
+    run_for_real: Callable[[Sequence[str], Format], float]
 
     def exact(self) -> Sensitivity:
         return Sensitivity(self._measure(self._replays(torch.float64), self.formats), {}, "exact")
@@ -94,16 +94,16 @@ class Measurer:
             for fmt, error in zip(self.formats, errors.tolist(), strict=True)
         }
 
-    def _one(self, replays: Replays, layer: str, fmt: Format) -> float:
+    def _error(self, replays: Replays, layers: Sequence[str], fmt: Format) -> float:
         trace = self.reference.trace
         if trace.decides and fmt is not FP32:
-            return self.run_for_real(layer, fmt)
-        return replays.error(trace.layers[layer], fmt)
+            return self.run_for_real(layers, fmt)
+        return replays.error([node for layer in layers for node in trace.layers[layer]], fmt)
 
     def _measure(self, replays: Replays, formats: Sequence[Format]) -> Table:
         layers = list(self.reference.trace.layers)
         rows = self.team.map(
-            "replaying layers", lambda name: [self._one(replays, name, fmt) for fmt in formats], layers
+            "replaying layers", lambda name: [self._error(replays, [name], fmt) for fmt in formats], layers
         )
         return {layer: dict(zip(formats, row, strict=True)) for layer, row in zip(layers, rows, strict=True)}
 
@@ -124,12 +124,11 @@ class Measurer:
         for fmt in dict.fromkeys((coarse, fine)):
             finite = [layer for layer, row in table.items() if row[fmt] < math.inf]
             expected = math.hypot(*(table[layer][fmt] for layer in finite))
-            products = [node for layer in finite for node in trace.layers[layer]]
-            if products and _WHOLE_FACTOR * expected < (whole := replays.error(products, fmt)) - _NOISE:
+            if finite and _WHOLE_FACTOR * expected + _NOISE < (whole := self._error(replays, finite, fmt)):
                 return f"in {fmt.name} they add up to {expected:.1e}, but the whole model's error is {whole:.1e}"
         ranked = sorted((layer for layer in table if table[layer][coarse] < math.inf), key=lambda x: -table[x][coarse])
         for layer in (name for name in table if name in ranked[:2]):
-            estimate, measured = table[layer][coarse], self._one(replays, layer, coarse)
+            estimate, measured = table[layer][coarse], self._error(replays, [layer], coarse)
             if max(estimate, measured) > _SPOT_FACTOR * min(estimate, measured) + _NOISE:
                 return f"in {coarse.name} layer {layer!r} was estimated at {estimate:.1e}, but measures {measured:.1e}"
         return ""

@@ -33,7 +33,7 @@ class Locator:
         self._boundary: FrameType | None = None
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                vars(module)["forward"] = self._tracked(module.forward, name)
+                vars(module)["forward"] = self._tracked(module.forward, private.uncompiled_path(name))
 
     def _tracked(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
         @wraps(forward)

@@ -13,9 +13,11 @@ from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST
 from fplint.domain.results import Matmul, Role
 from fplint.numerics.bounds import probable_bound, worst_case_bound
+from fplint.profiler.adjoint import probe_count
 from fplint.profiler.graph import Trace, info
 from fplint.profiler.hardware import Corrections, Group, Sampler
 from fplint.profiler.local import Local, LocalErrors
+from fplint.profiler.options import Options
 from fplint.profiler.reference import Reference, reference_of
 from fplint.profiler.sensitivity import Measurer, Sensitivity, role_of
 from fplint.profiler.subject import Batch
@@ -32,15 +34,16 @@ class Survey:
     sensitivity: Sensitivity
 
 
-def survey(task: Task, batch: Batch, formats: Sequence[Format], gpu: Gpu, team: Team, seeds: Sequence[int]) -> Survey:
-    """With no seeds for probes, every sensitivity is measured by a replay."""
-    local, sampler = LocalErrors(formats, gpu, keep_tensors=bool(seeds)), Sampler(formats, gpu)
+def survey(task: Task, batch: Batch, options: Options, team: Team, share: slice) -> Survey:
+    """`share` is this batch's share of the probes."""
+    formats, gpu = options.formats, options.gpu
+    local, sampler = LocalErrors(formats, gpu, keep_tensors=not options.exact), Sampler(formats, gpu)
     team.announce("running each matmul in each format")
     reference = reference_of(task, batch, (local, sampler))
     corrections = sampler.corrections(local.measured)
-    alone = _one_layer_for_real(Stage(task, gpu, corrections=corrections), reference)
+    alone = _for_real(Stage(task, gpu, corrections=corrections), reference)
     measurer = Measurer(reference, local, formats, gpu, corrections, team, alone)
-    sensitivity = measurer.estimate(seeds) if seeds else measurer.exact()
+    sensitivity = measurer.exact() if options.exact else measurer.estimate(range(probe_count(reference.trace))[share])
     matmuls = {
         layer: tuple(
             _matmul(op, role, group, calls, local.measured, corrections, sampler.concentration(group), gpu)
@@ -51,9 +54,9 @@ def survey(task: Task, batch: Batch, formats: Sequence[Format], gpu: Gpu, team: 
     return Survey(reference, matmuls, corrections, sensitivity)
 
 
-def _one_layer_for_real(stage: Stage, reference: Reference) -> Callable[[str, Format], float]:
-    def error(layer: str, fmt: Format) -> float:
-        overrides = dict.fromkeys(reference.trace.layers, FP32.name) | {layer: fmt.name}
+def _for_real(stage: Stage, reference: Reference) -> Callable[[Sequence[str], Format], float]:
+    def error(layers: Sequence[str], fmt: Format) -> float:
+        overrides = dict.fromkeys(reference.trace.layers, FP32.name) | dict.fromkeys(layers, fmt.name)
         return stage.try_plan(Plan(HIGHEST.name, overrides), reference).error
 
     return error

@@ -20,8 +20,7 @@ class Task:
     def run(self, model: nn.Module, batch: Batch) -> Any:
         """The borrowed model's output, or its gradients by parameter name."""
         if not self.train:
-            # Not under no_grad: a model may differentiate with respect to its inputs, as force fields do.
-            return self.subject.call(model.requires_grad_(False), batch)
+            return self.subject.call(model, batch)
         for weight in model.parameters():
             weight.grad = None
         (self.loss(model, batch).float() * self.loss_scale).backward()

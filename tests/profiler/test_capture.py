@@ -113,7 +113,8 @@ def test_awkward_models_profile_with_nothing_uncovered(name):
     report = fplint.profile(Around(FUNCTIONS[name]), torch.randn(4, 8), formats="bf16").to_dict()
     assert report["uncovered"] == []
     assert report["recipes"]["highest"]["error"] < 1e-5
-    assert 1e-4 < max(layer["sensitivity"]["bf16"] or 1 for layer in report["layers"]) <= 1
+    assert 1e-4 < max(layer["sensitivity"]["bf16"] for layer in report["layers"]) < 0.1
+    assert report["method"] == "adjoint"
 
 
 def test_the_reference_sees_through_the_models_own_casts():

@@ -170,3 +170,32 @@ def test_errors_lie_under_their_bounds(scale):
     assert matmul.flops == 2 * 16 * 256 * 32
     for name, error in matmul.local_error.items():
         assert 0 < error <= matmul.probable_bound[name] <= matmul.worst_case_bound[name]
+
+
+def test_a_path_through_numpy_still_counts(relative):
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.last(torch.from_numpy(hidden.detach().double().numpy()).to(hidden.dtype) - 0.9 * self.first.bias)
+
+    model, x = Then(forward), torch.randn(64, 32) / 100
+    _, expected = by_hook(model, x, "first", torch.bfloat16, relative)
+    assert fplint.profile(model, x, method="exact").layers[0].sensitivity["bf16"] == pytest.approx(expected, rel=0.1)
+
+
+def test_a_sample_is_judged_on_its_probabilities():
+    report = fplint.profile(Then(lambda self, x: self.last(x).softmax(1).multinomial(1)), torch.randn(64, 32))
+    assert report.to_dict()["judged"] == "what enters `multinomial`"
+    assert 1e-4 < report.layers[0].sensitivity["bf16"] < 1e-2
+
+
+@pytest.mark.parametrize("least", [-1e4, -torch.inf, "finfo"])
+def test_masked_logits_do_not_hide_the_error(least):
+    def forward(self, x):
+        logits = self.last(x)
+        return {
+            "logits": logits.masked_fill(TARGETS[:32] < 5, torch.finfo(logits.dtype).min if least == "finfo" else least)
+        }
+
+    recipes = fplint.profile(Then(forward), torch.randn(64, 32)).to_dict()["recipes"]
+    assert 1e-3 < recipes["bf16"]["error"] < 1e-2
+    assert recipes["fp16"]["kl"] < 1e-6
