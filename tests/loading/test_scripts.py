@@ -176,7 +176,7 @@ def test_each_model_of_a_gan_has_its_own_loss_and_optimizer(write, subjects, ref
         ("", None),
         ("schedule = lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 500, 2 - step / 500))", 0.01),
         ("schedule = lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=1000)", 0.5),
-        ("schedule = lr_scheduler.ReduceLROnPlateau(optimizer)", 0.01),
+        ("schedule = lr_scheduler.ReduceLROnPlateau(optimizer)", None),
         ("optimizer.param_groups[0]['lr'] = 1e-9", 0.01),
     ],
 )

@@ -1,3 +1,4 @@
+import copy
 import shlex
 import sys
 from pathlib import Path
@@ -228,3 +229,24 @@ def test_the_callers_wrappers_are_opened_and_not_changed():
     assert subject_of(wrapped).model is inner
     assert wrapped.module is inner
     assert run(subject_of(torch.compile(torch.mm, backend="eager"), [torch.eye(2)] * 2)).trace() == 2
+
+
+def test_an_optimizer_that_is_already_built_is_copied(write, subject):
+    source = """
+        net = Net()
+        optimizer = torch.optim.SGD([net.fc.weight], lr=0.5, momentum=0.9)
+        def get_model(): return net
+        def get_optimizer(model): return optimizer
+    """
+    found = subject(write(NET, source), train=True)
+    twin = copy.deepcopy(found.model)
+    (group,) = found.training.optimizer(twin).param_groups
+    assert (group["params"][0] is twin.fc.weight, group["lr"], group["momentum"]) == (True, 0.5, 0.9)
+
+
+def test_defaults_that_describe_a_huge_model_are_refused_before_it_is_built(write, refusal):
+    message = refusal(
+        write(NET.replace("nn.Linear(4, width)", "nn.Sequential(*(nn.Linear(18000, 18000) for _ in range(9999)))"))
+    )
+    assert "3239.9 billion weights" in message
+    assert "fplint profile 'model.py:Net()'" in message

@@ -19,12 +19,14 @@ from fplint.profiler.load.inference import infer_specs
 from fplint.profiler.load.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
 from fplint.profiler.load.project import Project
 from fplint.profiler.load.randomness import Draws
+from fplint.profiler.load.rebuilding import optimizer_factory
 from fplint.profiler.load.request import Request
 from fplint.profiler.load.source import Source
 from fplint.profiler.load.weights import load_weights
 from fplint.profiler.load.wrappers import Function, subject_of
+from fplint.profiler.sizing import built_if_it_fits
 from fplint.profiler.subject import Batch, Subject, Training, call_forward
-from fplint.profiler.usercode import UserCodeError, user_code
+from fplint.profiler.usercode import user_code
 
 _SHAPES = (
     "A shape is written 8x3x224x224, or 2x128:int64:50257 for token ids below 50257, or `none`. "
@@ -60,7 +62,7 @@ class Definitions:
         _initialise_lazy_layers(subject)
         return replace(
             subject,
-            training=self._training() if self.request.train else None,
+            training=self._training(subject.model) if self.request.train else None,
             warnings=(*(() if weights else self.draws.weight_warnings(subject.model)), *inputs.warnings),
             assumptions=(*built.assumptions, *inputs.assumptions, *notes),
         )
@@ -107,10 +109,8 @@ class Definitions:
             with user_code("Model(*get_init_inputs())"):
                 arguments = self.module.get_init_inputs()
                 return _Built(value(**arguments) if isinstance(arguments, dict) else value(*arguments), name)
-        if not required(value):
-            note = f"It was built as {name}(), with its defaults."
-            has_defaults = inspect.isclass(value) and bool(signature_of(value).parameters)
-            return _Built(self._evaluate(f"{name}()"), name, (note,) * has_defaults)
+        if not required(value) and not (inspect.isclass(value) and "." not in name and signature_of(value).parameters):
+            return _Built(self._evaluate(f"{name}()"), name)
         return self._constructed(name)
 
     def _is_factory(self, name: str, value: Callable[..., Any]) -> bool:
@@ -135,13 +135,14 @@ class Definitions:
             raise self._incomplete(f"{name} needs arguments that {self.place} does not give. Fill in each ...:", [name])
         try:
             return _Built(self._evaluate(plan.call), plan.call, (f"It was built as {plan}.",))
-        except UserCodeError as error:
+        except FplintError as error:
             command = self.request.command(f"{self.place}:{plan.call}")
-            raise UserCodeError(f"{error}\nCorrect its arguments:\n  {command}") from error.__cause__
+            raise FplintError(f"{error}\nChange its arguments:\n  {command}") from error.__cause__
 
     def _evaluate(self, call: str) -> Any:
         with user_code(call):
-            value = eval(compile(call, "<target>", "eval", dont_inherit=True), namespace_of(self.module))
+            code = compile(call, "<target>", "eval", dont_inherit=True)
+            value = built_if_it_fits(call, lambda: eval(code, namespace_of(self.module)))
         if not callable(value) or inspect.isclass(value):
             kind = "None" if value is None else f"a {type(value).__name__}"
             raise FplintError(f"{call} gives {kind}: it must give one torch.nn.Module or a function of tensors")
@@ -178,12 +179,18 @@ class Definitions:
             f"Fill in each SHAPE, or define `get_inputs()` in the file:\n  {command}\n{_SHAPES}"
         )
 
-    def _training(self) -> Training:
-        return training_of(getattr(self.module, "get_loss", None), getattr(self.module, "get_optimizer", None))
+    def _training(self, model: nn.Module) -> Training:
+        return training_of(getattr(self.module, "get_loss", None), getattr(self.module, "get_optimizer", None), model)
 
 
-def training_of(get_loss: Any, get_optimizer: Any) -> Training:
-    """From `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None."""
+def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = None) -> Training:
+    """From `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None.
+
+    Given the model, an optimizer that was built for it will do too. It is copied and never stepped.
+    """
+
+    # Taken now: while the model is profiled, it holds stand-ins for its weights.
+    names = {id(weight): name for name, weight in model.named_parameters()} if model is not None else {}
 
     def loss(output: Any, batch: Batch) -> Any:
         assert get_loss is not None
@@ -197,13 +204,15 @@ def training_of(get_loss: Any, get_optimizer: Any) -> Training:
         with user_code("get_loss()"):
             return get_loss(output, *ordered, **named)
 
-    def optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    def optimizer(twin: nn.Module) -> torch.optim.Optimizer:
         assert get_optimizer is not None
         with user_code("get_optimizer()"):
-            result = get_optimizer(model)
+            result = get_optimizer if isinstance(get_optimizer, torch.optim.Optimizer) else get_optimizer(twin)
         if not isinstance(result, torch.optim.Optimizer):
             raise FplintError(f"get_optimizer() gives a {type(result).__name__}: it must give one torch optimizer")
-        return result
+        held = {id(weight) for group in result.param_groups for weight in group["params"]}
+        with user_code("copying the optimizer"):
+            return optimizer_factory(result, names)(twin) if held & names.keys() else result
 
     return Training(loss if get_loss else None, optimizer if get_optimizer else None)
 

@@ -1,6 +1,5 @@
 """Cutting a subject's batches until its profile is quick, and refusing what cannot be made to fit."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from fplint.profiler.borrow import borrowed, fresh, seeded
 from fplint.profiler.nested import tensors_in
 from fplint.profiler.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
 from fplint.profiler.sizing.rehearsal import Call, Cost, NeedsValues, Rehearsal, rehearse
+from fplint.profiler.sizing.weights import BYTES_PER_WEIGHT, memory_of
 from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.usercode import user_code
 
@@ -23,7 +23,6 @@ _FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
 _QUICK_SECONDS, _MOST_SECONDS = 30, 3600
 _QUICK_BYTES = 1e9
 _SAMPLES_FOR_NOISE = 4
-_BYTES_PER_WEIGHT = 8  # FP32, a cast copy, and one layer at a time in FP64
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def fit(subject: Subject, train: bool) -> Subject:
     """The subject with batches that make a quick profile. Only the batch dimension is ever cut."""
     batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
     limits = _limits(subject.model, batch, train)
-    trials = _Trials(subject, train, limits.most)
+    trials = _Trials(subject, train, limits.quick * 2, limits.most)
     with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
         try:
             cost = trials.estimate(batch)
@@ -79,31 +78,14 @@ def fit(subject: Subject, train: bool) -> Subject:
     )
 
 
-def refuse_if_weights_too_large(name: str, model: nn.Module) -> None:
-    """For a model on the meta device, before its weights are downloaded."""
-    count, memory = sum(weight.numel() for weight in model.parameters()), _memory(torch.device("cpu"))
-    if _BYTES_PER_WEIGHT * count > memory:
-        raise FplintError(
-            f"{name} is too large to profile here: its {count / 1e9:.1f} billion weights need about "
-            f"{_BYTES_PER_WEIGHT * count / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f} GB. "
-            "Profile a smaller model of its family, or one of its blocks"
-        )
-
-
 def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
     weights = list(model.parameters())
     device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
     factor = _TRAINING_FACTOR if train else 1
     seconds_per_flop = _PASSES * factor / _FLOPS_PER_SECOND[device.type]
-    spare = _memory(device) - _BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
+    spare = memory_of(device) - BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
     quick = Cost(_QUICK_SECONDS / seconds_per_flop, _QUICK_BYTES)
     return _Limits(quick, Cost(_MOST_SECONDS / seconds_per_flop, max(spare, _QUICK_BYTES)), seconds_per_flop)
-
-
-def _memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        return float(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
 
 
 def _has_batch_norm(model: nn.Module) -> bool:
@@ -132,12 +114,15 @@ def _duration(cost: Cost, limits: _Limits) -> str:
 class _Trials:
     subject: Subject
     train: bool
+    cheap: Cost  # up to here, computing is quicker than working out shapes
     most: Cost
 
     def estimate(self, batch: Batch, call: Call | None = None) -> Cost | None:
         """None for a call that is not cheap and depends on values."""
         try:
-            return rehearse(self.subject.model, call or self.subject.call, batch, train=self.train).cost
+            return rehearse(
+                self.subject.model, call or self.subject.call, batch, train=self.train, real_up_to=self.cheap
+            ).cost
         except NeedsValues:
             return None
 

@@ -38,7 +38,7 @@ class Cost:
 
 
 CHEAP = Cost(4e9, 5e8)
-_SMALL = 2**25  # elements
+_SMALL = 2**22  # elements
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,7 @@ class _Meter(private.TorchDispatchMode):
         self.left_values = False
         self._real_up_to = real_up_to
         self._weights = weights
+        self._costs: dict[tuple[Any, str], Cost] = {}  # Most models repeat one block.
 
     @cached_property
     def _shapes_only(self) -> Any:
@@ -123,16 +124,22 @@ class _Meter(private.TorchDispatchMode):
         return tensor if private.has_no_values(tensor) else self._shapes_only.from_tensor(tensor)
 
     def _with_values_if_cheap(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if _is_surely_small(op, args) and self.cost.share_of(self._real_up_to) < 1:
-            return op(*args, **kwargs)
         with suppress(Exception):  # The real op then raises what the user would see, or needs values and has them.
-            result = self._without_values(op, args, kwargs)
-            cost = _cost(op, args, result)
-            # Masks and positions stay real to the end, since models branch on them and cache them.
-            if cost.share_of(CHEAP) > 0.01 and (self.cost + cost).share_of(self._real_up_to) > 1:
+            if not _is_surely_small(op, args) and self._is_too_much(self._foreseen(op, args, kwargs)):
+                result = self._without_values(op, args, kwargs)
                 self.left_values = True
                 return result
         return op(*args, **kwargs)
+
+    def _foreseen(self, op: Any, args: Any, kwargs: Any) -> Cost:
+        key = (op, repr(map_tensors(lambda tensor: tensor.shape, (args, kwargs))))
+        if key not in self._costs:
+            self._costs[key] = _cost(op, args, self._without_values(op, args, kwargs))
+        return self._costs[key]
+
+    def _is_too_much(self, cost: Cost) -> bool:
+        """Masks and positions stay real to the end, since models branch on them and cache them."""
+        return cost.share_of(CHEAP) > 0.01 and (self.cost + cost).share_of(self._real_up_to) > 1
 
 
 def _is_surely_small(op: Any, args: Any) -> bool:

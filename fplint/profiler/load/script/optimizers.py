@@ -13,12 +13,11 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fplint.profiler.load.construction import signature_of
 from fplint.profiler.load.patches import Patches
+from fplint.profiler.load.rebuilding import optimizer_factory
 
 _LONGEST_WARM_UP = 50_000
 _STEPS_PAST_PEAK = 100
-_NOT_COPIED = ("params", "param_names", "initial_lr", "fused", "foreach", "capturable")
 
 
 @dataclass(frozen=True)
@@ -53,27 +52,14 @@ class Optimizers:
             return Found()
         optimizer = max(reversed(sizes), key=sizes.__getitem__)
         rates, is_scheduled = self._peak_rates(optimizer)
-        groups = [
-            _settings(group)
-            | {"params": [names[id(w)] for w in group["params"] if id(w) in names]}
-            | ({"lr": rate} if group.get("lr") is not None else {})
-            for group, rate in zip(optimizer.param_groups, rates, strict=True)
-        ]
-        groups = [group for group in groups if group["params"]]
-        kind = type(optimizer)
-        defaults = {key: v for key, v in _settings(optimizer.defaults).items() if key in signature_of(kind).parameters}
-
-        def factory(twin: nn.Module) -> Optimizer:
-            own = [group | {"params": list(map(twin.get_parameter, group["params"]))} for group in groups]
-            return kind(own, **defaults)
-
+        factory, kind = optimizer_factory(optimizer, names, rates), type(optimizer)
         try:
-            factory(model)
+            twin = factory(model)
         except Exception as error:
             return Found(assumptions=(f"The script's {kind.__name__} could not be built a second time ({error}).",))
         is_split = any(size and size != sizes[optimizer] for size in sizes.values())
         note = f"The script has several optimizers for this model. Only its {kind.__name__} is followed."
-        return Found(factory, max(g.get("lr") or 0 for g in groups) if is_scheduled else None, (note,) * is_split)
+        return Found(factory, max(_rates(twin)) if is_scheduled else None, (note,) * is_split)
 
     def _peak_rates(self, optimizer: Optimizer) -> tuple[list[float], bool]:
         now = _rates(optimizer)
@@ -101,10 +87,6 @@ def _weights(optimizer: Optimizer) -> list[Any]:
 
 def _rates(optimizer: Optimizer) -> list[float]:
     return [float(group.get("lr") or 0) for group in optimizer.param_groups]
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _NOT_COPIED}
 
 
 def _highest_rates(scheduler: Any, start: list[float]) -> list[float]:

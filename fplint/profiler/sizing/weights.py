@@ -1,0 +1,56 @@
+"""Refusing a model whose weights alone are too much, before they are made."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fplint.domain.errors import FplintError
+
+BYTES_PER_WEIGHT = 8  # FP32, a cast copy, and one layer at a time in FP64
+_LARGE = 300_000_000  # weights
+
+
+class _IsLarge(BaseException):
+    pass
+
+
+def built_if_it_fits(name: str, build: Callable[[], Any]) -> Any:
+    """A config's defaults may describe a 7B model. One that turns out large is first built without storage."""
+    count = 0
+
+    def counting(module: nn.Module, key: str, weight: nn.Parameter | None) -> None:
+        nonlocal count
+        count += 0 if weight is None or weight.is_meta or nn.parameter.is_lazy(weight) else weight.numel()
+        if count > _LARGE:
+            raise _IsLarge
+
+    with suppress(_IsLarge), register_module_parameter_registration_hook(counting):
+        return build()
+    hollow = None
+    with suppress(Exception), torch.device("meta"):  # Not all code runs without values.
+        hollow = build()
+    if isinstance(hollow, nn.Module):
+        refuse_if_weights_too_large(name, hollow)
+    return build()
+
+
+def refuse_if_weights_too_large(name: str, model: nn.Module) -> None:
+    """For a model on the meta device."""
+    count, memory = sum(weight.numel() for weight in model.parameters()), memory_of(torch.device("cpu"))
+    if BYTES_PER_WEIGHT * count > memory:
+        raise FplintError(
+            f"{name} is too large to profile here: its {count / 1e9:.1f} billion weights need about "
+            f"{BYTES_PER_WEIGHT * count / 1e9:.0f} GB, and this machine has {memory / 1e9:.0f} GB. "
+            "Profile a smaller model of its family, or one of its blocks"
+        )
+
+
+def memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
