@@ -8,7 +8,7 @@ benchmarks/compare_verdicts.py measures how often that is right.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,10 +63,19 @@ class Objection:
 def judge(difference: Difference, setting: Setting) -> Format | Objection:
     if not difference.excess.any():
         return setting.stored
-    for check in (_outliers, _bias, _lost_term, _too_large):
-        if objection := check(difference, setting):
-            return objection
-    return _likeliest(difference, setting)
+    objection = _objection(difference, setting)
+    if objection is None:
+        return _likeliest(difference, setting)
+    fmt = setting.coarsest
+    if fmt.bytes == 2 and not _objection(difference, replace(setting, declared=True)):
+        doubt = f"But a deep model in {fmt.name} can drift this far: if that is what ran, add --formats {fmt.name}"
+        return replace(objection, reason=f"{objection.reason}. {doubt}")
+    return objection
+
+
+def _objection(difference: Difference, setting: Setting) -> Objection | None:
+    checks = (_outliers, _bias, _lost_term, _too_large)
+    return next(filter(None, (check(difference, setting) for check in checks)), None)
 
 
 def _outliers(difference: Difference, setting: Setting) -> Objection | None:
@@ -154,10 +163,8 @@ def _too_large(difference: Difference, setting: Setting) -> Objection | None:
     if level <= limit * (1 + 1 / math.sqrt(difference.gap.numel())):
         return None
     reason = f"the difference is too large for rounding, which stays under about {limit:.1g} even in {fmt.name}"
-    if fmt.bytes == 2 and not setting.declared and level < 32 * fmt.roundoff:
-        reason += f" over a few layers. If this is a deep model that ran in {fmt.name}, add --formats {fmt.name}"
-    elif level < 10 * limit:
-        reason += ". Only heavy cancellation amplifies rounding this far: compare an earlier step"
+    if level < 10 * limit:
+        reason += " unless cancellation or many layers amplify it"
     return Objection(reason)
 
 
