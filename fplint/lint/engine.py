@@ -73,7 +73,7 @@ def _causes(violation: Violation) -> dict[cst.CSTNode, str]:
     causes = {value.node: message for message, value in violation.causes.items()}
     if because := violation.because:
         causes = {because.node: f"{because.how} {because.dtype}", **causes}
-    return {node: message for node, message in causes.items() if node not in (None, violation.at.node)}  # type: ignore[misc]
+    return {node: message for node, message in causes.items() if node and node is not violation.at.node}
 
 
 def _findings(
@@ -92,7 +92,7 @@ def _findings(
             *spans[node],
             help=violation.help,
             causes=tuple(Cause(message, *spans[at]) for at, message in _causes(violation).items() if at in spans),
-            fix=violation.fix and fixer.render(violation.fix, locator),
+            fix=fixer.render(violation.fix, locator) if violation.fix else None,
         )
         for (code, node), violation in violations.items()
         if node in spans

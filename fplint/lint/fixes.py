@@ -88,7 +88,7 @@ class Fixer:
         text = change.template.format(*parts, torch=torch, functional=functional)
         span: Span | None
         if change.node is None:
-            span, text = self.anchor and locator.spans[self.anchor], f"\n{text}"
+            span, text = locator.spans[self.anchor] if self.anchor else None, f"\n{text}"
         else:
             span = locator.spans[change.node] if change.how == "replace" else locator.line_of(change.node)
         if span is None:

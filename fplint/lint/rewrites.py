@@ -6,6 +6,7 @@ way that it can change, and a rewrite with such a change is no fix.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import libcst as cst
@@ -100,7 +101,7 @@ def is_nested(*values: Value) -> bool:
         and not getattr(outer, "in_place", False)
         and not getattr(inner, "in_place", False)
         and any(arg is inner and operand(outer, index) is inner.node for index, arg in enumerate(outer.args[:2]))
-        for outer, inner in zip(values, values[1:], strict=False)
+        for outer, inner in pairwise(values)
     )
 
 

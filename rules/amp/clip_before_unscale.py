@@ -74,7 +74,7 @@ def check(program: Program) -> Iterator[Violation]:
             change = rewrites.line_before(clip.node, "{0:atom}.unscale_({1})", *names)
         yield Violation(
             clip,
-            "gradients are clipped while multiplied by the loss scale, so the real threshold is about 65,536 times smaller",
+            "gradients are clipped while still scaled, so the real threshold is up to 65,536 times smaller",
             "call scaler.unscale_(optimizer) first"
             if step
             else "use the framework's own clipping, which unscales first",

@@ -45,7 +45,7 @@ def check(program: Program) -> Iterator[Violation]:
             changes = [rewrites.with_dtype(each, "float64") for each in inputs]
             yield Violation(
                 call,
-                f"gradcheck's step of 1e-6 drowns in the rounding of {inputs[0].dtype} inputs, so correct gradients fail",
+                f"gradcheck's step of 1e-6 drowns in {inputs[0].dtype}'s rounding, so correct gradients fail",
                 "make the inputs float64",
                 because=inputs[0].precision,
                 fix=rewrites.rewrite("make the inputs float64", *changes),

@@ -65,7 +65,7 @@ def _use_limit(meeting: ranges.Meeting, end: str) -> Rewrite | None:
     tensor = rewrites.operand(at, 0)
     if at.op != "masked_fill" or not rewrites.is_name(tensor):
         return None
-    written = rewrites.argument(at, None, meeting.keyword) or rewrites.operand(at, meeting.index)
+    written = rewrites.argument(at, None, meeting.keyword) or rewrites.operand(at, meeting.position)
     return rewrites.rewrite(
         "use the dtype's limit", rewrites.replace(written, f"{{torch}}.finfo({{0}}.dtype).{end}", tensor)
     )

@@ -62,7 +62,8 @@ def _arguments(m: Machine, name: str, node: cst.Call) -> Call:
         elif isinstance(items := m.resolve(value), Seq) and (items.exact or _are_modules(m, items)):
             args += items.items[:64]
         else:
-            is_open = unknown_length = True
+            args.append(m.unknown())  # they are taken to end before the parameters that have defaults
+            unknown_length = True
     return Call(name, args, kwargs, node, is_open)
 
 

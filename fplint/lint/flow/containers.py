@@ -42,7 +42,9 @@ def element_of(m: Machine, iterable: Value | None) -> Value:
         return tensors.apply(m, Call("index", (iterable, Number(integral=True)), {}, None))
     item = m.unknown()
     if iterable:
-        item.op, item.args, item.mixed = "attribute", (iterable,), iterable.mixed
+        item.op, item.args, item.mixed = "item of", (iterable,), iterable.mixed
+    if isinstance(iterable, Obj) and iterable.parent and not iterable.cls:  # perhaps a list of a model's layers
+        item.parent, iterable.slots[item.order] = iterable, item
     return item
 
 
@@ -53,6 +55,8 @@ def entry_of(m: Machine, mapping: Map, key: Hashable) -> Value | None:
 
 
 def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | None) -> Value:
+    if isinstance(container, Obj) and CHILDREN in container.slots and index.number is None and m.context.loops:
+        m.context.loops[-1].repeats = False  # `for i in range(n): self.layers[i]` is a loop over the layers
     container = contents(m, container)
     if isinstance(container, Seq):
         return _item_of_sequence(m, container, index)

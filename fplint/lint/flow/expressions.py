@@ -142,7 +142,7 @@ def _comparison(m: Machine, node: cst.Comparison) -> Value:
     results = []
     for target in node.comparisons:
         right = m.value(target.comparator)
-        op, negated = _COMPARISONS[type(target.operator)]  # type: ignore[index]
+        op, negated = _COMPARISONS[type(target.operator)]
         result = compare(m, op, left, right)
         if op == "eq" and result is not None and any(side.number != side.number for side in (left, right)):
             result = None  # with NaN, which is worth a place in the trace

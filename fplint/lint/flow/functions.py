@@ -65,10 +65,7 @@ def _run(m: Machine, function: Function, call: Call) -> Value:
     _bind(m, function, call)
     for decorator in function.decorators:
         m.context = scopes.decorate(m, decorator)
-    if isinstance(node, cst.Lambda):
-        result = m.evaluate(node.body)
-    else:
-        result = _result(m, frame, m.execute(node.body.body))
+    result = m.evaluate(node.body) if isinstance(node, cst.Lambda) else _result(m, frame, m.execute(node.body.body))
     m.active.pop()
     m.frame, m.context = caller, context
     return result
@@ -200,7 +197,7 @@ def _kind(m: Machine, value: Value) -> Hashable:
             given = (*value.args, *value.kwargs.values())
             return (value.cls, *(arg.value if isinstance(arg, Const) else arg.op for arg in given))
         return value.kind
-    return None if isinstance(value, DType) and value.named else type(value)
+    return None if isinstance(value, DType) and value.named else type(value).__name__
 
 
 def _renewed(m: Machine, result: Value) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import libcst as cst
 
 from fplint.lint.flow.conditions import supposing, test_of
-from fplint.lint.flow.containers import element_of
+from fplint.lint.flow.containers import contents, element_of
 from fplint.lint.flow.context import Loop
 from fplint.lint.flow.machine import Frame, Machine
 from fplint.lint.flow.values import OTHERS, Const, Map, Number, Scope, Seq, Slots, Tensor, Value
@@ -30,7 +30,7 @@ def run_loop(m: Machine, node: cst.For | cst.While) -> None:
 
 def _iterate(m: Machine, node: cst.CSTNode, iterable: Value | None, body: Callable[[Value], None]) -> bool:
     """Run `body` for each of a few objects, or once for what all items have in common. Returns whether for each."""
-    outer = m.context
+    outer, iterable = m.context, iterable and contents(m, iterable)
     repeats = iterable.repeats if isinstance(iterable, Seq) else not isinstance(iterable, Map)
     unrolled = (
         isinstance(iterable, Seq)

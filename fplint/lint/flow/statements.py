@@ -10,7 +10,7 @@ from fplint.lint.flow.conditions import assume, negation, supposing, test_of, un
 from fplint.lint.flow.machine import Exit, Machine
 from fplint.lint.flow.models.scopes import enter
 from fplint.lint.flow.state import Writes
-from fplint.lint.flow.values import NONE, Const, Tensor, Test, is_none
+from fplint.lint.flow.values import NONE, Const, Function, Tensor, Test, is_none
 
 _MOST_GUARDS = 50  # early exits of one block that the rest of it is made conditional on
 
@@ -77,7 +77,15 @@ def _initialised(test: Test, writes: Writes) -> Writes:
     """After `if x is None: x = ...`, the `else` sees that `x` on a later pass."""
     if test.subject.op != "is" or not test.positive or not is_none(subject := test.subject.args[0]):
         return {}
-    return {place: write for place, write in writes.items() if write[0].get(place[1]) is subject}
+    found = {}
+    for place, (slots, value) in writes.items():
+        if slots.get(place[1]) is subject:
+            if isinstance(value, Tensor):
+                earlier = Tensor()
+                earlier.op, earlier.precision, earlier.library = "carried", value.precision, value.library
+                value = earlier
+            found[place] = (slots, value)
+    return found
 
 
 def _try(m: Machine, node: cst.Try | cst.TryStar) -> Exit | None:
@@ -135,6 +143,9 @@ def _return(m: Machine, node: cst.Return) -> Exit:
 
 
 def _expression(m: Machine, node: cst.Expr) -> None:
+    callee = node.value.func if m.frame.scope is m.globals and isinstance(node.value, cst.Call) else None
+    if isinstance(callee, cst.Name) and isinstance(m.value(callee), Function):
+        m.event("script", node)  # the module's body runs one of its functions for the effect
     value = m.evaluate(node.value)
     if isinstance(value, Tensor) and value.holder and value.op == "cast":
         value.holder.role = value.holder.role or "module"  # only a module is cast in place

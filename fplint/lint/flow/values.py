@@ -241,7 +241,7 @@ class Call(Value):
         self.args = tuple(args)
         self.kwargs = kwargs
         self.node = node
-        self.is_open = is_open  # `*args` or `**kwargs` may pass more
+        self.is_open = is_open  # `**kwargs` may pass more
 
 
 UNSET = Value()  # in a slot that one side of a branch did not write

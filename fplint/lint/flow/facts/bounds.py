@@ -33,7 +33,7 @@ _FIXED = {
     "zeros": Bounds(0, 0),
     "ones": Bounds(1, 1),
 }
-_SAME = CARRIERS | {"mean", "max", "min", "amax", "amin", "tensor", "topk", "sort", "dropout", "cat", "stack", "diag"}
+_SAME = CARRIERS | {"mean", "max", "min", "amax", "amin", "tensor", "topk", "sort", "dropout", "cat", "stack"}
 MAXIMA = frozenset({"max", "amax", "maximum", "logsumexp", "cummax", "topk", "logaddexp"})
 
 
@@ -75,7 +75,7 @@ def _union(all_bounds: Iterable[Bounds]) -> Bounds:
 
 
 def _of_range(value: Value) -> Bounds:
-    ends = [arg for arg in value.args[:2] if not isinstance(arg, Seq)]
+    ends = [arg for arg in value.args if not isinstance(arg, Seq)][:2]
     ends += [value.kwargs[name] for name in ("start", "end", "high") if name in value.kwargs]
     numbers = [INF if end.number is None else end.number for end in ends] or [INF]
     return Bounds(min(numbers) if len(numbers) > 1 and min(numbers) < INF else 0, max(numbers))

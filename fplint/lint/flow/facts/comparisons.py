@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from fplint.lint.flow.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT, Precision
@@ -87,7 +87,7 @@ def is_computed(value: Value, depth: int = 6) -> bool:
         return value.op != "forward" or any(_is_real(arg, depth - 1) for arg in value.args[1:])
     if value.op not in _COMBINE:
         return False
-    tensors = [arg for arg in value.args if not _is_power_of_two(arg) and not arg.dtype == BOOL]
+    tensors = [arg for arg in value.args if not _is_power_of_two(arg) and arg.dtype != BOOL]
     if value.op in ("mul", "div") and len(tensors) == 1 and (value.op == "mul" or tensors[0] is value.args[0]):
         return is_computed(tensors[0], depth - 1)
     is_normalised = value.op == "div" and origin(value.args[-1]).op in ("sum", "norm", "vector_norm", "std", "sqrt")
@@ -124,7 +124,7 @@ def is_arithmetic(value: Value) -> bool:
 def picks_from(a: Value, b: Value) -> bool:
     """Whether both are elements of one tensor, such as a value and its maximum."""
 
-    def sources(value: Value) -> list[Value]:
+    def sources(value: Value) -> Sequence[Value]:
         passes = _PICKS | {"maximum", "minimum", "clamp", "where", "masked_fill", "cat", "stack", "relu", "either"}
         found = ancestors(value, lambda each: each.op in passes)
         return [each for each in found if isinstance(each, Tensor | Obj) and each.dtype not in (INT, BOOL)][:12]

@@ -154,7 +154,7 @@ def is_restored(program: Program, setting: Setting) -> bool:
 def is_entry_point(program: Program) -> bool:
     if program.is_notebook or program.has("main"):
         return True
-    work = program.find("command_line", "forward", "optimizer", "gpu", "compile", *_TRAINING, *MATMULS)
+    work = program.find("command_line", "script", "forward", "optimizer", "gpu", "compile", *_TRAINING, *MATMULS)
     return any(each.context.root.order == 0 and each.node is not None for each in work)
 
 

@@ -56,9 +56,8 @@ def _in_angle(steps: list[Value]) -> tuple[Value, str] | None:
     if counts and all(bounds(count).magnitude <= limit and count.op != "linspace" for count in counts):
         return None
     for step in narrowings:
-        if not _is_frequency(step, steps):
-            if bounds(step).magnitude > limit:
-                return step, "positions"
+        if not _is_frequency(step, steps) and bounds(step).magnitude > limit:
+            return step, "positions"
     frequencies = [step for step in narrowings if _is_frequency(step, steps)]
     return (frequencies[0], "frequencies") if frequencies else None
 

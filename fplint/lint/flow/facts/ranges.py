@@ -35,7 +35,7 @@ class Meeting(NamedTuple):
     at: Value
     number: float
     source: Value | None  # None for a library's default
-    index: int
+    position: int
     keyword: str
 
 

@@ -186,9 +186,8 @@ def repeated_unscales(program: Program) -> Iterator[Pair]:
                 is_same
                 and is_certain
                 and (earlier.node is not event.node or earlier.context.loops == event.context.loops)
-            ):
-                if program.has("scaler.update") or earlier.op == "scaler.unscale":
-                    yield Pair(event, earlier)
+            ) and (program.has("scaler.update") or earlier.op == "scaler.unscale"):
+                yield Pair(event, earlier)
         updates = [each for each in after if each.op == "scaler.update"]
         if updates and event.context.loops and all(_runs_less_often(update, event) for update in updates):
             yield Pair(event, updates[0])
@@ -207,7 +206,7 @@ def _counts_steps(test: object) -> bool:
     if not isinstance(test, tuple) or not test:
         return False
     if test[0] == "mod":
-        return test[-1] != ("const", 1)
+        return bool(test[-1] != ("const", 1))
     return any(map(_counts_steps, test[1:]))
 
 
@@ -249,7 +248,9 @@ def recreated_scalers(program: Program) -> Iterator[Pair]:
 
 def _is_older(optimizer: Value, order: int) -> bool:
     """Built before a call, or given to it."""
-    return optimizer.order < order or (optimizer.op in ("", "attribute") and optimizer.context.call is not None)
+    return optimizer.order < order or (
+        optimizer.op in ("", "attribute", "item of") and optimizer.context.call is not None
+    )
 
 
 def loops_inside_autocast(program: Program) -> Iterator[Pair]:

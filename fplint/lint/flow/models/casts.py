@@ -5,7 +5,7 @@ from fplint.lint.flow.dtypes import FLOATS, Precision
 from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models import modules
 from fplint.lint.flow.models.registry import function, method
-from fplint.lint.flow.models.tensors import make
+from fplint.lint.flow.models.tensors import make, some_device
 from fplint.lint.flow.values import Call, Const, DType, Number, Obj, Ref, Tensor, Value, is_none, storage
 
 _SHORTHANDS = {name: dtypes.NAMED[name] for name in ("half", "bfloat16", "float", "double", "long", "int", "bool")}
@@ -107,9 +107,7 @@ def _device(m: Machine, call: Call) -> Value:
     name = call.argument(0, "type", "device")
     if name is not None and name.text is not None:
         return Const(name.text, call.node, default=True)
-    device = m.unknown()
-    device.kind = "device"
-    return device
+    return some_device(m)
 
 
 @function("torch", "is_available")

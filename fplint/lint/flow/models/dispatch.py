@@ -102,7 +102,7 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
         role = {Seq: "list", Map: "dict"}.get(type(receiver)) or ("str" if receiver.text is not None else "")
     if model := METHODS.get((role, call.op)):
         return model(m, receiver, call)
-    if role == "?" and call.op in ("view", "where") and call.args and not call.args[0].is_scalar:
+    if role == "?" and (call.op == "where" or (call.op == "view" and isinstance(call.argument(0, "dtype"), DType))):
         return _call_on_tensor(m, tensors.make(m, Call("clone", (receiver,), {}, None), None, ""), call)
     if role == "?" and call.op not in _AMBIGUOUS and tensors.knows(call.op) and not (call.op == "log" and call.args):
         return tensors.apply(m, Call(call.op, (receiver, *call.args), call.kwargs, call.node))
@@ -112,7 +112,7 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
 def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
     if model := METHODS.get(("tensor", call.op)):
         return model(m, tensor, call)
-    if call.op == "view" and call.args and isinstance(dtype := call.args[0], DType):
+    if call.op == "view" and isinstance(dtype := call.argument(0, "dtype"), DType):
         return tensors.make(m, Call("bits", (tensor,), {}, call.node), dtype.named)
     if call.op == "where" and len(call.args) == 2:
         return tensors.apply(m, Call("where", (call.args[0], tensor, call.args[1]), {}, call.node))

@@ -1,5 +1,7 @@
 """Functions that make tensors and arrays."""
 
+from functools import partial
+
 from fplint.lint.flow import dtypes
 from fplint.lint.flow.dtypes import BOOLEAN, FLOATS, INTEGER, Precision
 from fplint.lint.flow.machine import Machine
@@ -81,11 +83,9 @@ def _from_data(m: Machine, call: Call, library: str) -> Value | None:
 
 for _library in ("torch", "numpy"):
     function(_library, f"{_FILLED} arange linspace logspace randint randperm uniform")(
-        lambda m, call, library=_library: _sized(m, call, library)  # type: ignore[misc]
+        partial(_sized, library=_library)
     )
-    function(_library, "tensor as_tensor from_numpy scalar_tensor array asarray")(
-        lambda m, call, library=_library: _from_data(m, call, library)  # type: ignore[misc]
-    )
+    function(_library, "tensor as_tensor from_numpy scalar_tensor array asarray")(partial(_from_data, library=_library))
 
 
 @function("torch", _LIKE)

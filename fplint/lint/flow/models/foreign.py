@@ -18,7 +18,9 @@ def call(m: Machine, callee: Value, made: Call) -> Value:
         m.event("masters", made.node)
     state = m.context.autocast
     result.mixed = (
-        state.precision if state.enabled and given else next((each.mixed for each in given if each.mixed), None)
+        state.precision
+        if state.enabled and (given or made.is_open)
+        else next((each.mixed for each in given if each.mixed), None)
     )
     result.mixed = result.mixed or callee.mixed
     for argument in given:

@@ -132,6 +132,9 @@ def _manual_backward(m: Machine, module: Obj, call: Call) -> Value:
 def _accelerator(m: Machine, call: Call) -> Value:
     driver = _driver(m, "accelerator", call)
     _note_gpu(m, driver, usual=call.op == "Accelerator")
+    if "mixed_precision" in call.kwargs:
+        m.set_attribute(driver, "mixed_precision", call.kwargs["mixed_precision"], call.node)
+    driver.slots["device"] = tensors.some_device(m)
     return driver
 
 

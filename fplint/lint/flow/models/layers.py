@@ -151,21 +151,31 @@ def _checkpoint(m: Machine, call: Call) -> Value | None:
 @function("copy", "deepcopy")
 def deep_copy(m: Machine, call: Call) -> Value | None:
     original = call.argument(0)
-    module = original and modules.as_module(original)
+    module = modules.as_module(original) if original else None
     if module is None or not (module.role == "module" or WEIGHTS in module.slots):
-        return (
-            tensors.apply(m, Call("clone", call.args[:1], {}, call.node)) if isinstance(original, Tensor) else original
-        )
+        is_tensor = isinstance(original, Tensor)
+        return tensors.apply(m, Call("clone", call.args[:1], {}, call.node)) if is_tensor else original
     copies = {part: copy.copy(part) for part in modules.parts(m, module)}
 
-    def copied(value: Value) -> Value:
+    def copied(value: Value, depth: int = 1) -> Value:
         value = m.resolve(value)
-        if isinstance(value, Seq):
-            return Seq([copies.get(modules.as_module(item), item) for item in value.items], value.exact)  # type: ignore[arg-type]
-        return copies.get(modules.as_module(value), value)  # type: ignore[arg-type]
+        if isinstance(value, Seq) and depth:
+            return Seq([copied(item, 0) for item in value.items], value.exact)
+        if isinstance(value, Tensor) and value.op in ("parameter", "buffer"):
+            twin = tensors.make(m, Call(value.op, (), {}, value.node), value.precision)
+            tensors.slots_of(twin).update(value.slots or {})
+            return twin
+        part = modules.as_module(value)
+        return copies.get(part, value)
 
     for part, twin in copies.items():
-        twin.order, twin.context, twin.parent = m.tick(), m.context, copies.get(part.parent, part.parent)  # type: ignore[arg-type]
-        twin.slots = Slots(twin.order)
-        twin.slots.update({name: copied(value) for name, value in part.slots.items()})
+        twin.order, twin.context, twin.slots = m.tick(), m.context, Slots(m.clock)
+        twin.parent = part.parent and copies.get(part.parent, part.parent)
+        # An unknown part that nothing was known of is made anew when it is next asked for.
+        kept = {
+            name: value
+            for name, value in part.slots.items()
+            if getattr(value, "parent", None) is not part or value in copies
+        }
+        twin.slots.update({name: copied(value) for name, value in kept.items()})
     return copies[module]

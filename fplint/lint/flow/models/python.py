@@ -1,5 +1,6 @@
 """Python's built-in functions and containers, and a little of its library."""
 
+import builtins
 import math
 
 from fplint.lint.flow import dtypes
@@ -88,7 +89,7 @@ def _predicate(m: Machine, call: Call) -> Value:
 @function("builtins", "abs min max")
 def _extreme(m: Machine, call: Call) -> Value:
     if call.args and all(arg.is_scalar for arg in call.args):
-        return arithmetic.fold(call.op, {"abs": abs, "min": min, "max": max}[call.op], call.args, call.node)
+        return arithmetic.fold(call.op, getattr(builtins, call.op), call.args, call.node)
     if call.op == "abs":
         return tensors.apply(m, call)
     return Number(call.op, call.args) if any(arg.is_scalar for arg in call.args) else m.unknown()

@@ -29,7 +29,7 @@ VIEWS = _names(
 # The result's elements are among the operand's.
 SELECTIONS = VIEWS | _names(
     "clone cpu numpy gather index_select masked_select take take_along_dim repeat repeat_interleave tile flip roll "
-    "pin_memory requires_grad copy expand_dims rearrange split"
+    "diag pin_memory copy expand_dims rearrange split"
 )
 CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 MATMULS = _names("matmul mm bmm mv addmm baddbmm einsum linear")
@@ -43,7 +43,7 @@ _GROUPS = {
     Result.KEEP: SELECTIONS
     | MAX_POOLS
     | _names(
-        "abs neg sign round floor ceil trunc relu relu6 leaky_relu hardtanh dropout pad tril triu diag clamp "
+        "abs neg sign round floor ceil trunc relu relu6 leaky_relu hardtanh dropout pad tril triu clamp "
         "masked_fill fill zero scatter scatter_add index_add index_fill nan_to_num amax amin unique setitem "
         "bitwise_not"
     ),

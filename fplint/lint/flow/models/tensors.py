@@ -13,22 +13,9 @@ from fplint.lint.flow.values import Call, Const, DType, Number, Obj, Seq, Slots,
 
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
-_TORCH_ONLY = frozenset(
-    [
-        "sigmoid",
-        "softmax",
-        "log_softmax",
-        "exp",
-        "log",
-        "pow",
-        "sqrt",
-        "abs",
-        "unsqueeze",
-        "masked_fill",
-        "clamp",
-        "detach",
-    ]
-)
+# NumPy's arrays have no such methods.
+_TORCH_ONLY = {name for name, result in table.RESULTS.items() if result is Result.FLOATING} - {"mean", "var", "std"}
+_TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
 
 
 def default_float(m: Machine, library: str = "torch") -> Precision:
@@ -188,6 +175,12 @@ def note_update(m: Machine, old: Value, new: Value, node: cst.CSTNode | None, *,
     m.event("update", node, old, new, outlives_call=Const(outlives_call)).precision = old.half or new.half
 
 
+def some_device(m: Machine) -> Obj:
+    device = m.unknown()
+    device.kind = "device"
+    return device
+
+
 def slots_of(tensor: Tensor) -> Slots:
     tensor.slots = Slots(tensor.order) if tensor.slots is None else tensor.slots
     return tensor.slots
@@ -210,9 +203,7 @@ def attribute(m: Machine, value: Tensor | Obj, name: str, node: cst.CSTNode | No
     if name == "grad":
         return make(m, Call("grad", (value,), {}, node), value.precision)
     if name == "device":
-        device = m.unknown()
-        device.kind = "device"
-        return device
+        return some_device(m)
     if isinstance(value, Obj):
         return None
     if name in ("data", "values"):

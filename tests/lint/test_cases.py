@@ -1,0 +1,39 @@
+import ast
+import re
+
+
+def marked(text, pattern):
+    lines = enumerate(text.splitlines(), 1)
+    return [(row, match[1]) for row, line in lines if (match := re.search(pattern, line))]
+
+
+def test_bad_program_is_caught_on_marked_lines_and_good_one_is_clean(case, lint):
+    assert lint((case / "good.py").read_text()) == []
+    if (case / "bad.py").exists():
+        text = (case / "bad.py").read_text()
+        rows = {finding.start.row for finding in lint(text)}
+        assert rows
+        assert rows <= {row for row, _ in marked(text, "# (expect)")}
+
+
+def test_bad_twin_gives_exactly_its_findings(twin, lint):
+    bad, _ = twin
+    assert [(finding.start.row, finding.code) for finding in lint(bad)] == marked(bad, r"# (FP\d+)")
+
+
+def test_good_twin_is_clean(twin, lint):
+    _, good = twin
+    ast.parse(good)
+    assert [(finding.start.row, finding.code) for finding in lint(good)] == []
+
+
+def test_fixes_parse_and_remove_their_findings(programs, lint, fixed):
+    count = 0
+    for text in programs:
+        findings = lint(text)
+        if any(finding.fix for finding in findings):
+            count += 1
+            repaired = fixed(text, findings)
+            ast.parse(repaired)
+            assert not any(finding.fix for finding in lint(repaired)), repaired
+    assert count > 25
