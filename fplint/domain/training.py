@@ -41,7 +41,7 @@ class LayerUpdates:
 
 @dataclass(frozen=True)
 class SchemeOutcome:
-    """The optimizer's steps, added to bf16 weights by one storage scheme."""
+    """The optimizer's steps, added to 16-bit weights by one storage scheme."""
 
     bytes: int  # per parameter, besides its gradient and the optimizer's state
     progress: float  # movement achieved over movement intended
@@ -55,6 +55,7 @@ class Storage:
     advised: str  # the cheapest of them that a known library offers for this optimizer
     code: tuple[str, ...]  # what to type for that one; nothing for master weights, which every plan has
     schemes: Mapping[str, SchemeOutcome]
+    format: str = "bf16"  # fp16 on a GPU without it
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from fplint.report.profile_words import count, folded, some
 from fplint.report.table import paragraph, table
 
 _CURVE_ROWS, _NAMES = 6, 2  # at most
+_STANDS_OUT = 0.1  # a layer's share of lost updates, over the model's
 _COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red"}
 
 
@@ -36,12 +37,15 @@ def _updates(training: TrainingResult) -> Iterator[str]:
 
 
 def _worst_layers(training: TrainingResult) -> str:
-    lost = {layer.name: layer.lost["bf16"] - layer.idle for layer in training.layers}
+    """Only where some stand out."""
+    fmt = training.storage.format
+    lost = {layer.name: layer.lost[fmt] - layer.idle for layer in training.layers}
     worst = max(lost.values())
-    names = [name for name in sorted(lost, key=lambda name: -lost[name]) if lost[name] >= worst - 0.05]
-    if worst < 0.25 or len(names) == len(lost):
+    if worst < training.lost_updates[fmt] - training.idle + _STANDS_OUT:
         return ""
-    return f"The layers that lose most in bf16, up to {words.share(worst)}: {some(folded(names), _NAMES)}."
+    names = [name for name in sorted(lost, key=lambda name: -lost[name]) if lost[name] >= worst - _STANDS_OUT / 2]
+    which = "layer" if len(names) == 1 else "layers"
+    return f"{fmt} loses most, up to {words.share(worst)}, in {which} {some(folded(names), _NAMES)}."
 
 
 def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:

@@ -9,13 +9,13 @@ from fplint.domain.results import Profile
 from fplint.domain.training import Caution, Curve, LossScaling, TrainingResult
 
 _SCHEMES = {
-    "nearest": "plain bf16",
-    "stochastic": "bf16 with stochastic rounding",
-    "ecc": "bf16 with an int8 error correction",
-    "kahan": "bf16 with Kahan summation",
+    "nearest": "plain {}",
+    "stochastic": "{} with stochastic rounding",
+    "ecc": "{} with an int8 error correction",
+    "kahan": "{} with Kahan summation",
     "master": "FP32 master weights",
 }
-_VERDICTS = {"keeps": "keep their updates", "slows": "learn less", "stalls": "stall"}
+_VERDICTS = {"keeps": "keep most updates", "slows": "learn less", "stalls": "stall"}
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
@@ -42,14 +42,15 @@ def answer(profile: Profile) -> str:
     """One sentence for the headline."""
     if (training := profile.training) is None:
         return ""
-    verdict, lost = training.verdicts["bf16"], share(training.lost_updates["bf16"])
+    fmt = training.storage.format
+    verdict, lost = training.verdicts[fmt], share(training.lost_updates[fmt])
     assumed = f" with {training.optimizer.name} (assumed)" if training.optimizer.assumed else ""
     if training.idle == 1:
         return "At this learning rate no weight moves, even in FP32."
     if verdict == "keeps":
-        return f"At this learning rate{assumed}, bf16 weights would keep most of their updates."
+        return f"At this learning rate{assumed}, {fmt} weights would keep most of their updates."
     outcome = "would stall" if verdict == "stalls" else "would learn less"
-    return f"Pure bf16 weights {outcome}{assumed}: a step fails to move {lost} of them."
+    return f"Pure {fmt} weights {outcome}{assumed}: a step fails to move {lost} of them."
 
 
 def code(profile: Profile) -> list[str]:
@@ -119,13 +120,13 @@ def loss_scaling(scaling: LossScaling) -> str:
         lost += f", {share(scaling.lost_when_scaled)} when scaled"
     if scaling.verdict == "underflows":
         return f"Without a loss scale fp16 gradients underflow ({lost}). {works}."
-    return f"fp16 gradients fit without a loss scale for now ({lost}). {works}."
+    return f"fp16 gradients fit without a loss scale for now{f' ({lost})' if scaling.lost >= 0.005 else ''}. {works}."
 
 
 def storage(training: TrainingResult) -> str:
     found = training.storage
     cheapest, advised = (
-        f"{_SCHEMES[name]} ({found.schemes[name].bytes} bytes per parameter)"
+        f"{_SCHEMES[name].format(found.format)} ({found.schemes[name].bytes} bytes per parameter)"
         for name in (found.cheapest, found.advised)
     )
     if found.cheapest == "master":

@@ -102,3 +102,13 @@ def test_a_run_that_diverges_is_measured_up_to_there(setup, sgd):
     result = setup(sgd(30.0)).assess()
     assert result.diverged
     assert result.measured_at[1] < 45
+
+
+def test_steps_that_fp32_loses_too(setup, sgd):
+    result = setup(sgd(1e-20)).assess()
+    assert (result.lost_updates, result.idle) == ({"bf16": 1, "fp16": 1}, 1)
+
+
+def test_a_gpu_without_bf16_is_not_told_to_use_it(setup, adamw):
+    storage = setup(adamw(1e-5), gpu="v100").assess().storage
+    assert (storage.format, storage.advised, storage.code) == ("fp16", "master", ())

@@ -70,8 +70,10 @@ def assess(
     task = replace(prepared.task, loss_scale=1.0)
     runs = lost.record_runs(task, options.lr, team)
     losses = lost.measure(runs)
-    run = runs[BF16.name]
+    run, stored = runs[BF16.name], BF16 if options.gpu.has(BF16) else FP16
     cautions = find_cautions(task.subject.model, prepared.optimizer, run)
+    not_idle = losses.shares[stored.name] - losses.idle
+    storage = choose_storage(runs[stored.name], stored, not_idle, cautions, prepared.optimizer)
     return TrainingResult(
         optimizer=prepared.optimizer,
         gradient_noise=prepared.noise,
@@ -85,7 +87,7 @@ def assess(
         diverged=run.diverged,
         memorised=run.memorised,
         layers=losses.layers,
-        storage=choose_storage(run, losses.shares[BF16.name] - losses.idle, cautions, prepared.optimizer),
+        storage=storage,
         cautions=cautions,
         curves=Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team).curves(
             plan, recipes

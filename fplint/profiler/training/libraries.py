@@ -1,11 +1,11 @@
 """What to type for a storage scheme: a library's optimizer that takes the same steps as the user's."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_CAST = "model = model.to(torch.bfloat16)"
-_COLUMNS = 74
+from fplint.domain.formats import BF16, Format
+
+_COLUMNS = 72
 _VARIANTS = ("amsgrad", "maximize", "nesterov", "dampening")  # of torch's optimizers, which these libraries lack
 
 # Each scheme's package, its module, and the argument that selects the scheme. HeavyBall always rounds stochastically.
@@ -16,11 +16,12 @@ _LIBRARIES: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 
 
-def code_for(scheme: str, optimizer: str, groups: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+def code_for(scheme: str, fmt: Format, optimizer: str, groups: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
     """Nothing if no library is known."""
+    cast = f"model = model.to(torch.{fmt.dtype})"
     if scheme == "nearest":
-        return (f"{_CAST}  # and cast floating inputs likewise",)
-    if scheme not in _LIBRARIES or any(group.get(key) for group in groups for key in _VARIANTS):
+        return (f"{cast}  # and cast floating inputs likewise",)
+    if fmt is not BF16 or scheme not in _LIBRARIES or any(group.get(key) for group in groups for key in _VARIANTS):
         return ()
     package, module, selection = _LIBRARIES[scheme]
     group = max(groups, key=lambda group: (group.get("lr") or 0, group.get("weight_decay") or 0))
@@ -28,13 +29,13 @@ def code_for(scheme: str, optimizer: str, groups: Sequence[Mapping[str, Any]]) -
         return ()
     name, settings = twin
     weights = "model.parameters()" if len(groups) == 1 else "your_param_groups"
-    arguments = [weights, *(f"{key}={_spelled(value)}" for key, value in (settings | selection).items())]
-    call = f"optimizer = {module}.{name}({', '.join(arguments)})"
-    return (
-        f"import {module}  # pip install {package}",
-        _CAST,
-        *textwrap.wrap(call, _COLUMNS, subsequent_indent="    "),
-    )
+    lines = [f"optimizer = {module}.{name}({weights}"]
+    for key, value in (settings | selection).items():
+        lines[-1] += ","
+        if len(lines[-1] + (argument := f" {key}={_spelled(value)}")) > _COLUMNS:
+            lines.append("   ")
+        lines[-1] += argument
+    return (f"import {module}  # pip install {package}", cast, *lines[:-1], lines[-1] + ")")
 
 
 def _twin(module: str, optimizer: str, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:

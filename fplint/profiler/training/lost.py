@@ -61,10 +61,10 @@ def follow(run: Run, scheme: Scheme, state: State) -> Followed:
         asked += update
         made += moved
         if step in run.settled:
-            unmoved += (moved == 0) / len(run.settled)
+            unmoved += moved == 0
     way = run.mean(asked.square())
     error = (run.mean((made - asked).square()) / way) ** 0.5 if way else 0.0
-    return Followed(unmoved, achieved / intended if intended else 0.0, error)
+    return Followed(unmoved / len(run.settled), achieved / intended if intended else 0.0, error)
 
 
 def measure(runs: Mapping[str, Run]) -> Losses:
@@ -95,8 +95,7 @@ def _layers(run: Run, followed: Mapping[str, Followed], idle: Tensor) -> tuple[L
         places.setdefault(name.rpartition(".")[0], []).append(torch.arange(where.start, where.stop))
 
     def layer(name: str, at: Tensor) -> LayerUpdates:
-        shares = run.counts[at] / run.counts[at].sum()
-        lost = {fmt: min(float(each.unmoved[at] @ shares), 1.0) for fmt, each in followed.items()}
-        return LayerUpdates(name, round(float(run.counts[at].sum())), lost, float(idle[at] @ shares))
+        lost = {fmt: run.mean(each.unmoved, at) for fmt, each in followed.items()}
+        return LayerUpdates(name, round(float(run.counts[at].sum())), lost, run.mean(idle, at))
 
     return tuple(layer(name, torch.cat(parts)) for name, parts in places.items())

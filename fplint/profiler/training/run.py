@@ -42,9 +42,9 @@ class Run:
     def diverged(self) -> bool:
         return len(self.updates) < _STEPS
 
-    def mean(self, values: Tensor) -> float:
-        """An estimate of the mean over all trainable elements."""
-        return float(values.double() @ self.counts / self.counts.sum())
+    def mean(self, values: Tensor, at: Tensor | slice = slice(None)) -> float:
+        """An estimate of the mean over all trainable elements, or over those that a part of the sample stands for."""
+        return float((values[at] * self.counts[at]).sum() / self.counts[at].sum())
 
 
 def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:

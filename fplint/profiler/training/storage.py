@@ -1,10 +1,10 @@
-"""The cheapest way to store bf16 weights that keeps a run's updates, and what to type for it."""
+"""The cheapest way to store 16-bit weights that keeps a run's updates, and what to type for it."""
 
 from collections.abc import Sequence
 
 import torch
 
-from fplint.domain.formats import BF16
+from fplint.domain.formats import Format
 from fplint.domain.training import Caution, OptimizerUsed, SchemeOutcome, Storage
 from fplint.numerics.rounding import spacing
 from fplint.numerics.updates import Scheme, schemes
@@ -17,27 +17,29 @@ _FEW_LOST = 0.05
 _NOISE = 1.0  # the rounding noise of a run must not exceed the movement that it was meant to make
 
 
-def choose_storage(run: Run, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed) -> Storage:
-    """`lost` is the share of elements that plain bf16 fails to move and FP32 moves."""
+def choose_storage(
+    run: Run, fmt: Format, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed
+) -> Storage:
+    """`lost` is the share of elements that plain rounding fails to move and FP32 moves."""
     outcomes = {}
-    for name, scheme in schemes(BF16).items():
+    for name, scheme in schemes(fmt).items():
         progress, error = _try(run, scheme)
         keeps = abs(progress - 1) <= _BIAS and error <= _NOISE
         if name == "nearest":  # it loses more as training goes on, and stochastic rounding takes no more room
-            keeps &= lost <= _FEW_LOST and not any(BF16.name in caution.formats for caution in cautions)
+            keeps &= lost <= _FEW_LOST and not any(fmt.name in caution.formats for caution in cautions)
         outcomes[name] = SchemeOutcome(scheme.bytes, progress, error, keeps)
     keeping = [name for name, outcome in outcomes.items() if outcome.keeps_updates or name == "master"]
     keeping.sort(key=lambda name: outcomes[name].bytes)
-    code = {name: code_for(name, optimizer.name, run.groups) for name in keeping}
+    code = {name: code_for(name, fmt, optimizer.name, run.groups) for name in keeping}
     advised = next((name for name in keeping if code[name]), "master")
-    return Storage(keeping[0], advised, code[advised], outcomes)
+    return Storage(keeping[0], advised, code[advised], outcomes, fmt.name)
 
 
 def _try(run: Run, scheme: Scheme) -> tuple[float, float]:
     state, generator = scheme.start(run.start), torch.Generator().manual_seed(1)
     if scheme.extra_bytes:
         # An empty correction holds any step. Later in training it is part full, and as coarse as its content.
-        offset = (torch.rand(run.start.shape, generator=generator) - 0.5) * spacing(state.weight, BF16)
+        offset = (torch.rand(run.start.shape, generator=generator) - 0.5) * spacing(state.weight, scheme.fmt)
         state = scheme.step(state, offset, generator)
     followed = follow(run, scheme, state)
     return followed.progress, followed.error
