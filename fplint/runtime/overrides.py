@@ -122,8 +122,8 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _stays_fp32(values: Any) -> bool:
-    floats = floats_in(values)
-    return bool(floats) and floats[0].dtype == torch.float32 and not torch.is_autocast_enabled(floats[0].device.type)
+    first = floats_in(values)[:1]
+    return any(x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type) for x in first)
 
 
 def _is_mixed(values: Any) -> bool:

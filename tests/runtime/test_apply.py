@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -260,19 +262,15 @@ def test_compiled_models_follow_the_plan(build, plan):
 
 
 def test_tf32_is_in_the_compiled_graphs_of_both_passes():
-    from torch._dynamo.backends.common import aot_autograd
-
     def record(graph, _):
         found.append([node.args[0] for node in graph.graph.nodes if "mm." in str(node.target)])
-        return graph
+        return make_boxed_func(graph)
 
     found = []
     torch.compiler.reset()
     model = apply(mlp(), Plan("high", {"4": "fp32"}))
-    with pytest.warns(match="boxed"):
-        torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(
-            torch.randn(4, 16)
-        ).sum().backward()
+    compiled = torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)
+    compiled(torch.randn(4, 16)).sum().backward()
     assert found == [["tf32", "tf32", "fp32"], ["fp32", "fp32", "tf32", "tf32", "tf32"]]
 
 

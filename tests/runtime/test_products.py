@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fplint.domain.formats import BF16, E4M3, FP16, FP32, FP64, TF32
 from fplint.domain.gpus import GPUS
-from fplint.runtime import products
+from fplint.runtime import pinned, products
 from fplint.runtime.products import PRODUCTS, multiply, value_of
 
 aten = torch.ops.aten
@@ -70,3 +70,12 @@ def test_slicing_a_large_weight_changes_nothing(fmt, monkeypatch, error):
     whole = multiply(aten.addmm.default, args, {"alpha": 2}, fmt, A100)
     monkeypatch.setattr(products, "SLICE_ELEMENTS", 112)
     assert error(multiply(aten.addmm.default, args, {"alpha": 2}, fmt, A100), whole) < 1e-6
+
+
+@pytest.mark.parametrize("bias", [None, (32,), (16, 32)])
+def test_the_fp8_kernel_is_called_as_it_is_emulated(bias, monkeypatch, error):
+    args = [each.bfloat16() for each in filled([*filter(None, [bias]), (16, 64), (64, 32)])]
+    op = aten.addmm.default if bias else aten.mm.default
+    monkeypatch.setattr(pinned, "_has_fp8_kernel", lambda *_: True)  # torch has a slow one for the CPU
+    with pinned.Pinning(E4M3):
+        assert error(op(*args), multiply(op, args, {}, E4M3, A100)) < 5e-3
