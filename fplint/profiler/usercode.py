@@ -47,8 +47,12 @@ def user_code(doing: str, input_help: str = "") -> Iterator[None]:
     except FplintError:
         raise
     except (Exception, SystemExit) as error:
-        lines = [f"{doing} failed:", *_frames(error), _summary(error), _advice(error, input_help)]
-        raise UserCodeError("\n".join(filter(None, lines))) from error
+        raise UserCodeError(failure(doing, error, input_help)) from error
+
+
+def failure(doing: str, error: BaseException, input_help: str = "") -> str:
+    lines = [f"{doing} failed:", *_frames(error), _summary(error), _advice(error, input_help)]
+    return "\n".join(filter(None, lines))
 
 
 def _frames(error: BaseException) -> list[str]:

@@ -80,3 +80,21 @@ def test_several_models_each_get_a_command(write, refusal):
 def test_last_lines_that_call_no_model_do_not_make_a_script(write, subject):
     ending = "if __name__ == '__main__':\n    import absent_summary_tool\n"
     assert subject(write(model("nn.Linear(7, 2)", "a(x)"), ending)).batches[0].args[0].shape[-1] == 7
+
+
+def test_a_factory_is_used_where_there_is_no_class_or_it_fills_in_more(write, subject):
+    assert subject(write("def build_model(num_classes): return nn.Linear(3, num_classes)")).model.out_features == 10
+    factory = "def small(width=5):\n    net = Net(nn.Linear(width, 2))\n    return net\n"
+    assert subject(write(model("inner", "a(x)", init=", inner"), factory)).batches[0].args[0].shape[-1] == 5
+
+
+def test_a_model_without_forward_gets_commands_for_its_methods(write, subject, refusal):
+    write(model("nn.Linear(7, 2)", "a(x)").replace("forward", "encode"))
+    assert "fplint profile 'model.py:Net().encode' --input SHAPE" in refusal("model.py")
+    assert subject("model.py:Net().encode").batches[0].args[0].shape[-1] == 7
+
+
+def test_a_model_that_takes_no_guess_shows_why(write, refusal):
+    message = refusal(write(model("nn.Linear(7, 2)", "a(x.nodes)")))
+    assert "fplint profile model.py:Net --input SHAPE" in message
+    assert "no attribute 'nodes'" in message

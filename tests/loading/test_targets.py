@@ -249,4 +249,4 @@ def test_defaults_that_describe_a_huge_model_are_refused_before_it_is_built(writ
         write(NET.replace("nn.Linear(4, width)", "nn.Sequential(*(nn.Linear(18000, 18000) for _ in range(9999)))"))
     )
     assert "3239.9 billion weights" in message
-    assert "fplint profile 'model.py:Net()'" in message
+    assert "fplint profile 'model.py:Net(width=...)'" in message

@@ -14,6 +14,7 @@ _MULTIPLIES = re.compile(
     r"Linear|Conv|LSTM|GRU|RNN|Transformer|Attention|linear|conv\dd|matmul|\bb?mm\b|einsum| @ "
     r"|from_pretrained|create_model|models?\."
 )
+_FACTORY = re.compile(r"(build|create|make|get|load|init\w*|define)_(\w+_)?(model|\w*net\w*|cnn|mlp|classifier)")
 
 
 def model_classes(source: Source, module: ModuleType) -> dict[str, type[nn.Module]]:
@@ -56,4 +57,24 @@ def _reach(source: Source, name: str) -> set[str]:
         if current not in found and current in source.definitions:
             found.add(current)
             waiting += names_in(source.definitions[current])
+    return found
+
+
+def factories(source: Source, classes: dict[str, type[nn.Module]]) -> dict[str, str]:
+    """The file's functions that build and return a model, each with the class that it builds if that is known."""
+    found = {}
+    for name, function in source.definitions.items():
+        nodes = [] if isinstance(function, ast.ClassDef) or name.startswith("_") else list(ast.walk(function))
+        assigned = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+        for value in (node.value for node in nodes if isinstance(node, ast.Return) and node.value):
+            made = assigned.get(ast.unparse(value), value)
+            while (
+                isinstance(made, ast.Call)
+                and isinstance(made.func, ast.Attribute)
+                and isinstance(made.func.value, ast.Call)
+            ):
+                made = made.func.value  # Net().to(device)
+            callee = last_name(made.func) if isinstance(made, ast.Call) else ""
+            if callee in classes or _FACTORY.fullmatch(name):
+                found[name] = callee
     return found

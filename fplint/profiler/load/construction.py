@@ -11,11 +11,15 @@ from typing import Any
 import torch
 
 from fplint.profiler.load.project import Project
+from fplint.profiler.load.source import calls_in
 
 BLANK = "..."
 
 _CONFIG_ARGUMENT = re.compile(r"(\w+_)?(config|configs|cfg|conf|args|params|hparams|hp|opts?|options)")
 _CONFIG_CLASS = re.compile(r"\w*(Config|Configuration|Cfg|CFG|Args|Arguments|Params|Dimensions|Options)|config")
+_INPUT_WIDTH = re.compile(
+    r"(in|input|feat|feature|data)_?(size|dim|features|len)|(n|num)_?(features|users|items)|(user|item)_?num"
+)
 # Only what the data decides is ever guessed. A guessed width or depth would be another model.
 _GUESSES = {
     r"(n|num|nb|no|number|out|output)_?(of_)?(class|classes|labels|categories)|class_?(num|count)|classes": "10",
@@ -38,10 +42,6 @@ class Construction:
     taken_from: tuple[str, ...]  # files that gave values
     guessed: tuple[str, ...]  # arguments
 
-    @property
-    def is_complete(self) -> bool:
-        return not has_blank(ast.parse(self.call))
-
     def __str__(self) -> str:
         origins = [f"values from {', '.join(self.taken_from)}"] * bool(self.taken_from)
         origins += [f"a guess for {', '.join(self.guessed)}"] * bool(self.guessed)
@@ -50,6 +50,10 @@ class Construction:
 
 def has_blank(tree: ast.AST) -> bool:
     return any(isinstance(node, ast.Constant) and node.value is Ellipsis for node in ast.walk(tree))
+
+
+def is_config_class(name: str) -> bool:
+    return bool(_CONFIG_CLASS.fullmatch(name))
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:
@@ -69,14 +73,18 @@ def required(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def construction(name: str, module: ModuleType, project: Project) -> Construction:
-    writer = _Writer(module, project)
+def construction(
+    name: str, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None = None
+) -> Construction:
+    """Arguments that match `ask_for` are left blank even if they have a default."""
+    writer = _Writer(module, project, ask_for)
     call = writer.call(name)
     return Construction(call, tuple(dict.fromkeys(writer.taken_from)), tuple(writer.guessed))
 
 
 class _Writer:
-    def __init__(self, module: ModuleType, project: Project) -> None:
+    def __init__(self, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None) -> None:
+        self._ask_for = ask_for
         self._names = vars(module)
         self._project = project
         self.taken_from: list[str] = []
@@ -84,8 +92,11 @@ class _Writer:
 
     def call(self, name: str, outer: tuple[str, ...] = ()) -> str:
         arguments = []
-        for parameter in required(self._names[name]):
-            value = self._argument(name, parameter, (*outer, name))
+        for parameter in signature_of(self._names[name]).parameters.values():
+            is_asked_for = self._ask_for and self._ask_for.fullmatch(parameter.name)
+            if not is_asked_for and parameter not in required(self._names[name]):
+                continue
+            value = BLANK if is_asked_for else self._argument(name, parameter, (*outer, name))
             arguments.append(value if parameter.kind is parameter.POSITIONAL_ONLY else f"{parameter.name}={value}")
         return f"{name}({', '.join(arguments)})"
 
@@ -97,7 +108,9 @@ class _Writer:
             return value
         if _CONFIG_ARGUMENT.fullmatch(name):
             return self._settings_object(name)
-        return self._guess(name)
+        # What the project works out from its data is no part of the model's design.
+        is_computed = _INPUT_WIDTH.fullmatch(name) and any(self._project.calls_of(owner))
+        return self._guess(name, "64" if is_computed else None)
 
     def _class_for(self, owner: str, parameter: inspect.Parameter) -> str | None:
         """The file's class for a config, or for a part such as `encoder`."""
@@ -126,9 +139,15 @@ class _Writer:
 
     def _settings_object(self, name: str) -> str:
         """For an `args` or `config` that has no class: an object with just the fields that the file reads."""
-        fields, keys = {}, {}
+        fields: dict[str, None] = {}
+        keys: dict[str, None] = {}
+        methods = {call.func for call in calls_in(self._project.source.tree)}
         for node in ast.walk(self._project.source.tree):
-            if isinstance(node, ast.Attribute | ast.Subscript) and ast.unparse(node.value) in (name, f"self.{name}"):
+            if (
+                node not in methods
+                and isinstance(node, ast.Attribute | ast.Subscript)
+                and ast.unparse(node.value) in (name, f"self.{name}")
+            ):
                 if isinstance(node, ast.Attribute):
                     fields[node.attr] = None
                 elif isinstance(node.slice, ast.Constant):
@@ -142,7 +161,9 @@ class _Writer:
         self.taken_from += ["the project's settings"] * bool(value)
         return value or self._guess(name)
 
-    def _guess(self, name: str) -> str:
-        guess = next((value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), None)
+    def _guess(self, name: str, otherwise: str | None = None) -> str:
+        guess = next(
+            (value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), otherwise
+        )
         self.guessed += [name] * bool(guess)
         return guess or BLANK

@@ -2,11 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice, product
 from math import prod
+from typing import Any
 
 from torch import nn
 
@@ -14,8 +15,9 @@ from fplint.profiler.load.construction import required
 from fplint.profiler.load.inputs import from_specs
 from fplint.profiler.load.proposals import Proposal, companions, proposals
 from fplint.profiler.nested import tensors_in
-from fplint.profiler.sizing.rehearsal import CHEAP, Cost, NeedsValues, Rehearsal, rehearse
-from fplint.profiler.subject import Batch, call_forward
+from fplint.profiler.sizing.rehearsal import CHEAP, Call, Cost, NeedsValues, Rehearsal, rehearse
+from fplint.profiler.subject import Batch, Subject
+from fplint.profiler.usercode import failure
 
 _MOST_TRIALS = 200
 _MOST_COMBINATIONS = 12
@@ -45,21 +47,21 @@ class _Guess:
         return tuple(f"{name}{spec}" for name, spec in zip(self.names, specs, strict=True))
 
 
-class _OutOfTrials(Exception):
-    pass
+class NoGuess(Exception):
+    """Its message says how the first guess failed."""
 
 
-def infer_specs(model: nn.Module) -> tuple[str, ...] | None:
-    """`--input` values with which the model runs."""
-    search = _Search(model)
-    try:
-        return next(filter(None, map(search.complete, _guesses(model))), None)
-    except _OutOfTrials:
-        return None
+def infer_specs(subject: Subject, function: Callable[..., Any]) -> tuple[str, ...]:
+    """`--input` values with which the subject runs. `function` is what they are passed to."""
+    search = _Search(subject)
+    for guess in _guesses(subject.model, function):
+        if specs := search.complete(guess):
+            return specs
+    raise NoGuess(search.first_failure)
 
 
-def _guesses(model: nn.Module) -> Iterator[_Guess]:
-    parameters = required(model.forward)
+def _guesses(model: nn.Module, function: Callable[..., Any]) -> Iterator[_Guess]:
+    parameters = required(function)
     names = tuple(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else "" for p in parameters) or ("",)
     firsts = proposals(model)
     for first in firsts:
@@ -70,8 +72,9 @@ def _guesses(model: nn.Module) -> Iterator[_Guess]:
 
 
 class _Search:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, subject: Subject) -> None:
+        self.first_failure = ""
+        self._subject = subject
         self._trials = 0
 
     def complete(self, guess: _Guess) -> tuple[str, ...] | None:
@@ -90,7 +93,8 @@ class _Search:
     def _size(self, guess: _Guess) -> tuple[int, Cost] | None:
         """Try the usual sizes, and then bisect between those that were too small and too large."""
         low, high = 0, _LARGEST_SIZE.get(guess.first.free_dims, 0)
-        waiting, errors, has_clue = list(guess.first.sizes), [], False
+        waiting, has_clue = list(guess.first.sizes), False
+        errors: list[str] = []
         while high - low > 1 or not errors:
             waiting = [size for size in waiting if low < size < high or not errors]
             if not waiting and not has_clue:
@@ -109,17 +113,21 @@ class _Search:
     def _try(self, guess: _Guess, size: int, samples: int = _SAMPLES) -> _Outcome:
         self._trials += 1
         if self._trials > _MOST_TRIALS:
-            raise _OutOfTrials
+            raise NoGuess(self.first_failure)
+        swapped: list[bool] = []
+
+        def check_order(layer: nn.Module, args: tuple[object, ...]) -> None:
+            swapped.append(_is_swapped(layer, args, samples, size))
+
         with ExitStack() as hooks:
-            swapped: list[bool] = []
-            for part in self._model.modules():
+            for part in self._subject.model.modules():
                 if isinstance(part, nn.RNNBase | nn.MultiheadAttention) and guess.first.has_transpose:
-                    hooks.enter_context(
-                        part.register_forward_pre_hook(lambda *call: swapped.append(_is_swapped(*call, samples, size)))
-                    )
+                    hooks.enter_context(part.register_forward_pre_hook(check_order))
             try:
-                result = _trial(self._model, from_specs(guess.specs(samples, size)))
+                result = _trial(self._subject.model, self._subject.call, from_specs(guess.specs(samples, size)))
             except (Exception, SystemExit) as error:
+                tried = f"The first guess, {' '.join(guess.specs(samples, size))},"
+                self.first_failure = self.first_failure or failure(tried, error)
                 return _Outcome(error=str(error), growth=_growth(str(error), samples))
         if any(swapped[:1]):
             return _Outcome(error="the samples were taken for steps")
@@ -129,16 +137,16 @@ class _Search:
         return _Outcome(result.cost)
 
 
-def _trial(model: nn.Module, batch: Batch) -> Rehearsal:
+def _trial(model: nn.Module, call: Call, batch: Batch) -> Rehearsal:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         model = copy.deepcopy(model).eval()
-        call_forward(model, batch)
+        call(model, batch)
     try:
-        return rehearse(model, call_forward, batch, train=False)
+        return rehearse(model, call, batch, train=False)
     except NeedsValues as error:
         if error.is_about_shapes:
             raise
-        return rehearse(model, call_forward, batch, train=False, real_up_to=_HEAVY * 20)
+        return rehearse(model, call, batch, train=False, real_up_to=_HEAVY * 20)
 
 
 def _is_swapped(layer: nn.Module, args: tuple[object, ...], samples: int, steps: int) -> bool:

@@ -53,7 +53,7 @@ class Draws(TorchFunctionMode):
 
 
 def _storage(value: Any) -> torch.UntypedStorage | None:
-    if type(value) not in (torch.Tensor, nn.Parameter):
+    if not isinstance(value, torch.Tensor) or type(value) not in (torch.Tensor, nn.Parameter):
         return None
     try:
         return value.untyped_storage()

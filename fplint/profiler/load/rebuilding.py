@@ -15,7 +15,7 @@ def optimizer_factory(
     optimizer: Optimizer, names: Mapping[int, str], rates: Sequence[float] | None = None
 ) -> Callable[[nn.Module], Optimizer]:
     """The same kind, groups and settings, with no state, for the weights whose ids have a name."""
-    groups = []
+    groups: list[dict[str, Any]] = []
     for index, group in enumerate(optimizer.param_groups):
         if own := [names[id(weight)] for weight in group["params"] if id(weight) in names]:
             rate = {"lr": rates[index]} if rates and group.get("lr") is not None else {}

@@ -74,7 +74,7 @@ class Source:
         """
         if self.trains and not self.binds("get_inputs"):
             return False
-        found = self.definitions.get("get_model") or self.definitions.get("Model")
+        found: ast.stmt | None = self.definitions.get("get_model") or self.definitions.get("Model")
         if isinstance(found, ast.ClassDef):
             found = next((member for member in found.body if getattr(member, "name", "") == "__init__"), None)
         arguments = found.args if isinstance(found, ast.FunctionDef) else None

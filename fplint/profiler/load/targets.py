@@ -13,8 +13,9 @@ import torch
 
 from fplint.domain.errors import FplintError
 from fplint.profiler.borrow import seeded
+from fplint.profiler.load.building import Builder, look_up
 from fplint.profiler.load.cuda import cuda_on_cpu
-from fplint.profiler.load.definitions import Definitions, look_up
+from fplint.profiler.load.definitions import defined_subject
 from fplint.profiler.load.guard import files_guarded
 from fplint.profiler.load.hub import hub_subject
 from fplint.profiler.load.importing import import_file, project_scope
@@ -83,7 +84,7 @@ def _runs_as_script(request: Request, source: Source) -> bool:
 def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:
     request.allow_only(*_INPUTS)
     with settings_restored(), files_guarded():
-        return (Definitions(request, place, *_import(place), draws).subject(name),)
+        return (defined_subject(Builder(request, place, *_import(place)), name, draws),)
 
 
 def _split(target: str) -> tuple[str, str]:

@@ -42,7 +42,7 @@ class Cut:
             place = next(places)
             if place is None:
                 return tensor
-            split = tensor.unflatten(place.dim, (steps if place.repeats else 1, samples, -1))
+            split: torch.Tensor = tensor.unflatten(place.dim, (steps if place.repeats else 1, samples, -1))
             part = split[(*[slice(None)] * (place.dim + 1), rows)].flatten(place.dim, place.dim + 2)
             return part.detach().clone(memory_format=torch.contiguous_format).requires_grad_(tensor.requires_grad)
 

@@ -83,7 +83,7 @@ def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
 
 class _Meter(private.TorchDispatchMode):
     def __init__(self, real_up_to: Cost, weights: set[torch.UntypedStorage]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.cost = Cost()
         self.left_values = False
         self._real_up_to = real_up_to

@@ -163,7 +163,7 @@ def _read_image(path: Path) -> Any:
 
 
 def _read_sound(path: Path, rate: int, longest: int | None) -> Any:
-    import soundfile
+    import soundfile  # type: ignore[import-untyped]
 
     try:
         with path.open("rb") as stream:

@@ -49,7 +49,7 @@ def speech(seed: int, rate: int) -> NDArray[np.float32]:
     pieces: list[Any] = []
     while sum(map(len, pieces)) < _SECONDS * rate:
         length = int(rate * rng.uniform(0.12, 0.28))
-        pitch = voice * np.linspace(*rng.uniform(0.85, 1.15, 2), length)
+        pitch = voice * np.linspace(rng.uniform(0.85, 1.15), rng.uniform(0.85, 1.15), length)
         harmonics = np.arange(1, int(rate / 4 / voice))[:, None]
         gains = sum(1 / (1 + ((harmonics * pitch - formant) / 80) ** 2) for formant in rng.choice(_VOWELS)) / harmonics
         vowel = (gains * np.sin(2 * np.pi * harmonics * np.cumsum(pitch) / rate)).sum(0)

@@ -27,7 +27,8 @@ class NoModelCall(FplintError):
 
 def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws) -> tuple[Subject, ...]:
     watcher, notes = _run(request, source, guard)
-    models = _picked(request, watcher.models())
+    called = watcher.models() if source.trains or request.model else _without_blocks(watcher.models())
+    models = _picked(request, called)
     subjects = []
     for sighting in models:
         subject = _subject(sighting, watcher, train=request.train)
@@ -35,7 +36,7 @@ def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws
         subjects.append(
             replace(
                 subject,
-                name=_title(sighting) if len(watcher.models()) > 1 else subject.name,
+                name=_title(sighting) if len(called) > 1 else subject.name,
                 warnings=() if request.weights else draws.weight_warnings(subject.model),
                 assumptions=(*notes, *subject.assumptions, *loaded),
             )
@@ -83,6 +84,13 @@ def _no_call(source: Source) -> str:
         f"{source.path} did not call a torch.nn.Module with weights. Pass the script's own arguments after --, "
         f"or name a model or a function of tensors as {source.path}:NAME"
     )
+
+
+def _without_blocks(models: list[Sighting]) -> list[Sighting]:
+    """A file's self-test often calls each of its classes in turn."""
+    inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
+    own = [sighting for sighting in models if type(sighting.model).__module__ == "__main__"]
+    return [sighting for sighting in models if sighting not in own or type(sighting.model) not in inner] or models
 
 
 def _picked(request: Request, models: list[Sighting]) -> list[Sighting]:

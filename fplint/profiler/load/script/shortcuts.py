@@ -83,7 +83,8 @@ class Shortcuts:
     def _attached(self, output: Any, batch: Batch) -> Any:
         """The output as if it depended on the weights, so that the script's `backward()` and updates run."""
         sources = [tensor for tensor in (*self._model.parameters(), *batch.tensors()) if tensor.requires_grad]
-        return map_tensors(lambda out: _Attach.apply([out], *sources) if out.is_floating_point() else out, output)
+        attach: Any = _Attach.apply
+        return map_tensors(lambda out: attach([out], *sources) if out.is_floating_point() else out, output)
 
 
 def _grown(part: Tensor, shape: torch.Size) -> Tensor:

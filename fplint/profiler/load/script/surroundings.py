@@ -58,7 +58,7 @@ def _run_as_only_process(patches: Patches, text: str) -> None:
     init = dist.init_process_group
 
     def init_alone(*args: Any, **kwargs: Any) -> None:
-        init("nccl" if has_cuda() else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+        init("nccl" if has_cuda() else "gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
     patches.set(dist, "init_process_group", init_alone)
     patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
