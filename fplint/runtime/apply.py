@@ -42,15 +42,15 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
     members = [module for module in dict.fromkeys(modules.values()) if _is_swappable(module)]
 
     # All that can fail comes before the first change.
-    subclasses = {module: layers.subclass_of(module) for module in members}
+    subclasses = [layers.subclass_of(module) for module in members]
     casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
 
     _install(modules, casts)
-    for module in subclasses:
+    for module, subclass in zip(members, subclasses, strict=True):
         bypasses = isinstance(module, _BYPASS_CHILDREN) and not formats.keys().isdisjoint(module.modules())
         routed = module in formats or bypasses
         setting = replace(common, format=formats.get(module, ""), is_root=module is modules[""], routed=routed)
-        layers.put_under(module, setting)
+        layers.put_under(module, subclass, setting)
     return model
 
 

@@ -46,8 +46,8 @@ def subclass_of(module: nn.Module) -> type:
     return _subclass(_original(module))
 
 
-def put_under(module: nn.Module, setting: Setting) -> None:
-    module.__class__ = subclass_of(module)
+def put_under(module: nn.Module, subclass: type, setting: Setting) -> None:
+    module.__class__ = subclass
     vars(module)["_fplint_setting"] = setting
     if "forward" in vars(module):  # it would hide the subclass's
         vars(module)["_fplint_forward"] = vars(module).pop("forward")
@@ -117,7 +117,7 @@ def _rebuilt(build: Callable[..., nn.Module], arguments: Any, setting: Setting |
 
 def _with_setting(module: nn.Module, setting: Setting | None) -> nn.Module:
     if setting:
-        put_under(module, setting)
+        put_under(module, subclass_of(module), setting)
     return module
 
 
