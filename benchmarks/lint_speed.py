@@ -124,6 +124,9 @@ def main() -> None:
         shutil.copytree(installed, package, ignore=shutil.ignore_patterns("__pycache__"))
         os.chdir(scratch)
         os.environ["FPLINT_CACHE_DIR"] = str(Path(scratch, "cache"))
+        # pip compiles what it installs, but not a checkout: let a first run write fplint's bytecode.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        measure([*CHECK, str(package / "__init__.py")], 1)
         files = modeling_files(package)
         count = min(options.limit or len(files), len(files))
         chosen = [files[index * len(files) // count] for index in range(count)]

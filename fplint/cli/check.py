@@ -1,5 +1,7 @@
 """`fplint check`."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -78,6 +80,7 @@ def command(**arguments: Any) -> None:
     """
     options = _Options(**arguments)
     _refuse_conflicts(options)
+    atexit.register(gc.freeze)  # Python's last collection would take a tenth of a one-file run
     problems: list[str] = []
 
     def complain(problem: str) -> None:
@@ -97,7 +100,7 @@ def command(**arguments: Any) -> None:
         results = [after.get(result.job.path, result) for result in results]
     findings = [located for result in results for located in result.new]
     if options.write_baseline:
-        record(options.write_baseline, {result.job.path: result.new for result in results})
+        record(options.write_baseline, [(result.job.path, result.codes_run, result.new) for result in results])
         note(f"Recorded {counted(len(findings), 'finding')} in {options.write_baseline}")
         findings = []
     elif results or not problems:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
@@ -73,12 +73,14 @@ class Baseline:
         return self.entries.get(_name(path, self.file), ())
 
 
-def record(file: Path, findings: Mapping[Path, Sequence[Located]]) -> None:
-    """Replace the entries of the files that were checked, and keep those of other files that still exist."""
+def record(file: Path, checked: Iterable[tuple[Path, Collection[str], Sequence[Located]]]) -> None:
+    """Take in each file's findings, given with the codes that ran on it. Other entries stay while their file does."""
     with locked(file):
         old = Baseline.load(file).entries if os.path.exists(file) and file.stat().st_size else {}  # noqa: PTH110
         entries = {name: items for name, items in old.items() if os.path.lexists(file.parent / name)}
-        entries |= {_name(path, file): tuple(sorted(map(Entry.of, found))) for path, found in findings.items()}
+        for path, codes, findings in checked:
+            kept = (entry for entry in entries.get(_name(path, file), ()) if entry.code not in codes)
+            entries[_name(path, file)] = tuple(sorted([*kept, *map(Entry.of, findings)]))
         stored = {name: [asdict(entry) for entry in items] for name, items in sorted(entries.items()) if items}
         write_atomically(file, json.dumps({"schema": _SCHEMA, "findings": stored}, indent=2).encode() + b"\n")
 

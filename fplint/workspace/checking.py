@@ -94,7 +94,9 @@ def _failure(error: Exception) -> Finding:
     if isinstance(error, TooDeep):
         return TOO_COMPLEX.finding(error.message, _SPLIT, error.position)
     if isinstance(error, SourceError):
-        return SYNTAX_ERROR.finding(error.message, "no rule runs on this file until it parses", error.position)
+        return SYNTAX_ERROR.finding(
+            f"syntax error: {error.message}", "no rule runs until the file parses", error.position
+        )
     if isinstance(error, RecursionError | MemoryError):
         return TOO_COMPLEX.finding("the file is too deeply nested to check", _SPLIT)
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -12,7 +12,7 @@ from fplint.workspace.cache import Cache
 from fplint.workspace.checking import Job, Outcome, check, crashed, unchecked
 from fplint.workspace.discovery import shown
 from fplint.workspace.fixing import applicable, repair
-from fplint.workspace.notices import Uncheckable
+from fplint.workspace.notices import UNCHECKED, Uncheckable
 from fplint.workspace.settings import SettingsFinder
 from fplint.workspace.sources import read
 from fplint.workspace.workers import Workers
@@ -27,6 +27,10 @@ class FileResult:
     @property
     def new(self) -> list[Located]:
         return beyond(self.outcome.findings, self.known)
+
+    @property
+    def codes_run(self) -> frozenset[str]:
+        return self.job.codes if self.outcome.checked else UNCHECKED
 
 
 @dataclass(frozen=True)

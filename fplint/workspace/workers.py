@@ -49,7 +49,8 @@ class Workers:
         busy: dict[Connection, Job] = {}
         while True:
             while len(busy) < self._count and (task := next(waiting, None)):
-                connection = next((idle for idle in self._processes if idle not in busy), None) or self._start()
+                idle = self._processes.keys() - busy.keys()
+                connection = idle.pop() if idle else self._start()
                 busy[connection] = task[1]
                 with suppress(OSError):  # a dead worker shows when its answer is read
                     connection.send(task)

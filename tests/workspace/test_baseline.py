@@ -53,6 +53,16 @@ def test_recording_some_files_keeps_the_others_and_drops_what_is_gone(project):
     }
 
 
+def test_recording_keeps_the_entries_of_rules_that_did_not_run(project):
+    project.write("a.py")
+    project.check("--write-baseline", "known.json")
+    project.check("--write-baseline", "known.json", "--select", "FP2")
+    project.write("a.py", "def (")
+    project.check("--write-baseline", "known.json")
+    project.write("a.py")
+    assert project.found("--baseline", "known.json") == []
+
+
 @pytest.mark.parametrize("content", ["<<<<<<< HEAD", "[]", '{"schema": 2}', '{"schema": 1, "findings": {"a": [1]}}'])
 def test_what_is_no_baseline_is_neither_used_nor_overwritten(project, content):
     project.write("a.py")
