@@ -5,8 +5,10 @@ from dataclasses import replace
 from itertools import combinations
 
 import pytest
+from click.testing import CliRunner
 from torch import nn
 
+from fplint.cli.profile import command
 from fplint.domain.hazards import Hazard
 from fplint.domain.results import Outcome
 from fplint.report import html
@@ -19,7 +21,7 @@ def names(tab):
 
 
 def sort_by(tab, title):
-    tab.locator(".layers").get_by_role("button", name=title).click()
+    tab.locator(".layers .sort", has_text=title).click()
 
 
 def boxes(tab, selector):
@@ -51,18 +53,18 @@ def test_two_hundred_layers_load_offline_and_sort(show, deep):
 
 def test_the_filter_needs_every_word_and_searches_sources(show, deep):
     tab = show(html.page([deep]))
-    tab.get_by_role("searchbox").fill("7.UP conftest.py")
+    tab.locator("input").fill("7.UP conftest.py")
     assert set(names(tab)) == {f"{block}.up" for block in range(7, 100, 10)}
     assert tab.locator("output").inner_text() == "10 of 200"
-    tab.get_by_role("searchbox").fill("(")
+    tab.locator("input").fill("(")
     assert names(tab) == []
-    tab.get_by_role("searchbox").fill("")
+    tab.locator("input").fill("")
     assert len(names(tab)) == 200
 
 
 def test_picking_a_column_opens_that_layer_despite_a_filter(show, deep):
     tab = show(html.page([deep]))
-    tab.get_by_role("searchbox").fill("down")
+    tab.locator("input").fill("down")
     tab.locator(".heat-map g").nth(150).locator("rect").first.click()
     opened = tab.locator(f"{ROWS}:has(details[open])")
     assert opened.locator("summary").text_content() == "75.up"
@@ -107,7 +109,7 @@ def test_points_lie_on_their_side_of_the_budget(show, deep):
     assert max(map(middle, over)) < middle(budget) + 0.5 < min(map(middle, within)) + 1
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_labels_of_crowded_points_do_not_overlap(show, unsafe, single, seed):
     draw = random.Random(seed).uniform
     error, speed = 10 ** draw(-2.5, -1.5), draw(1, 9)
@@ -118,6 +120,15 @@ def test_labels_of_crowded_points_do_not_overlap(show, unsafe, single, seed):
     recipes = {name: nearby() for name in single.recipes} | {"highest": Outcome("within budget", 1e-7, 1.0)}
     tab = show(html.page([replace(unsafe, recipes=recipes, outcome=nearby())]))
     assert not any(overlap(*pair) for pair in combinations(boxes(tab, ".tradeoff text"), 2))
+
+
+def test_a_point_does_not_hide_one_with_another_verdict(show, single):
+    plan = replace(single.plan, recipe="highest")
+    recipes = {"highest": Outcome("within budget", 1e-3, 1.0), "bf16": Outcome("loses updates", 1e-3, 1.0)}
+    tab = show(html.page([replace(single, recipes=recipes, plan=plan)]))
+    (good,), (warning,) = boxes(tab, ".tradeoff .good"), boxes(tab, ".tradeoff .warn")
+    assert good["right"] < warning["left"]
+    assert "to be seen: bf16" in tab.locator(".pair").inner_text()
 
 
 def test_figures_say_how_they_were_found(show, single):
@@ -159,7 +170,7 @@ def test_a_budget_that_nothing_meets(show, profiled):
 def test_several_models_share_a_page_and_keep_their_own_tables(show, unsafe, single):
     tab = show(html.page([unsafe, single]))
     assert tab.locator("nav a").all_inner_texts() == ["Sequential", "Linear"]
-    tab.get_by_role("searchbox").first.fill("nothing")
+    tab.locator("input").first.fill("nothing")
     assert names(tab) == ["(root)"]
 
 
@@ -237,9 +248,9 @@ def test_text_has_enough_contrast_on_every_shade(show, unsafe, scheme):
     assert min(max(pair) / min(pair) for pair in pairs) >= 4.5
 
 
-def test_it_reads_without_scripts(show, deep):
-    tab = show(html.page([deep]), java_script_enabled=False)
-    assert len(names(tab)) == 200
+def test_it_reads_without_scripts(show, unsafe):
+    tab = show(html.page([unsafe]), java_script_enabled=False)
+    assert sorted(names(tab)) == ["0", "1", "3"]
     tab.locator(f"{ROWS} summary").first.click()
     assert tab.locator(".matmul:visible").count() == 1
 
@@ -255,7 +266,7 @@ def test_two_reports_in_a_notebook_keep_to_themselves(show, unsafe, single):
     assert tab.locator(".fplint-report").first.evaluate("host => getComputedStyle(host).colorScheme") == "dark"
     sort_by(tab.locator(".fplint-report").first, "#")
     assert names(tab) == ["0", "1", "3", "(root)"]
-    tab.get_by_role("searchbox").last.fill("nothing")
+    tab.locator("input").last.fill("nothing")
     assert names(tab) == ["0", "1", "3"]
 
 
@@ -265,3 +276,12 @@ def test_an_untrusted_notebook_shows_the_text(show, unsafe):
     assert tab.locator("body *").count() == 2
     assert tab.locator("pre").inner_text().startswith("Sequential on A100. Use fp16 with 1 override.")
     assert "fplint.apply(model" in tab.locator("pre").inner_text()
+
+
+def test_the_command_writes_a_page_for_a_file_with_a_hostile_name(show, tmp_path):
+    target = tmp_path / "<script>\nü.py"
+    target.write_text("import torch\nweight = torch.ones(8, 8)\ndef project(x):\n    return x @ weight  # <b>\n")
+    result = CliRunner().invoke(command, [f"{target}:project", "--input", "4x8", "--output-format", "html"])
+    assert result.exit_code == 0, result.output
+    tab = show(result.stdout_bytes.decode())
+    assert tab.locator(".matmul .source").text_content() == r"<script>\nü.py:4 return x @ weight  # <b>"

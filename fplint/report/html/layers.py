@@ -11,7 +11,7 @@ from fplint.domain.results import Layer, Profile, Role
 from fplint.report import profile_words as words
 from fplint.report.html.axes import Logarithmic
 
-SHADED = Logarithmic(-3, 0)  # shares of the budget
+SHADED = Logarithmic(-4, 0)  # shares of the budget
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Shade:
     @classmethod
     def of(cls, share: float) -> "Shade":
         """From 0 to 1. Text on a strong shade has the opposite colour."""
-        return cls("shade strong" if share > 0.78 else "shade", round(100 * share))
+        return cls("shade strong" if share > 0.795 else "shade", round(100 * share))
 
 
 def shade(error: float, budget: float) -> Shade:

@@ -15,6 +15,7 @@ function enliven(report) {
 function copyable(snippet) {
   const code = snippet.querySelector("code");
   const button = snippet.querySelector("button");
+  const label = button.textContent;
   button.hidden = false;
   button.addEventListener("click", async () => {
     try {
@@ -25,7 +26,7 @@ function copyable(snippet) {
       getSelection().selectAllChildren(code);
       button.textContent = "Selected";
     }
-    setTimeout(() => (button.textContent = "Copy"), 2000);
+    setTimeout(() => (button.textContent = label), 2000);
   });
 }
 
@@ -61,6 +62,7 @@ function filterable(section) {
     section.querySelector("output").value = `${bodies.filter((body) => !body.hidden).length} of ${bodies.length}`;
   };
   input.addEventListener("input", filter);
+  input.addEventListener("keydown", (event) => event.stopPropagation()); // a notebook takes letters as commands
   input.parentElement.hidden = false;
   filter();
 }

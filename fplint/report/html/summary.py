@@ -33,10 +33,10 @@ def figures(profile: Profile) -> Iterator[Figure]:
     if outcome.speedup is not None:
         yield Figure("Speed", words.times(outcome.speedup), "that of highest (FP32)", speed_basis(profile))
     if outcome.held_out_error is not None:
-        unseen = f"on {words.count(profile.held_out, 'batch')} not planned for"
+        unseen = f"on {words.count(profile.held_out, 'unseen batch')}"
         yield Figure("Held-out error", words.error(outcome.held_out_error), unseen, basis)
     if profile.training and profile.training.gradient_noise is not None:
-        yield Figure("Gradient noise", words.error(profile.training.gradient_noise), "between batches", "estimated")
+        yield Figure("Gradient noise", f"{profile.training.gradient_noise:.2g}", "between batches", "estimated")
     if outcome.headroom is not None:
         yield Figure("fp16 headroom", words.times(outcome.headroom), f"{REQUIRED_HEADROOM:.0f}x is needed", basis)
     if outcome.top1_agreement is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fplint.domain.results import Profile, Verdict
 from fplint.report import profile_words as words
@@ -39,6 +39,7 @@ class Point:
     chosen: bool
     x: float
     y: float
+    moved: bool = False  # aside, from under a point with another verdict
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,20 @@ def chart(profile: Profile) -> Chart:
         errors={text: y(share) for text, share in error.ticks.items()} | ({"inf": top_row} if infinite else {}),
         budget=budget,
         budget_text=budget_text,
-        labels=_labelled(points, taken),
+        labels=_labelled(_apart(points), taken),
         missing=[name for name in outcomes if name not in drawn],
     )
+
+
+def _apart(points: Sequence[Point]) -> list[Point]:
+    """The plan first, and no verdict hidden under another."""
+    placed: list[Point] = []
+    for point in sorted(points, key=lambda each: (not each.chosen, each.x)):
+        others = [(each.x, each.y) for each in placed if each.verdict != point.verdict]
+        while any(math.dist((point.x, point.y), other) < _MARK for other in others):
+            point = replace(point, x=point.x + 4, moved=True)
+        placed.append(point)
+    return placed
 
 
 def _labelled(points: Sequence[Point], taken: Sequence[Box]) -> list[Label]:

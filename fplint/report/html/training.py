@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from fplint.domain.training import Curve
+from fplint.domain.training import Curve, LossScaling
 from fplint.report import training_words as words
 from fplint.report.html.axes import Linear
 
 _REFERENCE = "fp64"
-_SCALER_START = 16  # torch.amp.GradScaler's first scale, as a power of two
+_ROOM = 12  # powers of two beside the outermost mark, for its label
+_DEFAULT_SCALE = 2.0**16  # where torch.amp.GradScaler starts
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,22 @@ class Scales:
     start: float  # of those that work
     end: float
     ticks: dict[str, float]
-    marks: dict[str, float]
+    unscaled: float
+    first: float  # where the scaler starts
 
 
-def scales(lowest: float, highest: float) -> Scales:
-    low, high = math.log2(lowest), math.log2(highest)
-    axis = Linear.covering([min(low, 0) - 4, max(high, _SCALER_START) + 4])
+def scales(scaling: LossScaling) -> Scales | None:
+    """None if no scale works."""
+    if scaling.lowest is None or scaling.highest is None:
+        return None
+    low, high, first = map(math.log2, (scaling.lowest, scaling.highest, scaling.init_scale or _DEFAULT_SCALE))
+    axis = Linear.covering([min(low, 0) - _ROOM, max(high, first, 0) + _ROOM])
     return Scales(
         start=axis.at(low - 0.5),
         end=axis.at(high + 0.5),
         ticks={words.scale(2.0 ** float(power)): share for power, share in axis.ticks.items()},
-        marks={"no scale": axis.at(0), "scaler's start": axis.at(_SCALER_START)},
+        unscaled=axis.at(0),
+        first=axis.at(first),
     )
 
 
