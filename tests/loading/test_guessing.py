@@ -26,6 +26,7 @@ def model(layers, forward, arguments="x", init="", name="Net"):
         (model("nn.Embedding(11, 4), nn.Linear(4, 2)", "b(a(x))"), "x128:int64"),
         (model("nn.GRU(5, 4, batch_first=True)", "a(x, h)", "x, h"), "x128x5, None"),
         (model("nn.Linear(3, 2), nn.Linear(5, 2)", "a(x) + b(z)", "x, z"), "x3, 16x5"),
+        (model("nn.Linear(8, 2)", "a(torch.cat([x, u], 1))", "x, u"), "x6, 16x2"),
         (model("nn.LazyLinear(2), nn.Conv2d(3, 1, 32, 32)", "a(b(x).flatten(1))"), "x3x224x224"),
     ],
     ids=lambda value: value if len(value) < 20 else "",

@@ -77,12 +77,15 @@ class Builder:
                 f"{self.place} defines no model. Give it a `get_model()` or a torch.nn.Module class, "
                 f"or name a model or a function of tensors as {self.place}:NAME"
             )
+        why = "the file's outermost class" if names is classes else "the only one that the file builds"
+        if names is classes and len(names) > 1 and all(map(self._project.builds_elsewhere, names)):
+            why = f"the longest of the classes that its project builds ({', '.join(names)})"
+            names = [max(names, key=lambda name: len(ast.dump(self.source.definitions[name])))]
         if len(names) > 1:
             calls = instances or [self._plan(name).call for name in names]
             fill = ", and fill in each ..." * any(BLANK in call for call in calls)
             raise self._asking(f"{self.place} has several models. Name one{fill}:", calls)
         built = self.named(names[0])
-        why = "the file's outermost class" if names is classes else "the only one that the file builds"
         note = f"The model is {names[0]}, {why}. Name another as {self.place}:NAME."
         return replace(built, assumptions=(note,) * (len(self._classes) > 1 or not classes) + built.assumptions)
 

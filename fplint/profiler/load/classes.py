@@ -29,6 +29,9 @@ def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Proj
         if (name := last_name(call.func)) in reach:
             reach[name] |= {part for value in (*call.args, *call.keywords) for part in names_in(value)} - {name}
 
+    for factory, made in factories(source, classes).items():
+        reach.get(made, set()).update(_reach(source, factory) - {made})
+
     def multiplies(name: str) -> bool:
         parts = (source.definitions[part] for part in {name, *reach[name]} if part in source.definitions)
         return any(_MULTIPLIES.search(ast.unparse(statement)) for part in parts for statement in part.body)

@@ -4,7 +4,7 @@ import ast
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,9 +17,7 @@ BLANK = "..."
 
 _CONFIG_ARGUMENT = re.compile(r"(\w+_)?(config|configs|cfg|conf|args|params|hparams|hp|opts?|options)")
 _CONFIG_CLASS = re.compile(r"\w*(Config|Configuration|Cfg|CFG|Args|Arguments|Params|Dimensions|Options)|config")
-_INPUT_WIDTH = re.compile(
-    r"(in|input|feat|feature|data)_?(size|dim|features|len)|(n|num)_?(features|users|items)|(user|item)_?num"
-)
+_DATA_SIZE = "100"
 # Only what the data decides is ever guessed. A guessed width or depth would be another model.
 _GUESSES = {
     r"(n|num|nb|no|number|out|output)_?(of_)?(class|classes|labels|categories)|class_?(num|count)|classes": "10",
@@ -86,7 +84,7 @@ class _Writer:
     def __init__(self, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None) -> None:
         self._ask_for = ask_for
         self._names = vars(module)
-        self._project = project
+        self._project, self._measuring = project, replace(project, data_size=_DATA_SIZE)
         self.taken_from: list[str] = []
         self.guessed: list[str] = []
 
@@ -104,13 +102,19 @@ class _Writer:
         name = parameter.name
         if (part := self._class_for(owner, parameter)) and part not in outer:
             return self.call(part, outer)
-        if value := self._from_call_sites(owner, name):
-            return value
-        if _CONFIG_ARGUMENT.fullmatch(name):
+        if _CONFIG_ARGUMENT.fullmatch(name) and not self._from_call_sites(self._project, owner, name):
             return self._settings_object(name)
-        # What the project works out from its data is no part of the model's design.
-        is_computed = _INPUT_WIDTH.fullmatch(name) and any(self._project.calls_of(owner))
-        return self._guess(name, "64" if is_computed else None)
+        return self._value(name, lambda project: self._from_call_sites(project, owner, name))
+
+    def _value(self, name: str, trace: Callable[[Project], tuple[str, str] | None]) -> str:
+        """The project's own value, or a guess where the name or the project shows that the data decides it."""
+        if found := trace(self._project):
+            self.taken_from.append(found[1])
+            return found[0]
+        guess = next((value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), None)
+        guess = guess or (trace(self._measuring) or [None])[0]
+        self.guessed += [name] * bool(guess)
+        return guess or BLANK
 
     def _class_for(self, owner: str, parameter: inspect.Parameter) -> str | None:
         """The file's class for a config, or for a part such as `encoder`."""
@@ -128,13 +132,12 @@ class _Writer:
             default=None,
         )
 
-    def _from_call_sites(self, owner: str, name: str) -> str | None:
+    def _from_call_sites(self, project: Project, owner: str, name: str) -> tuple[str, str] | None:
         order = list(signature_of(self._names[owner]).parameters)
-        for file, call in self._project.calls_of(owner):
+        for file, call in project.calls_of(owner):
             given = dict(zip(order, call.args, strict=False)) | {word.arg: word.value for word in call.keywords}
-            if name in given and (value := self._project.value(given[name], file)):
-                self.taken_from.append(file.path.name)
-                return value
+            if name in given and (value := project.value(given[name], file)):
+                return value, file.path.name
         return None
 
     def _settings_object(self, name: str) -> str:
@@ -157,13 +160,8 @@ class _Writer:
         return f"SimpleNamespace({', '.join(f'{field}={self._setting(field)}' for field in fields)})"
 
     def _setting(self, name: str) -> str:
-        value = self._project.setting(name)
-        self.taken_from += ["the project's settings"] * bool(value)
-        return value or self._guess(name)
+        def trace(project: Project) -> tuple[str, str] | None:
+            value = project.setting(name)
+            return (value, "the project's settings") if value else None
 
-    def _guess(self, name: str, otherwise: str | None = None) -> str:
-        guess = next(
-            (value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), otherwise
-        )
-        self.guessed += [name] * bool(guess)
-        return guess or BLANK
+        return self._value(name, trace)

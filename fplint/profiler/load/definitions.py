@@ -79,8 +79,8 @@ def _without_forward(builder: Builder, built: Built, model: nn.Module) -> Fplint
         and required(getattr(model, name))
     }
     parts = {f"{target}.{name}": part.forward for name, part in model.named_children() if name.isidentifier()}
-    commands = [_command(builder, name, function) for name, function in (methods | parts).items()]
-    problem = f"{type(model).__name__} has no `forward`. Profile the script that uses it, or a method or a part:"
+    commands = [_command(builder, name, function) for name, function in (methods or parts).items()]
+    problem = f"{type(model).__name__} has no `forward`. Profile the script that uses it, or one of these:"
     return FplintError("\n".join([problem, *commands, _SHAPES]))
 
 

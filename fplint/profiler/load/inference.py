@@ -13,7 +13,7 @@ from torch import nn
 
 from fplint.profiler.load.construction import required
 from fplint.profiler.load.inputs import from_specs
-from fplint.profiler.load.proposals import Proposal, companions, proposals
+from fplint.profiler.load.proposals import Proposal, companions, joined, proposals
 from fplint.profiler.nested import tensors_in
 from fplint.profiler.sizing.rehearsal import CHEAP, Call, Cost, NeedsValues, Rehearsal, rehearse
 from fplint.profiler.subject import Batch, Subject
@@ -69,6 +69,8 @@ def _guesses(model: nn.Module, function: Callable[..., Any]) -> Iterator[_Guess]
         ranked = sorted(islice(product(*map(enumerate, options)), 1000), key=lambda picks: sum(n for n, _ in picks))
         for picks in ranked[:_MOST_COMBINATIONS]:
             yield _Guess(names, first, tuple(pick for _, pick in picks))
+        for part, rest in joined(first) if len(parameters) == 2 and first in firsts[:1] else ():
+            yield _Guess(names, part, (rest,))
 
 
 class _Search:

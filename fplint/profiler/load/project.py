@@ -16,6 +16,7 @@ _MOST_FILES, _MOST_BYTES = 60, 300_000
 @dataclass(frozen=True)
 class Project:
     source: Source
+    data_size: str | None = None  # stands for `len(vocabulary)` and the like, which otherwise have no value
 
     @cached_property
     def _files(self) -> list[Source]:
@@ -38,12 +39,17 @@ class Project:
         for file in self._users:
             yield from ((file, call) for call in calls_in(file.tree) if last_name(call.func) == name)
 
+    def builds_elsewhere(self, name: str) -> bool:
+        return any(file is not self.source for file, _ in self.calls_of(name))
+
     def value(self, node: ast.expr, file: Source, depth: int = 0) -> str | None:
         """The expression as source that holds in the model's file, if all of it can be traced to constants."""
         if depth > 6:
             return None
         if isinstance(node, ast.Constant):
             return repr(node.value)
+        if _measures_data(node):
+            return self.data_size
         if isinstance(node, ast.Name) and file is self.source and node.id in file.definitions:
             return node.id
         if isinstance(node, ast.Attribute) and ast.unparse(node).startswith(("nn.", "torch.", "F.")):
@@ -52,7 +58,7 @@ class Project:
             return self.setting(
                 node.id, [file, *(other for other in self._files if _imports(file, other.path.stem))], depth
             )
-        if isinstance(node, ast.Attribute) and node.attr not in ("shape", "size"):
+        if isinstance(node, ast.Attribute):
             return self.setting(node.attr, [file, *self._files], depth)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is str:
             return self.setting(node.slice.value, [file, *self._files], depth)
@@ -82,6 +88,11 @@ class Project:
                 if (value := self.value(node, file, depth + 1)) not in (None, "None"):
                     return value
         return None
+
+
+def _measures_data(node: ast.expr) -> bool:
+    inner = node.func if isinstance(node, ast.Call) else node.value if isinstance(node, ast.Subscript) else None
+    return inner is not None and last_name(inner) in ("len", "shape", "size", "max", "nunique", "get_vocab_size")
 
 
 def _imports(file: Source, stem: str) -> bool:

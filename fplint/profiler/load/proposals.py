@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -37,6 +37,14 @@ class Proposal:
         return self.template.count("{s}")
 
 
+# For a model that makes its own features before its first layer: of a picture, or of a cloud of points.
+_UNPROCESSED = (
+    Proposal("{n}x3x{s}x{s}", _IMAGE_SIZES),
+    Proposal("{n}x3x{s}", (1024,)),
+    Proposal("{n}x{s}x3", (1024,)),
+)
+
+
 def proposals(model: nn.Module) -> list[Proposal]:
     """For the first input, the likeliest first: from the first few layers, and the first of each kind."""
     layers = [(name, part) for name, part in model.named_modules() if isinstance(part, (*_LAYERS, *_CONVOLUTIONS))]
@@ -48,7 +56,8 @@ def proposals(model: nn.Module) -> list[Proposal]:
     ]
     lengths = tuple(min(length, _LONGEST_GUESS) for length in (*_attributes(model, _LENGTH), *positions))
     resolutions = _attributes(model, _RESOLUTION)
-    return list(dict.fromkeys(found for _, part in chosen for found in _for_layer(part, lengths, resolutions)))
+    found = [proposal for _, part in chosen for proposal in _for_layer(part, lengths, resolutions)]
+    return list(dict.fromkeys((*found, *_UNPROCESSED))) if found else []
 
 
 def _attributes(model: nn.Module, pattern: re.Pattern[str]) -> tuple[int, ...]:
@@ -124,3 +133,12 @@ def companions(name: str, first: Proposal, known: list[Proposal]) -> list[Propos
     smallest = min((int(p.template.rpartition(":")[2]) for p in ids), default=0)
     same = Proposal(f"{first.template.rpartition(':')[0]}:{smallest}") if first in ids else None
     return [*map(Proposal, templates), same, *(p for p in known if p != first)]
+
+
+def joined(whole: Proposal) -> Iterator[tuple[Proposal, Proposal]]:
+    """Two inputs that are concatenated into this one: an image and its condition, or a state and an action."""
+    if match := re.fullmatch(r"\{n\}x(\d+)((x\{s\})*)", whole.template):
+        width, rest = int(match[1]), match[2]
+        for part in (part for part in ((3, 1) if rest else (width - width // 4,)) if part < width):
+            for shape in dict.fromkeys((rest, "")):
+                yield replace(whole, template=f"{{n}}x{part}{rest}"), Proposal(f"{{n}}x{width - part}{shape}")

@@ -61,10 +61,13 @@ class Source:
                 return True
         return name in self.definitions
 
-    @property
-    def has_model_class(self) -> bool:
-        classes = (node for node in self.definitions.values() if isinstance(node, ast.ClassDef))
-        return any(getattr(member, "name", "") == "forward" for node in classes for member in node.body)
+    @cached_property
+    def model_class_names(self) -> list[str]:
+        """The classes that have a `forward` and that no other class uses."""
+        classes = [node for node in self.definitions.values() if isinstance(node, ast.ClassDef)]
+        used = {name for node in classes for name in names_in(node) - {node.name}}
+        names = [node.name for node in classes if any(getattr(member, "name", "") == "forward" for member in node.body)]
+        return [name for name in names if name not in used] or names
 
     @property
     def offers_model(self) -> bool:

@@ -87,10 +87,11 @@ def _no_call(source: Source) -> str:
 
 
 def _without_blocks(models: list[Sighting]) -> list[Sighting]:
-    """A file's self-test often calls each of its classes in turn."""
+    """A file's self-test often calls each of its classes in turn, or one class with many settings."""
     inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
     own = [sighting for sighting in models if type(sighting.model).__module__ == "__main__"]
-    return [sighting for sighting in models if sighting not in own or type(sighting.model) not in inner] or models
+    whole = [sighting for sighting in models if sighting not in own or type(sighting.model) not in inner] or models
+    return list({_title(sighting): sighting for sighting in reversed(whole)}.values())[::-1]
 
 
 def _picked(request: Request, models: list[Sighting]) -> list[Sighting]:

@@ -31,6 +31,7 @@ from fplint.profiler.usercode import origin
 # The script is stopped at any of these, whatever is still missing.
 _MOST_BACKWARDS = 40
 _MOST_CALLS = {False: 500, True: 5000}  # by --train, which has to sit through a first evaluation
+_MOST_MODELS = 12
 _MOST_SECONDS = 180
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
@@ -244,6 +245,7 @@ class Watcher(TorchFunctionMode):
     def _stop_if_done(self) -> None:
         calls = max((sighting.count for sighting in self._sightings.values()), default=0)
         is_overdue = self._backwards > _MOST_BACKWARDS or calls > _MOST_CALLS[self._request.train]
+        is_overdue |= len(self.models()) > _MOST_MODELS and not self._request.model
         if is_overdue or time.monotonic() > self._deadline or self._has_enough():
             self._stopper.stop()
 
