@@ -67,7 +67,7 @@ def profile(
     batches: Iterable[Any] | None = None,
     train: bool = False,
     loss: Callable[..., Any] | None = None,
-    optimizer: Callable[[Any], Any] | None = None,
+    optimizer: Any = None,
     lr: float | None = None,
     steps: int = 0,
     **kwargs: Any,
@@ -76,8 +76,8 @@ def profile(
 
     `model` is a module, one of its methods or a function of tensors, and comes back unchanged. In place of one call's
     arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. With
-    `train`, `loss(output, *inputs)` gives the loss and `optimizer(model)` builds the optimizer. The other options are
-    those of `fplint profile`.
+    `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
+    that builds one. The other options are those of `fplint profile`.
     """
     options = Options.of(
         budget=budget,
@@ -99,5 +99,5 @@ def profile(
     if not train and (loss or optimizer):
         raise FplintError("`loss` and `optimizer` are about training: pass train=True")
     if train:
-        subject = replace(subject, training=training_of(loss, optimizer))
+        subject = replace(subject, training=training_of(loss, optimizer, subject.model))
     return Report(run_profile(subject, options, Team()))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from click import style
 
 from fplint.domain.gpus import GPUS
-from fplint.domain.hazards import Hazard
 from fplint.domain.results import Outcome, Profile
 from fplint.report import profile_words as words
 from fplint.report import training_text
@@ -78,33 +77,27 @@ def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
     label = "Plan" if plan.meets_budget or profile.checked else "Closest"
     yield from paragraph(f"{label}: {words.plan_name(plan)}; {words.plan_facts(profile)}", width, rest="  ")
     lines = words.code(profile, saved_as)
-    if not plan.meets_budget and not profile.checked:
-        lines = ["model = model.double()  # and cast floating inputs likewise"]
-    elif len(plan.overrides) > _INLINE or saved_as:
+    if len(plan.overrides) > _INLINE or saved_as or profile.checked:
         for fmt in dict.fromkeys(plan.overrides.values()):
             names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
             yield from paragraph(words.some(names, _NAMES), width, f"  in {fmt}: ", "    ")
-    if len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
+    if lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
         lines = words.code(profile, "plan.json")
         lines[0] += "  # run again with --save-plan plan.json first"
-    if not profile.checked:
+    if lines:
         yield ""
         yield from (style(f"    {line}", fg="cyan") for line in lines)
 
 
 def _hazards(profile: Profile, width: int) -> Iterator[str]:
-    """Those of one kind on one line of source are told as one, with the worst one's number."""
-    groups: dict[tuple[str, str | None, int | None], list[Hazard]] = {}
-    for hazard in profile.hazards:
-        groups.setdefault((hazard.code, hazard.file, hazard.line), []).append(hazard)
+    groups = words.hazards_by_line(profile)
     if groups:
         more = f" ({_HAZARDS} of {len(groups)}; --output-format concise lists all)" if len(groups) > _HAZARDS else ""
         yield style("Hazards", bold=True) + more
-    for (code, file, line), group in list(groups.items())[:_HAZARDS]:
-        worst = max(group, key=lambda hazard: hazard.value)
-        layers = words.some(words.folded(hazard.layer for hazard in group), _NAMES)
-        sentence = " ".join(filter(None, (code, words.place(file, line), words.hazard_sentence(worst, layers))))
-        yield from paragraph(sentence, width, "  ", "    ")
+    for worst, *others in groups[:_HAZARDS]:
+        layers = words.some(words.folded(hazard.layer for hazard in (worst, *others)), _NAMES)
+        parts = (worst.code, words.place(worst.file, worst.line), words.hazard_sentence(worst, layers))
+        yield from paragraph(" ".join(filter(None, parts)), width, "  ", "    ")
 
 
 def _layers(profile: Profile, width: int) -> Iterator[str]:

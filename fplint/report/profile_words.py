@@ -148,6 +148,10 @@ def code(profile: Profile, saved_as: str | None = None) -> list[str]:
     """The lines to paste."""
     plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
     dtype = f"torch.{recipe.format.dtype}"
+    if profile.checked:
+        return []
+    if not plan.meets_budget:
+        return ["model = model.double()  # and cast floating inputs likewise"]
     if profile.training or plan.overrides:
         return [*_applying(plan, saved_as), *(training_words.code(profile) if profile.training else ())]
     if recipe.kind == "flag":
@@ -180,6 +184,14 @@ def by_sensitivity(profile: Profile) -> list[Layer]:
         profile.layers,
         key=lambda layer: (all(map(math.isfinite, layer.sensitivity.values())), -layer.sensitivity[coarsest]),
     )
+
+
+def hazards_by_line(profile: Profile) -> list[list[Hazard]]:
+    """Those of one kind on one line of source together, the worst first."""
+    lines: dict[tuple[str, str | None, int | None], list[Hazard]] = {}
+    for hazard in profile.hazards:
+        lines.setdefault((hazard.code, hazard.file, hazard.line), []).append(hazard)
+    return [sorted(group, key=lambda hazard: -hazard.value) for group in lines.values()]
 
 
 def hazard_sentence(hazard: Hazard, layers: str = "") -> str:

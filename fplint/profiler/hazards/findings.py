@@ -1,5 +1,6 @@
 """From what was seen in the reference and in each recipe's runs to hazards, one for each code and place."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,7 +54,10 @@ def _in_one_run(recipe: str, values: ReferenceValues, trial: Trial, budget: floa
         yield _too_high(site, f"a matmul's {'result' if seen.result >= seen.operands else 'operand'}", seen.peak)
     for extreme in (trial.ranges.overflow, *trial.ranges.high.values()):
         if extreme and not (extreme.site in high and high[extreme.site].peak >= extreme.value / 1.1):
-            yield _too_high(extreme.site, _named(extreme.op), extreme.value)
+            found = _too_high(extreme.site, _named(extreme.op), extreme.value)
+            hidden = extreme is trial.ranges.overflow and trial.error < math.inf
+            aside = f"; later ops hide the infinity, and the error is {trial.error:.2g}" if hidden else ""
+            yield replace(found, message=found.message + aside)
     if trial.failure and trial.failure_site and "overflow" in trial.failure:
         yield _Seen(
             kinds.OVERFLOW, trial.failure_site, 0.0, f"a constant does not fit, and torch raises: {trial.failure}"

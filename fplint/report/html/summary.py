@@ -55,22 +55,11 @@ def chosen(profile: Profile) -> str:
     return plan.recipe if plan.recipe in profile.recipes and not plan.overrides else PLAN
 
 
-def code(profile: Profile, saved_as: str | None) -> list[str]:
-    if profile.checked:
-        return []
-    if not profile.plan.meets_budget:
-        return ["model = model.double()  # and cast floating inputs likewise"]
-    return words.code(profile, saved_as)
-
-
 def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:
     """By kind, then by line of source, each line's worst first."""
-    lines: dict[tuple[str, str | None, int | None], list[Hazard]] = {}
-    for hazard in profile.hazards:
-        lines.setdefault((hazard.code, hazard.file, hazard.line), []).append(hazard)
     kinds: dict[HazardKind, list[list[Hazard]]] = {}
-    for group in lines.values():
-        kinds.setdefault(HAZARDS[group[0].code], []).append(sorted(group, key=lambda hazard: -hazard.value))
+    for group in words.hazards_by_line(profile):
+        kinds.setdefault(HAZARDS[group[0].code], []).append(group)
     return kinds
 
 
