@@ -180,6 +180,7 @@ def test_loading_repeats_and_leaves_nothing_behind(write):
 
 def test_a_file_in_a_package_imports_its_neighbours(write, subject):
     write(NET, name="my project/pkg/layers.py")
+    write("from .model import get_model", name="my project/pkg/__init__.py")
     name = write("from .layers import Net\ndef get_model(): return Net(3)", name="my project/pkg/model.py")
     assert run(subject(name)).shape[-1] == 3
 
@@ -250,3 +251,9 @@ def test_defaults_that_describe_a_huge_model_are_refused_before_it_is_built(writ
     )
     assert "3239.9 billion weights" in message
     assert "fplint profile 'model.py:Net(width=...)'" in message
+
+
+def test_weights_that_the_file_trains_or_sets_are_not_called_random(write, subject):
+    for change in ("net(torch.ones(4)).sum().backward()", "nn.init.eye_(net.fc.weight)"):
+        source = f"def get_model():\n    net = Net()\n    {change}\n    return net\n"
+        assert not any("weights" in warning for warning in subject(write(NET, source)).warnings)

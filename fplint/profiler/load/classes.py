@@ -7,6 +7,7 @@ from types import ModuleType
 
 from torch import nn
 
+from fplint.profiler.load.construction import signature_of
 from fplint.profiler.load.project import Project
 from fplint.profiler.load.source import Source, calls_in, last_name, names_in
 
@@ -29,6 +30,8 @@ def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Proj
         if (name := last_name(call.func)) in reach:
             reach[name] |= {part for value in (*call.args, *call.keywords) for part in names_in(value)} - {name}
 
+    for name, cls in classes.items():  # Seq2Seq(encoder, decoder)
+        reach[name] |= {part for part in classes if part.lower() in signature_of(cls).parameters} - {name}
     for factory, made in factories(source, classes).items():
         reach.get(made, set()).update(_reach(source, factory) - {made})
 

@@ -27,6 +27,8 @@ _GUESSES = {
     r"(n|num)_?actions?|actions?_?(size|dim|num)s?|(out|output)_?(size|dim)|(n|num)_?outputs?": "10",
     r"(n|num)_?(observations|states|inputs)|(state|obs|observation)_?(size|dim)": "16",
     r"(up)?scale_factor": "2",
+    r"(n|num)_?(users|items)|(user|item)_?num": "1000",
+    r"(sos|bos|eos|unk)_?(idx|index|id)": "1",
     r"device": "'cpu'",
     r"n?_?gpus?": "1",
     r"seed|pad(ding)?_?(idx|index|id)": "0",

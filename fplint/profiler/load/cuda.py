@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.flop_counter  # Imported later, it would take this for a CUDA build and warn about Triton.
 from torch.overrides import TorchFunctionMode
 
 from fplint.profiler.load.patches import Patches, nothing
@@ -17,6 +18,7 @@ from fplint.runtime import private
 
 _really_available = torch.cuda.is_available
 _CPU = torch.device("cpu")
+_GPUS = ("cuda", "mps")  # Apple's has no FP64
 _MEMORY = 80 * 2**30
 _CARD = SimpleNamespace(
     name="CPU standing in for a GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108, uuid=""
@@ -61,9 +63,9 @@ def cuda_on_cpu() -> Iterator[None]:
 
 def _on_cpu(device: Any) -> Any:
     if isinstance(device, torch.device):
-        return _CPU if device.type == "cuda" else device
-    is_cuda = type(device) is int or (isinstance(device, str) and device.partition(":")[0] == "cuda")
-    return _CPU if is_cuda else device
+        return _CPU if device.type in _GPUS else device
+    is_gpu = type(device) is int or (isinstance(device, str) and device.partition(":")[0] in _GPUS)
+    return _CPU if is_gpu else device
 
 
 class _OnCpu(TorchFunctionMode):

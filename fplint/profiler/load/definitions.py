@@ -43,10 +43,11 @@ def defined_subject(builder: Builder, name: str, draws: Draws) -> Subject:
     notes = load_weights(subject.model, request.weights) if request.weights else ()
     _initialise_lazy_layers(subject)
     hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
+    is_trained = request.weights or draws.saw_training
     return replace(
         subject,
         training=training_of(next(hooks), next(hooks), subject.model) if request.train else None,
-        warnings=(*(() if request.weights else draws.weight_warnings(subject.model)), *inputs.warnings),
+        warnings=(*(() if is_trained else draws.weight_warnings(subject.model)), *inputs.warnings),
         assumptions=(*built.assumptions, *inputs.assumptions, *notes),
     )
 

@@ -32,7 +32,7 @@ class Stage(IntEnum):
 
     IDLE = -1  # nothing: a library that was imported under the guard may keep its functions
     STARTED = 0  # what torch and safetensors save
-    MODEL_BUILT = 1  # and files named like checkpoints
+    MODEL_BUILT = 1  # and files named like checkpoints, and binary files that exist
     MODEL_CALLED = 2  # and all files but text logs
     STOPPED = 3  # everything
 
@@ -41,6 +41,7 @@ class Guard:
     def __init__(self, scratch: Path) -> None:
         self._stage = Stage.STARTED
         self._scratch = scratch
+        self._unguarded = ("/dev/", "/proc/", str(scratch), *_download_folders())
         self._diverted: dict[str, str] = {}
 
     def reach(self, stage: Stage) -> None:
@@ -70,14 +71,15 @@ class Guard:
         self._diverted.clear()
 
     def _protects(self, path: str, *, binary: bool) -> bool:
-        if path.startswith(("/dev/", "/proc/", str(self._scratch))) or ".cache" in Path(path).parts:
+        if path.startswith(self._unguarded):
             return False
         is_log = not binary and Path(path).suffix not in (".json", ".yaml")  # those go with a checkpoint
         if self._stage >= (Stage.STOPPED if is_log else Stage.MODEL_CALLED):
             return True
         if path in self._diverted or str(Path(path).parent) in self._diverted:
             return True
-        return self._stage >= Stage.MODEL_BUILT and bool(_CHECKPOINT.search(Path(path).name))
+        overwrites = binary and Path(path).is_file()
+        return self._stage >= Stage.MODEL_BUILT and (overwrites or bool(_CHECKPOINT.search(Path(path).name)))
 
     def _divert(self, path: str) -> str:
         if path not in self._diverted:
@@ -106,7 +108,8 @@ class Guard:
         def guarded(value: Any = None, file: Any = None, *args: Any, **kwargs: Any) -> Any:
             value, file = kwargs.pop("obj", value), kwargs.pop(keyword, file)
             path = _absolute(file if isinstance(file, str | os.PathLike) else getattr(file, "name", None))
-            if not path or path.startswith(str(self._scratch)) or self._stage is Stage.IDLE:
+            is_temporary = path.startswith(str(self._scratch)) or type(file).__module__ == "tempfile"
+            if not path or is_temporary or self._stage is Stage.IDLE:
                 return real(value, file, *args, **kwargs)
             return None if self._stage is Stage.STOPPED else real(value, self._divert(path), *args, **kwargs)
 
@@ -159,6 +162,12 @@ class Guard:
                 real(path, *args, **kwargs)
 
         return guarded
+
+
+def _download_folders() -> Iterator[str]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    named = filter(None, map(os.environ.get, ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")))
+    return (f"{_absolute(folder)}{os.sep}" for folder in (cache / "huggingface", cache / "torch", *named))
 
 
 def _absolute(file: Any) -> str:

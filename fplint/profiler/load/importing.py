@@ -55,6 +55,9 @@ def make_importable(source: Source) -> str:
 def import_file(source: Source) -> ModuleType:
     package, path = make_importable(source), source.path.absolute()
     name = ".".join(filter(None, (package, path.stem.replace(".", "_"))))
+    if package:  # Its __init__ may import the file.
+        with user_code(f"importing {source.path}"):
+            importlib.import_module(package)
     if name in sys.modules and getattr(sys.modules[name], "__file__", None) == str(path):
         return sys.modules[name]
     while name in sys.modules or name in sys.stdlib_module_names:

@@ -84,8 +84,10 @@ class Project:
     def setting(self, name: str, files: list[Source] | None = None, depth: int = 0) -> str | None:
         """The first constant that is given this name: by assignment, as an option's default, or in a dict."""
         for file in files or self._files:
-            for node in _settings(file.tree).get(name, ()):
-                if (value := self.value(node, file, depth + 1)) not in (None, "None"):
+            nodes = _settings(file.tree).get(name, [])
+            placeholders = (None, "None", *["0"] * (len(nodes) > 1))  # A count starts at 0.
+            for node in nodes:
+                if (value := self.value(node, file, depth + 1)) not in placeholders:
                     return value
         return None
 

@@ -57,6 +57,8 @@ def proposals(model: nn.Module) -> list[Proposal]:
     lengths = tuple(min(length, _LONGEST_GUESS) for length in (*_attributes(model, _LENGTH), *positions))
     resolutions = _attributes(model, _RESOLUTION)
     found = [proposal for _, part in chosen for proposal in _for_layer(part, lengths, resolutions)]
+    if any(re.search("user", name) for name, _ in chosen):  # A recommender takes one id for each sample.
+        found.sort(key=lambda proposal: proposal.free_dims)
     return list(dict.fromkeys((*found, *_UNPROCESSED))) if found else []
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fplint.profiler.nested import tensors_in
 
 _DRAWS = re.compile(r"rand(n|int)?(_like)?|normal|(\w+_)?(normal|uniform|orthogonal|random)_")
-_REPLACES = ("copy_", "__set__")  # the latter is `weight.data = ...`
+_REPLACES = ("copy_", "__set__", "fill_", "zero_", "eye_", "constant_")  # `weight.data = ...` calls `__set__`
 
 
 class Draws(TorchFunctionMode):
@@ -20,6 +20,7 @@ class Draws(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.saw_training = False
         self._random: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def __torch_function__(
@@ -27,8 +28,11 @@ class Draws(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if name in _REPLACES and len(args) > 1 and (replaced := _storage(args[0])) is not None:
-            (self._random.add if self._is_random(args[1]) else self._random.discard)(replaced)
+        self.saw_training |= name == "backward"
+        if name in _REPLACES:
+            target, *sources = (*args, *(kwargs or {}).values())
+            if (replaced := _storage(target)) is not None and target.nbytes == replaced.nbytes():
+                (self._random.add if any(map(self._is_random, sources)) else self._random.discard)(replaced)
         elif (made := _storage(result)) is not None and (_DRAWS.fullmatch(name) or (args and self._is_random(args[0]))):
             self._random.add(made)
         return result
@@ -45,11 +49,12 @@ class Draws(TorchFunctionMode):
         share = self.share(weight for weight in model.parameters() if weight.dim() > 1)
         if share == 0:
             return ()
-        which = "The weights are" if share > 0.99 else f"{max(share, 0.001):.1%} of the weights are"
+        which = "The weights are" if share > 0.9 else f"{max(share, 0.001):.1%} of the weights are"
         return (f"{which} random, which can hide overflow. Give trained ones with --weights FILE.",)
 
     def are_random(self, inputs: Any) -> bool:
-        return self.share(tensors_in(inputs)) > 0
+        """Noise or random time steps beside real data do not count."""
+        return self.share(tensors_in(inputs)) > 0.9
 
 
 def _storage(value: Any) -> torch.UntypedStorage | None:

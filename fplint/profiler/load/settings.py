@@ -15,8 +15,6 @@ def settings_restored() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(chdir("."))
         stack.enter_context(flags.saved_flags())
-        stack.callback(_set_environment, dict(os.environ))
-        os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
         stack.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -28,10 +26,16 @@ def settings_restored() -> Iterator[None]:
         yield
 
 
-def _set_environment(before: dict[str, str]) -> None:
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)
+@contextmanager
+def environment_restored() -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _set_deterministic(enabled: bool) -> None:

@@ -22,7 +22,7 @@ from fplint.profiler.load.importing import import_file, project_scope
 from fplint.profiler.load.randomness import Draws
 from fplint.profiler.load.request import Request
 from fplint.profiler.load.script import NoModelCall, script_subjects
-from fplint.profiler.load.settings import settings_restored
+from fplint.profiler.load.settings import environment_restored, settings_restored
 from fplint.profiler.load.source import Source
 from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
@@ -36,7 +36,8 @@ _INPUTS = ("input_specs", "inputs_file")
 def load(request: Request) -> Iterator[tuple[Subject, ...]]:
     """The target's models. Profile them inside the block: their code may need what it sets up."""
     with ExitStack() as stack:
-        for scope in (project_scope(), seeded(), cuda_on_cpu(), torch.compiler.set_stance("force_eager")):
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for scope in (project_scope(), environment_restored(), seeded(), cuda_on_cpu()):
             stack.enter_context(scope)
         stack.callback(torch.set_default_device, None)
         yield _subjects(request)

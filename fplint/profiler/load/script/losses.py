@@ -62,9 +62,10 @@ class OtherModel:
         self.model = model
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        dtype = _working_dtype(tensors_in((args, kwargs)))
-        state = {name: _as(weight.detach(), dtype) for name, weight in self.model.named_parameters()}
-        state |= {name: _as(buffer.clone(), dtype) for name, buffer in self.model.named_buffers()}
+        inputs = tensors_in((args, kwargs))
+        state = {name: weight.detach() for name, weight in self.model.named_parameters()}
+        state |= {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        state = {name: _as(tensor, _working_dtype(inputs)).to(inputs[0].device) for name, tensor in state.items()}
         return functional_call(self.model, state, args, kwargs)
 
 
@@ -90,6 +91,7 @@ class Loss:
         needed = {self._result, *leaves_in(_Value, [(step.args, step.kwargs) for step in self._steps])}
         given = dict(zip((*self._outputs, *self._labels), (*tensors_in(output), *labels), strict=True))
         dtype = _working_dtype(given[value] for value in self._outputs)
+        device = given[self._outputs[0]].device
         writes = any(_is_in_place(step.name) for step in self._steps)
         values = {key: _as(t.clone() if writes else t, dtype) for key, t in given.items() if key in needed}
         cut_sizes = {
@@ -100,7 +102,7 @@ class Loss:
             if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
                 result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
             else:
-                result = step.function(*args, **map_tensors(lambda t: _as(t, dtype), kwargs))
+                result = step.function(*args, **map_tensors(lambda t: _as(t, dtype).to(device), kwargs))
             made = [args[0]] if _is_in_place(step.name) else tensors_in(result)
             values.update(zip(step.results, (_as(tensor, dtype) for tensor in made), strict=False))
         return values[self._result]

@@ -29,6 +29,9 @@ def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws
     watcher, notes = _run(request, source, guard)
     called = watcher.models() if source.trains or request.model else _without_blocks(watcher.models())
     models = _picked(request, called)
+    # A generator's input is rightly noise, and then its critic's is not.
+    on_noise = all(draws.are_random(sighting.chosen()[0].batch.tensors()) for sighting in watcher.models())
+    warnings = ("The script's inputs are random, which can hide overflow.",) * on_noise
     subjects = []
     for sighting in models:
         subject = _subject(sighting, watcher, train=request.train)
@@ -37,7 +40,7 @@ def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws
             replace(
                 subject,
                 name=_title(sighting) if len(called) > 1 else subject.name,
-                warnings=() if request.weights else draws.weight_warnings(subject.model),
+                warnings=(*(() if request.weights else draws.weight_warnings(subject.model)), *warnings),
                 assumptions=(*notes, *subject.assumptions, *loaded),
             )
         )
