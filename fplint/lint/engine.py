@@ -16,7 +16,6 @@ from fplint.lint.positions import Locator
 from fplint.lint.rule import Rule, Violation
 from fplint.lint.source import MAX_DEPTH, TooDeep, parse, with_line_feeds
 
-_RELEVANT = re.compile("torch|numpy|lightning|transformers|diffusers|accelerate|nan|backward", re.IGNORECASE)
 _FRAMES_PER_LEVEL = 20
 
 
@@ -35,8 +34,6 @@ def lint_source(
     source = with_line_feeds(text)
     with _room_to_work():
         module = parse(source)
-        if not _RELEVANT.search(source):
-            return []
         program = Program(interpret(module), source, filename, imports)
         violations: dict[tuple[str, cst.CSTNode], Violation] = {}
         for rule in rules:

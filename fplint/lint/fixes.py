@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -46,16 +47,13 @@ class Fixer:
     def __init__(self, module: cst.Module, line_end: str) -> None:
         self.line_end = line_end
         imports = list(_imports(module))
-        self.names = {imported: bound for _, imported, bound in reversed(imports)}
-        self.is_shadowed = "torch" not in self.names and "torch" in self.names.values()
-        # New lines go after the block of imports that brings in torch.
+        # New lines go after the first block of imports that brings in some of torch. Later imports come too late.
         lines = {line for line, _, _ in imports}
         first = next((line for line, imported, _ in imports if imported.partition(".")[0] == "torch"), None)
-        self.anchor: cst.CSTNode | None = None
-        for statement in module.body[module.body.index(first) :] if first else ():
-            if statement not in lines:
-                break
-            self.anchor = statement
+        block = list(takewhile(lines.__contains__, module.body[module.body.index(first) :])) if first else []
+        self.anchor = block[-1] if block else None
+        self.names = {imported: bound for line, imported, bound in reversed(imports) if line in block}
+        self.is_shadowed = any(bound == "torch" != imported for _, imported, bound in imports)
 
     def nodes_of(self, fix: Rewrite) -> Iterator[cst.CSTNode]:
         for change in fix.changes:
@@ -63,6 +61,9 @@ class Fixer:
 
     def render(self, fix: Rewrite, locator: Locator) -> Fix | None:
         if self.is_shadowed or not all(node in locator.spans for node in self.nodes_of(fix)):
+            return None
+        places = [locator.spans[change.node].start for change in fix.changes if change.node]
+        if self.anchor and any(place < locator.spans[self.anchor].end for place in places):
             return None
         edits = [self._edit(change, locator) for change in fix.changes]
         if "torch" not in self.names and any(self._needs_torch(change, locator) for change in fix.changes):
@@ -87,7 +88,7 @@ class Fixer:
         parts = [_Part(part, locator.text_of(part)) for part in change.parts]
         text = change.template.format(*parts, torch=torch, functional=functional)
         span: Span | None
-        if change.node is None:
+        if change.how == "after imports" or change.node is None:
             span, text = locator.spans[self.anchor] if self.anchor else None, f"\n{text}"
         else:
             span = locator.spans[change.node] if change.how == "replace" else locator.line_of(change.node)

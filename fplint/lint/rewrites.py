@@ -55,8 +55,9 @@ def line_after(node: Node, template: str, *parts: Node) -> Change | None:
     return _change("line after", node, template, *parts)
 
 
-def after_imports(template: str) -> Change:
-    return Change("after imports", None, template)
+def after_imports(before: Node, template: str) -> Change:
+    """A new top-level line, provided that it comes before this node."""
+    return Change("after imports", before, template)
 
 
 def receiver(value: Value) -> Node:

@@ -47,9 +47,11 @@ def check(program: Program) -> Iterator[Violation]:
             yield _violation(log, total, index, "log(1 + x)", "log1p")
     for difference in program.find("sub") if program.has("exp") else ():
         exp = graph.unshaped(difference.args[0])
-        if exp.op == "exp" and exp.library == "torch" and graph.beside(difference, "sub", 1) == 0:
-            if not graph.is_whole(exp.args[0]):
-                yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
+        if exp.op != "exp" or exp.library != "torch" or graph.is_whole(exp.args[0]):
+            continue
+        # A ratio that is used as such too is a quantity of its own, not a step of this formula.
+        if graph.beside(difference, "sub", 1) == 0 and len({user.node for user in program.users(exp)}) == 1:
+            yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
 
 
 def _violation(outer: Value, inner: Value, index: int, formula: str, better: str) -> Violation:

@@ -2,8 +2,9 @@
 
 ## What it does
 
-Finds `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `log(1 + exp(x))` and `1 / (1 + exp(-x))` on tensors. Inputs that
-have had their maximum subtracted, or that are bounded, as cosine similarities are, are left alone.
+Finds `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `log(1 + exp(x))` and `1 / (1 + exp(-x))` on tensors and float32
+arrays. Inputs that have had their maximum subtracted, or that are bounded, as cosine similarities are, are left
+alone.
 
 ## Why it matters
 
@@ -48,7 +49,7 @@ def check(program: Program) -> Iterator[Violation]:
             f"exp overflows float32 above 88.7 in this hand-written {found.kind}, and {harm}",
             f"use {'F' if found.kind == 'softplus' else 'torch'}.{found.kind}",
             causes={} if is_nested else {"exp": found.chain[-1]},
-            fix=_fix(found) if is_nested else None,
+            fix=_fix(found) if is_nested and found.at.library == "torch" else None,
         )
 
 

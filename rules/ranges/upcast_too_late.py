@@ -38,30 +38,27 @@ from fplint.lint import Program, Rule, Violation, dtypes, ranges, rewrites
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for cast in program.find("cast"):
+    for cast in ranges.casts(program):
         operand = cast.args[0]
+        is_direct = rewrites.receiver(cast) is operand.node
         if cast.dtype == dtypes.FLOAT64 and (step := ranges.rounded_before(program, cast)):
-            is_direct = step is operand and step.op != "cast" and rewrites.receiver(cast) is step.node
+            is_fixable = is_direct and step is operand and step.op != "cast"
+            change = rewrites.with_dtype(step, "float64") if is_fixable else None
             yield Violation(
                 cast,
                 "this value was rounded to float32 first, so float64 holds only 7 correct digits of it",
                 "build it in float64, and keep it there",
                 causes={"rounded to float32": step},
-                fix=rewrites.rewrite(
-                    "build it in float64", rewrites.with_dtype(step, "float64") if is_direct else None
-                ),
+                fix=rewrites.rewrite("build it in float64", change),
             )
-        elif operand.dtype == dtypes.FLOAT16 and ranges.is_unbounded_total(operand):
-            if ranges.widened_by(program, operand) is cast and not ranges.only_trains(program, cast):
-                is_direct = rewrites.receiver(cast) is operand.node
-                change = rewrites.with_dtype(operand, "float32") if is_direct else None
-                yield Violation(
-                    cast,
-                    "the sum is rounded to float16 before this cast, and is infinite above 65,504",
-                    "use sum(dtype=torch.float32)",
-                    because=operand.precision,
-                    fix=rewrites.rewrite("sum in float32", change),
-                )
+        elif ranges.widens_a_total(program, cast):
+            yield Violation(
+                cast,
+                "the sum is rounded to float16 before this cast, and is infinite above 65,504",
+                "use sum(dtype=torch.float32)",
+                because=operand.precision,
+                fix=rewrites.rewrite("sum in float32", rewrites.with_dtype(operand, "float32") if is_direct else None),
+            )
 
 
 RULE = Rule("FP405", "upcast-too-late", __doc__, check)

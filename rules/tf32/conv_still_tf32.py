@@ -45,7 +45,7 @@ from fplint.lint import Program, Rule, Violation, policy, rewrites
 
 def check(program: Program) -> Iterator[Violation]:
     writes = [setting for setting in policy.settings(program) if setting.value is not None]
-    if not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
+    if program.is_test or not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
         return
     layer = policy.convolution(program, recurrent=True)
     if layer is not None and not program.has("cudnn.flags", "cudnn.off"):

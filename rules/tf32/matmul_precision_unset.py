@@ -53,7 +53,7 @@ from fplint.lint import Program, Rule, Violation, policy, rewrites
 def check(program: Program) -> Iterator[Violation]:
     use = policy.first_gpu_use(program)
     if use is not None and policy.runs_in_float32(program) and not policy.chooses_policy(program):
-        change = rewrites.after_imports('{torch}.set_float32_matmul_precision("high")')
+        change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
         yield Violation(
             use,
             "this script runs float32 matmuls on a GPU and never chooses a TF32 policy, so the tensor cores stay idle",

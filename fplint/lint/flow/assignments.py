@@ -57,7 +57,10 @@ def assign(m: Machine, target: cst.BaseExpression, value: Value, node: cst.CSTNo
             scope = scope.outer_names[target.value]
             value = value.as_default() if isinstance(value, Const) else value
         m.store(scope.slots, target.value, value)
-    elif isinstance(target, cst.Attribute):
+        return
+    if isinstance(value, Tensor) and not (isinstance(target, cst.Attribute) and target.attr.value == "data"):
+        value.is_kept = True
+    if isinstance(target, cst.Attribute):
         m.set_attribute(m.value(target.value), target.attr.value, value, node)
     elif isinstance(target, cst.Subscript):
         changed = set_item(m, m.value(target.value), index_of(m, target), value, node)

@@ -1,20 +1,16 @@
 """Running this file's own functions, once for each call site, within a budget."""
 
-import copy
-from collections.abc import Hashable
-
 import libcst as cst
 
 from fplint.lint.flow import dtypes
 from fplint.lint.flow.context import Activation
 from fplint.lint.flow.machine import Exit, Frame, Machine
-from fplint.lint.flow.models import dispatch, foreign, modules, options, scopes
+from fplint.lint.flow.models import dispatch, foreign, options, scopes
 from fplint.lint.flow.values import (
     NONE,
     OTHERS,
     UNSET,
     Call,
-    Choice,
     Class,
     Const,
     DType,
@@ -41,19 +37,12 @@ def invoke(m: Machine, function: Function, call: Call) -> Value:
         return m.unknown()
     if (trial := m.trial_runs.get(node)) and trial is not m.context.root:
         trial.superseded = True
-    signature = _signature(m, function, call)
-    if signature in m.results and m.results[signature][0].live:
-        return _renewed(m, m.results[signature][1])
     if m.call_counts[node] >= _MOST_CALLS or len(m.active) >= _DEEPEST:
         m.event("skipped", call.node)
         return foreign.call(m, function, call)
     m.call_counts[node] += 1
     m.visitors[node].add(m.context.root)
-    events = m.events
-    result = _run(m, function, call)
-    if signature is not None and events == m.events and isinstance(m.resolve(result), Tensor | Seq | Obj):
-        m.results[signature] = (m.context.root, result)
-    return result
+    return _run(m, function, call)
 
 
 def _run(m: Machine, function: Function, call: Call) -> Value:
@@ -171,42 +160,3 @@ def instantiate(m: Machine, cls: Class, call: Call) -> Obj:
 def apply_autograd_function(m: Machine, forward: Value, call: Call) -> Value:
     inner = Call("forward", (m.unknown(), *call.args), call.kwargs, call.node, call.is_open)
     return m.within(m.context._replace(grad=False), lambda: m.call(forward, inner))
-
-
-def _signature(m: Machine, function: Function, call: Call) -> Hashable:
-    """Calls with equal signatures would find the same things. None if this one is worth running in any case."""
-    if m.context.autocast.enabled or function.name == "__init__" or function.scope is not m.globals:
-        return None
-    kinds = [_kind(m, value) for value in (*call.args, *call.kwargs.values())]
-    if None in kinds or m.call_counts[function.definition] < 1:
-        return None
-    return (function, m.context.grad, *call.kwargs, *kinds)
-
-
-def _kind(m: Machine, value: Value) -> Hashable:
-    if isinstance(value, Choice):
-        value = m.resolve(value)
-    if isinstance(value, Const):
-        return (value.value,)
-    if isinstance(value, Tensor):
-        return None if value.half else (value.op, value.dtype)
-    if isinstance(value, Obj):
-        if modules.WEIGHTS in value.slots or value.role not in ("", "module"):
-            return None
-        if value.cls:
-            given = (*value.args, *value.kwargs.values())
-            return (value.cls, *(arg.value if isinstance(arg, Const) else arg.op for arg in given))
-        return value.kind
-    return None if isinstance(value, DType) and value.named else type(value).__name__
-
-
-def _renewed(m: Machine, result: Value) -> Value:
-    """An earlier call's result as this call's: of the same kind, but not the same thing."""
-    result = m.resolve(result)
-    if isinstance(result, Seq):
-        return Seq([_renewed(m, item) if not isinstance(item, Seq) else item for item in result.items], result.exact)
-    if isinstance(result, Tensor):
-        renewed = copy.copy(result)
-        renewed.holder, renewed.order = None, m.tick()
-        return renewed
-    return m.unknown() if isinstance(result, Obj) else result

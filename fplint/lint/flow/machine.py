@@ -41,7 +41,6 @@ class Machine(State, ABC):
         self.launched: set[cst.CSTNode] = set()
         self.active: list[cst.CSTNode] = []
         self.call_counts: Counter[cst.CSTNode] = Counter()
-        self.results: dict[Hashable, tuple[Root, Value]] = {}
         self.tested: set[Hashable] = set()
         self.undo_after_root: list[tuple[Slots, Hashable, Value]] = []
 

@@ -37,7 +37,6 @@ class State:
         self.context = Context(Root(entry=True), {})
         self.trace: list[Value] = []
         self.clock = 0
-        self.events = 0
         self._journal: list[tuple[Slots, Hashable, Value]] = []
         self._branch_start = 0
         self._merged: dict[tuple[Value, Value], Value] = {}
@@ -61,7 +60,6 @@ class State:
         return value
 
     def event(self, op: str, node: cst.CSTNode | None, *args: Value, **kwargs: Value) -> Value:
-        self.events += 1
         return self.record(Value(), op, args, node, kwargs)
 
     def unknown(self, role: str = "") -> Obj:

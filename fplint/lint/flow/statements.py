@@ -10,7 +10,7 @@ from fplint.lint.flow.conditions import assume, negation, supposing, test_of, un
 from fplint.lint.flow.machine import Exit, Machine
 from fplint.lint.flow.models.scopes import enter
 from fplint.lint.flow.state import Writes
-from fplint.lint.flow.values import NONE, Const, Function, Tensor, Test, is_none
+from fplint.lint.flow.values import NONE, Const, Ref, Tensor, Test, is_none
 
 _MOST_GUARDS = 50  # early exits of one block that the rest of it is made conditional on
 
@@ -143,12 +143,19 @@ def _return(m: Machine, node: cst.Return) -> Exit:
 
 
 def _expression(m: Machine, node: cst.Expr) -> None:
-    callee = node.value.func if m.frame.scope is m.globals and isinstance(node.value, cst.Call) else None
-    if isinstance(callee, cst.Name) and isinstance(m.value(callee), Function):
-        m.event("script", node)  # the module's body runs one of its functions for the effect
+    if m.frame.scope is m.globals and isinstance(node.value, cst.Call) and _does_work(m, node.value):
+        m.event("script", node)
     value = m.evaluate(node.value)
     if isinstance(value, Tensor) and value.holder and value.op == "cast":
         value.holder.role = value.holder.role or "module"  # only a module is cast in place
+
+
+def _does_work(m: Machine, call: cst.BaseExpression) -> bool:
+    """Whether a call in the module's body prints or runs the file's own code, as against setting up a library."""
+    while isinstance(call, cst.Call | cst.Attribute):
+        call = call.func if isinstance(call, cst.Call) else call.value
+    first = m.value(call) if isinstance(call, cst.Name) else None
+    return not isinstance(first, Ref) or first.name == "builtins.print"
 
 
 def _assert(m: Machine, node: cst.Assert) -> None:

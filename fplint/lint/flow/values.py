@@ -136,6 +136,7 @@ class Tensor(Value):
 
     zero_dim = False
     in_place = False
+    is_kept = False  # in an attribute or an entry, which outlives the call
     base: Value | None = None  # the tensor whose memory it shares
     holder: Obj | None = None  # the unknown thing that it is a cast of, which may turn out to be a module
     owner: Obj | None = None  # the module whose parameters it stands for

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fplint.lint.flow.dtypes import BOOL
-from fplint.lint.flow.facts.graph import CARRIERS, ancestors, is_setting, origin, squared
+from fplint.lint.flow.facts.graph import CARRIERS, ancestors, is_setting, origin, same, squared
 from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.values import Seq, Value, is_none
 
@@ -87,6 +87,8 @@ def _of_one(op: str, operand: Bounds) -> Bounds:
         return Bounds(-high, -low)
     if op in ("abs", "relu"):
         return Bounds(max(low, 0), operand.magnitude if op == "abs" else max(high, 0))
+    if op == "reciprocal" and low >= 0:
+        return POSITIVE
     if op == "sqrt":
         return Bounds(math.sqrt(max(low, 0)), math.sqrt(max(high, 0)))
     if op == "exp":
@@ -101,6 +103,8 @@ def _of_one(op: str, operand: Bounds) -> Bounds:
 def _of_pair(value: Value, a: Bounds, b: Bounds) -> Bounds:
     op, (left, right) = value.op, value.args
     if op == "sub" and is_maximum(right):
+        return Bounds(-INF, 0)
+    if op == "mul" and left.op == "neg" and same(left.args[0], right):
         return Bounds(-INF, 0)
     if op in ("add", "sub"):
         b = b if op == "add" else Bounds(-b.high, -b.low)

@@ -9,6 +9,7 @@ from fplint.lint.flow.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT, Precisi
 from fplint.lint.flow.facts.graph import (
     CARRIERS,
     ancestors,
+    comes_from,
     constant_of,
     consumers,
     is_whole,
@@ -28,9 +29,10 @@ _COMBINE = (
     MATMULS | CONVOLUTIONS | {"add", "sub", "mul", "div", "pow", "sum", "mean", "cumsum", "prod", "cumprod", "dot"}
 )
 _COMBINE |= {"var", "std", "norm", "vector_norm", "outer", "square", "sqrt", "lerp", "cdist", "index_add"}
+_COMBINE |= {"mse_loss", "l1_loss"}
 _ALWAYS_ROUND = {name for name, result in RESULTS.items() if result is Result.FLOATING} | LOSSES
 _ALWAYS_ROUND = (_ALWAYS_ROUND | {"linspace", "linalg", "cosine_similarity", "scaled_dot_product_attention"}) - _COMBINE
-_ALWAYS_ROUND -= {"interpolate", "log2", "exp2", "avg_pool1d", "avg_pool2d", "avg_pool3d"}  # often exact, on masks
+_ALWAYS_ROUND -= {"interpolate", "log2", "exp2"}  # often exact
 _DEFAULT_TOLERANCES = {
     "allclose": (1e-5, 1e-8),
     "isclose": (1e-5, 1e-8),
@@ -90,6 +92,12 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     tensors = [arg for arg in value.args if not _is_power_of_two(arg) and arg.dtype != BOOL]
     if value.op in ("mul", "div") and len(tensors) == 1 and (value.op == "mul" or tensors[0] is value.args[0]):
         return is_computed(tensors[0], depth - 1)
+    if (
+        value.op == "div"
+        and origin(value.args[0]).op in ("clamp", "minimum", "maximum")
+        and picks_from(*value.args[:2])
+    ):
+        return False  # exactly 1 where nothing was clipped
     is_normalised = value.op == "div" and origin(value.args[-1]).op in ("sum", "norm", "vector_norm", "std", "sqrt")
     if is_normalised and not is_whole(value.args[0]):
         return True
@@ -116,6 +124,13 @@ def _has_inexact_steps(value: Value) -> bool:
     return is_inexact((end - start) / max(count - 1, 1))
 
 
+def is_worked_example(program: Program, value: Value, expected: list[float]) -> bool:
+    """A test that expects a round number from a layer has set its weights and inputs by hand."""
+    is_from_layer = any("layer" in each.kwargs for each in ancestors(value, lambda each: each.op in _PICKS | _COMBINE))
+    is_round = not any(map(is_inexact, expected)) and not comes_from(value, "softmax", "normalize", *RANDOM)
+    return program.is_test and is_from_layer and is_round
+
+
 def is_arithmetic(value: Value) -> bool:
     value = origin(value)
     return bool(value.library) and value.op in _COMBINE and not all(is_whole(arg) for arg in value.args[:2])
@@ -125,7 +140,18 @@ def picks_from(a: Value, b: Value) -> bool:
     """Whether both are elements of one tensor, such as a value and its maximum."""
 
     def sources(value: Value) -> Sequence[Value]:
-        passes = _PICKS | {"maximum", "minimum", "clamp", "where", "masked_fill", "cat", "stack", "relu", "either"}
+        passes = _PICKS | {
+            "maximum",
+            "minimum",
+            "clamp",
+            "where",
+            "masked_fill",
+            "cat",
+            "stack",
+            "relu",
+            "either",
+            "setitem",
+        }
         found = ancestors(value, lambda each: each.op in passes)
         return [each for each in found if isinstance(each, Tensor | Obj) and each.dtype not in (INT, BOOL)][:12]
 
@@ -172,12 +198,16 @@ def resolution(program: Program, *sides: Value) -> Precision | None:
 
 def may_differ_by_rounding(a: Value, b: Value) -> bool:
     """Whether two results are expected to agree only up to rounding."""
-    is_result = any(
-        is_computed(side) or is_arithmetic(side) or origin(side).op in ("forward", "call") for side in (a, b)
-    )
+    is_result = any(is_computed(side) or is_arithmetic(side) or _is_output(side) for side in (a, b))
     both_known = all(isinstance(origin(side, _UNCHANGED), Tensor) for side in (a, b))
     is_repeat = both_known and is_same_computation(a, b) and _dtypes_of(a) == _dtypes_of(b)
     return is_result and not is_repeat and not all(n == 0 for n in literals(b) or [1]) and not isinstance(a, Const)
+
+
+def _is_output(value: Value) -> bool:
+    """Of a model, or of a function that is given a tensor, as against one that loads a file."""
+    source = origin(value)
+    return source.op == "forward" or (source.op == "call" and any(arg.library for arg in source.args))
 
 
 def _dtypes_of(value: Value) -> set[str | None]:
@@ -212,11 +242,12 @@ def tolerances(program: Program) -> Iterator[tuple[Value, float, float]]:
     for comparison in program.find("lt", "le"):  # `assert (a - b).abs().max() < 1e-9`
         error = origin(comparison.args[0], CARRIERS | {"max", "amax"})
         limit = comparison.args[-1].number
-        if error.op == "abs" and limit is not None and (difference := origin(error.args[0])).op == "sub":
-            if any(user.op == "assert" for user in consumers(program, comparison, {"all", "item"})):
-                spelled_out = copy.copy(comparison)
-                spelled_out.args = difference.args
-                yield spelled_out, 0, limit
+        if error.op != "abs" or limit is None or (difference := origin(error.args[0])).op != "sub":
+            continue
+        if any(user.op == "assert" for user in consumers(program, comparison, {"all", "item"})):
+            spelled_out = copy.copy(comparison)
+            spelled_out.args = difference.args
+            yield spelled_out, 0, limit
 
 
 def narrow_inputs(program: Program, gradcheck: Value) -> list[Value]:

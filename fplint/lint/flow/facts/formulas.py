@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fplint.lint.flow.dtypes import BOOL, INT
+from fplint.lint.flow.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT
 from fplint.lint.flow.facts.bounds import bounds
 from fplint.lint.flow.facts.graph import (
     CARRIERS,
     ancestors,
     beside,
+    comes_from,
     constant_of,
     consumers,
     is_setting,
-    is_whole,
     origin,
     same,
     squared,
@@ -21,9 +21,9 @@ from fplint.lint.flow.facts.graph import (
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Obj, Tensor, Value
 
-LARGEST_EXPONENT = 88.0  # exp overflows float32 above 88.7
 _ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 _ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
+_ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1"}
 
 
 class Unshifted(NamedTuple):
@@ -34,12 +34,23 @@ class Unshifted(NamedTuple):
 
 def may_overflow(exp: Value, any_shift: bool = False) -> bool:
     """With `any_shift`, whatever is subtracted from the exponent counts as its maximum."""
-    if exp.op != "exp" or exp.library != "torch" or bounds(exp.args[0]).high <= LARGEST_EXPONENT:
+    if exp.op != "exp" or not _is_narrow(exp) or bounds(exp.args[0]).high <= _largest_exponent(exp):
         return False
     if any(each.op in ("log", "log_softmax", "logsigmoid") for each in _linear_parts(exp.args[0])):
         return False  # back from log space
     shifts = (each for each in _linear_parts(exp.args[0]) if each.op == "sub")
     return not (any_shift and any(len(each.args) > 1 and each.args[1].number is None for each in shifts))
+
+
+def _largest_exponent(exp: Value) -> float:
+    return 11.0 if exp.dtype == FLOAT16 else 88.0
+
+
+def _is_narrow(exp: Value) -> bool:
+    """A tensor, or an array that is float32 or came from a tensor."""
+    if exp.library != "numpy":
+        return exp.library == "torch"
+    return exp.dtype in (FLOAT16, FLOAT32) or (exp.dtype != FLOAT64 and comes_from(exp, "numpy"))
 
 
 def _linear_parts(value: Value) -> Iterator[Value]:
@@ -79,7 +90,7 @@ def _one_plus_exp(value: Value) -> Value | None:
 
 
 def unshifted_exps(program: Program) -> Iterator[Unshifted]:
-    for at in program.find("log", "log1p", "div", "reciprocal") if program.has("exp") else ():
+    for at in program.find("log", "log1p", "div", "reciprocal") if program.has("exp") and not program.is_test else ():
         found = _unshifted(at)
         # Where a `where` picks another branch for large inputs, only the gradient is wrong, and FP506 says so.
         if found and not any(user.op == "where" for user in consumers(program, at, _ARITHMETIC)):
@@ -93,8 +104,9 @@ def _unshifted(at: Value) -> Unshifted | None:
     if exp_of_one := _one_plus_exp(inner):
         if at.op == "log":
             return Unshifted("softplus", at, (at, inner, exp_of_one))
+        has_gradient = at.context.grad and at.library == "torch" and needs_gradient(exp_of_one)
         overflows_too = at.op == "div" and same(at.args[0], exp_of_one)
-        return Unshifted("sigmoid", at, (at, inner, exp_of_one)) if overflows_too or at.context.grad else None
+        return Unshifted("sigmoid", at, (at, inner, exp_of_one)) if overflows_too or has_gradient else None
     summed = _summed_exp(inner)
     if summed and at.op == "log":
         return Unshifted("logsumexp", at, (at, inner, summed))
@@ -163,9 +175,12 @@ def variance_data(difference: Value) -> Value | None:
     for candidate in (second, *scaled):
         mean = squared(candidate)
         data = mean and (_averaged(mean) or _totalled(mean))
-        for term in _unweighted(squares) if data else ():
+        for index, term in enumerate(_unweighted(squares)):
             base = squared(term)
-            if base is not None and data is not None and any(same(base, each) for each in _unweighted(data)):
+            if base is None or data is None:
+                continue
+            # The mean may have weights only if the squares have.
+            if any(same(base, each) for each in (_unweighted(data) if index else [data])):
                 return base
     return None
 
@@ -189,9 +204,9 @@ def guarded_singularity(where: Value) -> Value | None:
 
     for branch in where.args[1:] if subjects else ():
         for step in ancestors(branch, is_open):
-            if (risky := _risky_operand(step)) and not any(same(step, subject) for subject in subjects):
-                if any(same(risky, subject) for subject in subjects) and _can_fail(step, risky, tests):
-                    return step
+            risky = _risky_operand(step) if is_open(step) else None
+            if risky and any(same(risky, subject) for subject in subjects) and _can_fail(step, risky, tests):
+                return step
     return None
 
 
@@ -209,7 +224,7 @@ def _risky_operand(step: Value) -> Value | None:
 
 def _can_fail(step: Value, operand: Value, tests: list[Value]) -> bool:
     if step.op in ("exp", "expm1"):
-        return bounds(step.args[0]).high > LARGEST_EXPONENT
+        return bounds(step.args[0]).high > _largest_exponent(step)
     limits = [constant_of(arg) for test in tests for arg in test.args]
     guards_zero = all(limit is None or abs(limit) <= 1 for limit in limits)
     is_guarded = unshaped(operand).op in ("where", "clamp", "masked_fill") or without_guard(operand) is not origin(
@@ -225,8 +240,6 @@ def needs_gradient(value: Value) -> bool:
         is_constant = each.op in ("arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn")
         return each.op not in ("detach", "buffer") and each.dtype not in (INT, BOOL) and not is_constant
 
-    if is_whole(value):
-        return False
     for each in ancestors(value, lambda each: isinstance(each, Tensor) and carries(each)):
         is_input = (isinstance(each, Obj) and not each.is_scalar) or each.op in ("input", "parameter", "forward")
         if "requires_grad" in each.kwargs or (is_input and carries(each) and not _is_only_a_setting(each)):

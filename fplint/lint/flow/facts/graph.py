@@ -101,7 +101,9 @@ def is_setting(value: Value) -> bool:
 
 
 def is_torch(program: Program, value: Value) -> bool:
-    return value.library == "torch" or (isinstance(value, Tensor) and not value.library and not program.may_use_numpy)
+    return value.library == "torch" or (
+        isinstance(value, Tensor | Obj) and not value.library and not program.may_use_numpy
+    )
 
 
 def may_be_double(program: Program, value: Value) -> bool:

@@ -12,7 +12,7 @@ from fplint.lint.flow.facts.graph import CARRIERS, ancestors, constant_of, consu
 from fplint.lint.flow.models.table import MATMULS, VIEWS
 from fplint.lint.flow.models.tensors import reduces_all
 from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Const, Seq, Tensor, Value
+from fplint.lint.flow.values import Const, Obj, Seq, Tensor, Value
 
 # Where a constant meets a tensor's dtype: the operand's index and keywords.
 _MEETINGS: dict[str, tuple[tuple[int, str], ...]] = {
@@ -56,11 +56,18 @@ def constants_in(program: Program) -> Iterator[Meeting]:
                 yield Meeting(at, number, source, index, keyword)
 
 
+def casts(program: Program) -> Iterator[Value]:
+    """Those that are written, and those of the buffers that a module's cast takes along, if they are then used."""
+    for at in program.find("cast", "buffer"):
+        if at.op == "cast" or (at.args and at.args[0].op == "buffer" and program.users(at)):
+            yield at
+
+
 def constants_narrowed(program: Program) -> Iterator[Meeting]:
     """Each constant that was put into a wider tensor, which is then cast to half precision."""
     passes = CARRIERS | {"triu", "tril", "masked_fill", "setitem", "where", "mul", "fill", "full", "tensor"}
-    for at in program.find("cast", "buffer"):
-        if not at.half or not at.args or at.args[0].half or (at.op == "buffer" and not program.users(at)):
+    for at in casts(program):
+        if not at.half or at.args[0].half:
             continue
         for step in ancestors(at.args[0], lambda each: each.op in passes and not each.half):
             if step.op == "mul" and bounds(step).magnitude == math.inf and not _scales_a_mask(step):
@@ -92,7 +99,7 @@ def upper_bounds(program: Program) -> Iterator[tuple[Value, float]]:
     """Each operation that caps a value just under 1, with the cap's distance from 1."""
     for at in program.find("clamp", "minimum", "logit", "min"):
         cap = at.argument(2, "max", "a_max") if at.op == "clamp" else at.argument(1, "other", "eps")
-        if cap is None:
+        if cap is None or (at.args[0].op == "rand" and not at.half):  # which is under 1 already
             continue
         number, gap = constant_of(cap), None
         if at.op == "logit":
@@ -108,32 +115,41 @@ def upper_bounds(program: Program) -> Iterator[tuple[Value, float]]:
 def overflowing_steps(program: Program) -> Iterator[tuple[Value, str]]:
     """Each float16 square, area or total that is far larger than its operands."""
     for at in program.find("pow", "square", "mul", "prod", "sum"):
-        if at.dtype != FLOAT16 or at.library != "torch" or only_trains(program, at):
+        if at.dtype != FLOAT16 or at.library != "torch" or _only_trains(program, at):
             continue
         if base := squared(at):
             if bounds(base).magnitude > 255 and _is_part_of_a_norm(program, at):
                 yield at, "square"
         elif at.op == "sum":
             is_of_squares = squared(origin(at.args[0])) is not None and bounds(at.args[0]).high > 65504
-            if is_unbounded_total(at) and not is_of_squares and not widened_by(program, at):
+            if (
+                _is_unbounded_total(at)
+                and not is_of_squares
+                and not any(widens_a_total(program, user) for user in program.users(at))
+            ):
                 yield at, "sum"
         elif bounds(at.args[0]).magnitude > 255 and (at.op == "prod" or _is_area(at)):
             yield at, "product"
 
 
-def is_unbounded_total(value: Value) -> bool:
+def _is_unbounded_total(value: Value) -> bool:
     return (
         value.op == "sum" and reduces_all(value) and origin(value.args[0]).op not in ("softmax", "normalize", "randn")
     )
 
 
-def widened_by(program: Program, value: Value) -> Value | None:
-    return next((user for user in program.users(value) if user.op == "cast" and user.dtype in (FLOAT32, FLOAT64)), None)
+def widens_a_total(program: Program, cast: Value) -> bool:
+    """`x.sum().float()` on float16."""
+    if cast.op != "cast" or cast.dtype not in (FLOAT32, FLOAT64) or cast.args[0].dtype != FLOAT16:
+        return False
+    total = cast.args[0]
+    is_large = total.op == "sum" and (_is_unbounded_total(total) or bounds(total.args[0]).magnitude > 8)
+    return is_large and squared(origin(total.args[0])) is None and not _only_trains(program, cast)
 
 
-def only_trains(program: Program, value: Value) -> bool:
+def _only_trains(program: Program, value: Value) -> bool:
     """The gradient of a total does not depend on its value."""
-    users = list(consumers(program, value, {"sum", "mean"}))
+    users = list(consumers(program, value, {"sum", "mean", "add", "either"}))
     return any(user.op == "backward" for user in users)
 
 
@@ -169,9 +185,20 @@ def rounded_before(program: Program, widening: Value) -> Value | None:
                 same(arg, step.args[0]) and arg is not widening for user in program.users(widening) for arg in user.args
             )
             return None if is_measured else step
-        if _is_built_inexactly(step) and _is_constant(value):
+        if (_is_built_inexactly(step) and _is_constant(value)) or (_narrows_data(step) and _is_moved(value, step)):
             return step
     return None
+
+
+def _narrows_data(step: Value) -> bool:
+    """Python's and NumPy's numbers, which are float64, read in as float32 on request."""
+    made = step.args[0] if step.op == "cast" else step
+    is_requested = step.op == "cast" or "dtype" in step.kwargs
+    return made.op == "tensor" and is_requested and isinstance(made.args[0], Obj) and (made is step or not made.dtype)
+
+
+def _is_moved(value: Value, step: Value) -> bool:
+    return step in ancestors(value, lambda each: each.op in CARRIERS)
 
 
 def _is_constant(value: Value) -> bool:
@@ -215,7 +242,13 @@ def upcast_operands(matmul: Value) -> list[Value]:
         return []
     tensors = [arg for arg in matmul.args[:3] if arg.text is None and not isinstance(arg, Const)]
     casts = [cast for arg in tensors if (cast := _upcast(arg))]
-    is_deliberate = len(casts) == len(tensors) > 1 or any(cast.args[0].half for cast in casts)
+    # One cast before a layer is often only to match the layer's dtype, unless that was chosen too.
+    has_default_weights = "layer" in matmul.kwargs and not (
+        tensors[-1].precision and tensors[-1].precision.how != "made"
+    )
+    is_deliberate = len(casts) == len(tensors) > 1 or (
+        any(cast.args[0].half for cast in casts) and not has_default_weights
+    )
     return casts if is_deliberate else []
 
 

@@ -64,6 +64,11 @@ def _until(events: Sequence[Value], stop: Value | None) -> Sequence[Value]:
     return events[: events.index(stop)] if stop else events
 
 
+def _go_together(a: Value, b: Value) -> bool:
+    """Whether the conditions of one are among the other's, so that nothing unknown keeps them apart."""
+    return a.context.implies(b.context) or b.context.implies(a.context)
+
+
 def _is_hidden(event: Value) -> bool:
     """Code that cannot be seen may have done anything with a scaler."""
     return event.op == "skipped" or (event.op == "escape" and getattr(event.args[0], "role", "") == "scaler")
@@ -86,11 +91,17 @@ def unscaled_fp16_backwards(program: Program) -> Iterator[Value]:
             continue
         if _first(elsewhere, "scaled.backward", "managed.backward") or _first(after, "scaler.step"):
             continue
-        if not _is_scaled_by_hand(loss) and not _rescales_by_hand(program, event) and not any(map(_is_hidden, before)):
+        if (
+            not _may_be_scaled(program, loss)
+            and not _rescales_by_hand(program, event)
+            and not any(map(_is_hidden, before))
+        ):
             yield event
 
 
-def _is_scaled_by_hand(loss: Value) -> bool:
+def _may_be_scaled(program: Program, loss: Value) -> bool:
+    if any(user.op == "scale" and not program.users(user) for user in program.users(loss)):
+        return True  # `loss = scaler.scale(loss) if amp else loss`
     if loss.op == "call" and len(loss.args) == 2 and loss.context.autocast.enabled is False:
         return True  # perhaps `scale_loss(loss)`
     products = [each for each in ancestors(loss, lambda each: each.op in ("cast", "mul", "div")) if each.op == "mul"]
@@ -114,9 +125,9 @@ def clips_while_scaled(program: Program) -> Iterator[tuple[Value, Value, Value |
         done = [each.args[1] for each in between if each.op in ("scaler.unscale", "scaler.step")]
         steps = [each for each in after if each.op == "scaler.step" and not _is_for_others(each.args[1], event)]
         is_related = event.context.implies(backward.context) or (steps and steps[0].context.implies(backward.context))
-        if steps and is_related and all(_is_for_others(optimizer, event) for optimizer in done):
-            if not _is_plain_nearer(between, event):
-                yield event, backward, steps[0]
+        is_unscaled = _is_plain_nearer(between, event) or not all(_is_for_others(each, event) for each in done)
+        if steps and is_related and not is_unscaled:
+            yield event, backward, steps[0]
 
 
 def _is_plain_nearer(between: Sequence[Value], event: Value) -> bool:
@@ -141,8 +152,9 @@ def is_optimizer(program: Program, thing: Value) -> bool:
 def bypassing_steps(program: Program) -> Iterator[Pair]:
     for event, before, _, elsewhere in _around(program, "optimizer.step"):
         optimizer, backward = event.args[0], _first(before, "scaled.backward")
-        if backward is None or not event.context.implies(backward.context) or not is_optimizer(program, optimizer):
+        if backward is None or not _go_together(event, backward) or not is_optimizer(program, optimizer):
             continue
+        before = [each for each in before if each.context.may_accompany(backward.context)]
         since_own_step = _until(
             before, next((e for e in before if e.op == "optimizer.step" and e.args[0] is optimizer), None)
         )
@@ -181,7 +193,7 @@ def repeated_unscales(program: Program) -> Iterator[Pair]:
     for event, before, after, _ in _around(program, "scaler.unscale"):
         for earlier in _until(before, _first(before, "scaler.update", "skipped", "escape")):
             is_same = earlier.op in ("scaler.unscale", "scaler.step") and earlier.args[1] is event.args[1]
-            is_certain = event.context.implies(earlier.context) or earlier.context.implies(event.context)
+            is_certain = _go_together(event, earlier)
             if (
                 is_same
                 and is_certain
@@ -214,10 +226,10 @@ def unscaled_before_step(program: Program) -> Iterator[Pair]:
     """A plain backward pass whose gradients the scaler then divides by its scale."""
     for event, _, after, elsewhere in _around(program, "backward"):
         step = _first(after, *_STEPS)
-        if step is None or step.op != "scaler.step" or len(event.args) > 1 or _is_scaled_by_hand(event.args[0]):
+        if step is None or step.op != "scaler.step" or len(event.args) > 1 or _may_be_scaled(program, event.args[0]):
             continue
         is_discarded = any(event.order < each.order < step.order for each in program.find("zero_grad"))
-        is_certain = step.context.implies(event.context) or event.context.implies(step.context)
+        is_certain = _go_together(step, event)
         has_own_step = any(each.op == "optimizer.step" and is_optimizer(program, each.args[0]) for each in after)
         if is_certain and not is_discarded and not has_own_step and not _first(elsewhere, "scaled.backward"):
             yield Pair(event, step)
@@ -254,7 +266,7 @@ def _is_older(optimizer: Value, order: int) -> bool:
 
 
 def loops_inside_autocast(program: Program) -> Iterator[Pair]:
-    """Each autocast region that stays open from an optimizer's step to the next forward pass, and that step."""
+    """Each autocast region that stays open from a step to the next forward pass, and that step."""
     for step in program.find(*_STEPS) if program.has("autocast") and not program.has("autocast.clear") else ():
         region = step.context.autocast.outermost
         if region is None or not region.kwargs["cache"].number or not is_optimizer(program, step.args[-1]):

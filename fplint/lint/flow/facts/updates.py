@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fplint.lint.flow.context import Loop
-from fplint.lint.flow.dtypes import FLOAT16, Precision
+from fplint.lint.flow.dtypes import FLOAT16, FLOAT32, Precision
 from fplint.lint.flow.facts.graph import CARRIERS, ancestors, comes_from, constant_of, origin
 from fplint.lint.flow.models.optimizers import ADAPTIVE
 from fplint.lint.flow.program import Program
@@ -23,7 +23,7 @@ class Training(NamedTuple):
     optimizer: Obj
     precision: Precision
     scaler: Value | None
-    step: Value
+    step: Value  # the first call that acts on the gradients
 
     @property
     def scaler_refuses(self) -> bool:
@@ -43,7 +43,7 @@ class Update(NamedTuple):
 
 
 def half_trainings(program: Program) -> Iterator[Training]:
-    if program.has("masters"):
+    if program.has("masters") or program.is_test:
         return
     wrapped = {event.args[0] for event in program.find("escape") if _wraps(event.args[1].args[0])}
     steps = program.find("stepped")
@@ -51,7 +51,8 @@ def half_trainings(program: Program) -> Iterator[Training]:
     for event in (*steps, *(each for each in program.find("left") if each.args[0] not in stepped)):
         optimizer = event.args[0]
         if event.precision and isinstance(optimizer, Obj) and optimizer not in wrapped:
-            yield Training(optimizer, event.precision, event.argument(1), event)
+            unscale = next((each for each in program.users(optimizer) if each.op == "scaler.unscale"), None)
+            yield Training(optimizer, event.precision, event.argument(1), unscale or event)
 
 
 def _wraps(callee: Value) -> bool:
@@ -100,7 +101,7 @@ def _coefficient(value: Value, old: Value, depth: int) -> float | None:
         return 1
     value = origin(value, _COPIES)
     if not depth or value.op not in _LINEAR or len(value.args) < 2:
-        return None if old in ancestors(value, lambda each: each.op != "grad") else 0
+        return None if old in ancestors(value, lambda each: each.op not in ("grad", "dtype", "len")) else 0
     first, second = (_coefficient(arg, old, depth - 1) for arg in value.args[:2])
     if first is None or second is None:
         return None
@@ -191,7 +192,8 @@ def _copies_a_master(event: Value) -> bool:
     since = max([context.call.order if context.call else 0, *(loop.order for loop in context.loops if loop.repeats)])
     steps = ancestors(event.args[1], lambda each: each.op in _LINEAR or each.op in _COPIES)
     old = event.args[0]
-    return any(each.op == "cast" and not each.half and each.order < since and _is_old(each, old) for each in steps)
+    wide = [each for each in steps if isinstance(each, Tensor) and each.dtype == FLOAT32]
+    return any((each.is_kept or each.order < since) and _is_old(each, old) for each in wide)
 
 
 def _is_compensated(program: Program, event: Value) -> bool:
@@ -221,9 +223,10 @@ def scattered_totals(program: Program) -> Iterator[Value]:
     for at in program.find("index_add", "scatter_add"):
         index = at.argument(2, "index")
         # The rows that one expert was chosen for are all different.
-        if at.half and index is not None and origin(index).op not in ("nonzero", "argwhere", "arange", "argmax"):
-            if _start_of(at.args[0]).op in _MAKERS and all(loop.repeats for loop in at.context.loops):
-                yield at
+        if not at.half or index is None or origin(index).op in ("nonzero", "argwhere", "arange", "argmax"):
+            continue
+        if _start_of(at.args[0]).op in _MAKERS and all(loop.repeats for loop in at.context.loops):
+            yield at
 
 
 def cumulative_probabilities(program: Program) -> Iterator[Value]:

@@ -116,6 +116,11 @@ def _is_available(m: Machine, call: Call) -> Value | None:
     return m.process.setdefault("<has gpu>", Const(True, default=True))
 
 
+@function("torch", "current_accelerator")
+def _accelerator(m: Machine, call: Call) -> Value:
+    return Const("cuda", call.node, default=True)
+
+
 @function("torch", "set_device set_default_device")
 def _set_device(m: Machine, call: Call) -> Value:
     note_device(m, Const("cuda") if call.op == "set_device" else call.argument(0, "device"), call)

@@ -46,7 +46,7 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     namespace, package = name.rpartition(".")[0], name.partition(".")[0]
     if (package, call.op) == ("torch", "autocast"):
         return scopes.autocast(m, call, name)
-    if call.op == "is_available" and namespace != "torch.cuda":
+    if call.op == "is_available" and namespace not in ("torch.cuda", "torch.accelerator"):
         return None
     if model := FUNCTIONS.get((package, call.op)):
         return model(m, call)
@@ -117,10 +117,7 @@ def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
     if call.op == "where" and len(call.args) == 2:
         return tensors.apply(m, Call("where", (call.args[0], tensor, call.args[1]), {}, call.node))
     if tensors.knows(call.op):
-        result = tensors.apply(m, Call(call.op, (tensor, *call.args), call.kwargs, call.node))
-        if call.op == "numpy":
-            result.library = "numpy"
-        return result
+        return tensors.apply(m, Call(call.op, (tensor, *call.args), call.kwargs, call.node))
     if tensor.holder and tensor.op != "forward":
         return m.call_method(tensor.holder, call)
     return None

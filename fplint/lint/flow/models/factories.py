@@ -12,7 +12,7 @@ from fplint.lint.flow.models.tensors import DEFAULT_DTYPE, apply, default_float,
 from fplint.lint.flow.values import Call, Const, DType, Number, Seq, Tensor, Value, is_none
 
 RANDOM = frozenset({"rand", "randn", "normal", "uniform"})
-_FILLED = "zeros ones empty full eye rand randn normal"
+_SIZED = "zeros ones empty full eye rand randn normal uniform arange linspace logspace randint randperm"
 _LIKE = "zeros_like ones_like empty_like full_like rand_like randn_like randint_like"
 _NEW = "new_zeros new_ones new_empty new_full new_tensor"
 
@@ -82,9 +82,7 @@ def _from_data(m: Machine, call: Call, library: str) -> Value | None:
 
 
 for _library in ("torch", "numpy"):
-    function(_library, f"{_FILLED} arange linspace logspace randint randperm uniform")(
-        partial(_sized, library=_library)
-    )
+    function(_library, _SIZED)(partial(_sized, library=_library))
     function(_library, "tensor as_tensor from_numpy scalar_tensor array asarray")(partial(_from_data, library=_library))
 
 
@@ -113,7 +111,7 @@ def _legacy(m: Machine, call: Call) -> Value:
     if data is not None and data.library:
         return casts.convert(m, data, precision, call)
     op = "tensor" if len(call.args) == 1 and data and not data.is_scalar else "empty"
-    return make(m, Call(op, call.args, {}, call.node), precision.at(call.node, "made in"))
+    return make(m, Call(op, call.args, {"dtype": DType(precision)}, call.node), precision.at(call.node, "made in"))
 
 
 @function("torch", "meshgrid")

@@ -2,8 +2,8 @@
 
 from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models import modules
-from fplint.lint.flow.models.modules import ESCAPED, WEIGHTS
-from fplint.lint.flow.values import Call, Const, Function, Map, Obj, Partial, Ref, Seq, Value
+from fplint.lint.flow.models.modules import ESCAPED
+from fplint.lint.flow.values import Call, Const, Function, Map, Obj, Partial, Ref, Seq, Tensor, Value
 
 # Libraries that keep float32 master weights, or their own loss scale.
 _KEEP_MASTERS = ("deepspeed", "apex.amp", "apex.fp16_utils", "colossalai", "megatron", "fairscale")
@@ -17,12 +17,10 @@ def call(m: Machine, callee: Value, made: Call) -> Value:
     if name.startswith(_KEEP_MASTERS) or "fsdp" in name.lower() or "deepspeed" in name.lower():
         m.event("masters", made.node)
     state = m.context.autocast
-    result.mixed = (
-        state.precision
-        if state.enabled and (given or made.is_open)
-        else next((each.mixed for each in given if each.mixed), None)
-    )
-    result.mixed = result.mixed or callee.mixed
+    if state.enabled and (given or made.is_open):
+        result.mixed = state.precision
+    else:
+        result.mixed = next((each.mixed for each in (callee, *given) if each.mixed), None)
     for argument in given:
         if isinstance(argument, Partial):
             argument = argument.target
@@ -38,10 +36,10 @@ def _escape(m: Machine, value: Value, call: Value, depth: int = 1) -> None:
     if isinstance(value, Seq | Map):
         for item in (value.items if isinstance(value, Seq) else list(value.slots.values()))[: 16 * depth]:
             _escape(m, m.resolve(item), call, depth - 1)
-    elif thing := modules.as_module(value):
+    elif thing := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
         if thing.role in ("optimizer", "scaler"):
             m.event("escape", call.node, thing, call)
-        elif WEIGHTS in thing.slots and isinstance(call.args[0], Ref | Function):
+        elif modules.weights_of(m, thing) and isinstance(call.args[0], Ref | Function):
             m.store(thing.slots, ESCAPED, Const(True))
         elif thing.cls and depth:
             for member in list(thing.slots.values()):

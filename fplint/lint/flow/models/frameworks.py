@@ -104,7 +104,7 @@ def _fit(m: Machine, trainer: Obj, call: Call) -> Value:
     m.event("managed.backward", call.node, trainer)
     for optimizer in built:
         _prepare(m, trainer, optimizer)
-        optimizers.step(m, optimizer, call.node)
+        optimizers.step(m, optimizer, optimizer.node)
     return m.unknown()
 
 

@@ -152,7 +152,7 @@ def _checkpoint(m: Machine, call: Call) -> Value | None:
 def deep_copy(m: Machine, call: Call) -> Value | None:
     original = call.argument(0)
     module = modules.as_module(original) if original else None
-    if module is None or not (module.role == "module" or WEIGHTS in module.slots):
+    if module is None or (isinstance(original, Tensor) and WEIGHTS not in module.slots):
         is_tensor = isinstance(original, Tensor)
         return tensors.apply(m, Call("clone", call.args[:1], {}, call.node)) if is_tensor else original
     copies = {part: copy.copy(part) for part in modules.parts(m, module)}
@@ -172,10 +172,7 @@ def deep_copy(m: Machine, call: Call) -> Value | None:
         twin.order, twin.context, twin.slots = m.tick(), m.context, Slots(m.clock)
         twin.parent = part.parent and copies.get(part.parent, part.parent)
         # An unknown part that nothing was known of is made anew when it is next asked for.
-        kept = {
-            name: value
-            for name, value in part.slots.items()
-            if getattr(value, "parent", None) is not part or value in copies
-        }
-        twin.slots.update({name: copied(value) for name, value in kept.items()})
+        for name, value in part.slots.items():
+            if getattr(value, "parent", None) is not part or value in copies:
+                twin.slots[name] = copied(value)
     return copies[module]

@@ -78,12 +78,11 @@ def cast(m: Machine, module: Obj, precision: Precision | None, node: cst.CSTNode
         if ESCAPED in part.slots:
             m.store(part.slots, ESCAPED, Const(False))
         for name, member in members(m, part):
-            follows = member.op == "parameter" or (buffers and member.op == "buffer")
+            follows = member.op == "parameter" or (buffers and member.op == "buffer" and member.dtype in FLOATS)
             if isinstance(member, Tensor) and follows and name != "<children>":
-                if member.dtype in FLOATS or member.op == "parameter":
-                    recast = tensors.make(m, Call(member.op, (member,), {}, member.node), precision)
-                    recast.slots, recast.zero_dim = member.slots, member.zero_dim
-                    m.store_for_now(part.slots, name, recast, part.slots[name])
+                recast = tensors.make(m, Call(member.op, (member,), {}, member.node), precision)
+                recast.slots, recast.zero_dim = member.slots, member.zero_dim
+                m.store_for_now(part.slots, name, recast, part.slots[name])
 
 
 def set_trainable(m: Machine, module: Obj, trainable: Value) -> None:

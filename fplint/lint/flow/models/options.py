@@ -75,6 +75,12 @@ def _namespace(m: Machine, call: Call) -> Value:
     return namespace
 
 
+@function("os", "getenv get")
+def _environment(m: Machine, call: Call) -> Value | None:
+    default = call.argument(1, "default")
+    return default.as_default() if isinstance(default, Const) and default.text else None
+
+
 @function("click", "option")
 def _click_option(m: Machine, call: Call) -> Value:
     decorator = m.unknown("manager")

@@ -105,7 +105,7 @@ def _sum(m: Machine, call: Call) -> Value:
     return total
 
 
-@function("math", "sqrt log log2 log10 exp pow sin cos tan floor ceil")
+@function("math", "sqrt log log2 log10 exp pow sin cos tan floor ceil isnan")
 def call_math(m: Machine, call: Call) -> Value:
     return (
         arithmetic.fold(call.op, getattr(math, call.op), call.args, call.node) if hasattr(math, call.op) else Number()

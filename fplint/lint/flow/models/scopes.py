@@ -11,7 +11,7 @@ from fplint.lint.flow.dtypes import Precision
 from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models.registry import function
 from fplint.lint.flow.models.tensors import named
-from fplint.lint.flow.values import Call, Const, DType, Function, Number, Obj, Ref, Value, is_none
+from fplint.lint.flow.values import Call, Const, DType, Function, Number, Obj, Ref, Seq, Value, is_none
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
 _HARMLESS = "nullcontext suppress open record_function profile sdpa_kernel sdp_kernel catch_warnings"
@@ -107,14 +107,16 @@ def enter(m: Machine, entered: Value, node: cst.CSTNode | None) -> Context:
         return context._replace(autocast=entered.context.autocast, grad=entered.context.grad)
     if kind == "raises":
         return context._replace(expects_error=True)
-    if kind is None and (context.autocast is not OFF or entered.op == "either" or _is_named_autocast(entered)):
+    if _callee_name(entered).startswith("tqdm.") or isinstance(entered, Seq):
+        return context
+    if kind is None and (context.autocast is not OFF or entered.op == "either" or "autocast" in _callee_name(entered)):
         return context._replace(autocast=UNDECIDED)
     return context
 
 
-def _is_named_autocast(entered: Value) -> bool:
-    callee = entered.args[0] if entered.op == "call" else entered
-    return isinstance(callee, Ref | Obj) and "autocast" in callee.name
+def _callee_name(entered: Value) -> str:
+    callee = entered.args[0] if entered.op == "call" and entered.args else entered
+    return callee.name if isinstance(callee, Ref | Obj) else ""
 
 
 def decorate(m: Machine, decorator: Value) -> Context:

@@ -43,19 +43,19 @@ _GROUPS = {
     Result.KEEP: SELECTIONS
     | MAX_POOLS
     | _names(
-        "abs neg sign round floor ceil trunc relu relu6 leaky_relu hardtanh dropout pad tril triu clamp "
+        "abs neg sign round floor ceil trunc relu relu6 leaky_relu hardtanh dropout pad tril triu "
         "masked_fill fill zero scatter scatter_add index_add index_fill nan_to_num amax amin unique setitem "
-        "bitwise_not"
+        "bitwise_not avg_pool1d avg_pool2d avg_pool3d"
     ),
     Result.FLOATING: _names(
         "exp expm1 exp2 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh atanh erf "
         "sigmoid logit logsigmoid softplus softmax log_softmax logsumexp gelu silu elu mish mean var std norm "
-        "vector_norm normalize layer_norm group_norm batch_norm instance_norm rms_norm interpolate avg_pool1d "
-        "avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d"
+        "vector_norm normalize layer_norm group_norm batch_norm instance_norm rms_norm interpolate "
+        "adaptive_avg_pool1d adaptive_avg_pool2d"
     ),
-    Result.SUM: _names("sum cumsum prod cumprod"),
+    Result.SUM: _names("sum cumsum prod cumprod square clamp"),
     Result.PROMOTE: _names(
-        "add sub mul pow square mod floor_divide maximum minimum outer where addcmul addcdiv lerp bitwise_and "
+        "add sub mul pow mod floor_divide maximum minimum outer where addcmul addcdiv lerp bitwise_and "
         "bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
     ),
     Result.DIVIDE: _names("div atan2 logaddexp cosine_similarity pairwise_distance mse_loss l1_loss"),

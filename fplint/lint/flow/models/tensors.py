@@ -12,6 +12,7 @@ from fplint.lint.flow.models.table import Result
 from fplint.lint.flow.values import Call, Const, DType, Number, Obj, Seq, Slots, Tensor, Value, is_none, storage
 
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
+_ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result.DIVIDE)
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
 # NumPy's arrays have no such methods.
 _TORCH_ONLY = {name for name, result in table.RESULTS.items() if result is Result.FLOATING} - {"mean", "var", "std"}
@@ -56,6 +57,7 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
     if not args:
         return m.unknown()
     tensor = m.record(Tensor(), op, args, call.node, kwargs)
+    library = "numpy" if op == "numpy" else library
     result, first = table.RESULTS.get(op), args[0]
     operands = _operands(m, tensor, result)
     for operand in operands:
@@ -77,7 +79,7 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
         tensor.base = storage(first)
     if op in table.REDUCTIONS or op in table.LOSSES:
         tensor.zero_dim = reduces_all(tensor)
-    elif result in (Result.KEEP, Result.FLOATING, Result.PROMOTE, Result.DIVIDE) and op not in table.VIEWS - {"detach"}:
+    elif result in _ELEMENTWISE and (op == "detach" or op not in table.VIEWS):
         tensor.zero_dim = all(each.is_scalar or (isinstance(each, Tensor) and each.zero_dim) for each in operands)
     return _shaped(m, tensor, result)
 
@@ -94,7 +96,7 @@ def _operands(m: Machine, tensor: Tensor, result: Result | None) -> Sequence[Val
         return [m.resolve(item) for item in args[0].items[:16]] if isinstance(args[0], Seq) else args[:1]
     if tensor.op == "where":
         return args[1:]
-    if tensor.op in ("lerp", *table.LOSSES) or result is Result.DIVIDE:
+    if tensor.op == "lerp" or tensor.op in table.LOSSES or result is Result.DIVIDE:
         return args[:2]
     if result is Result.MATCH:
         return [arg for arg in args if not isinstance(arg, Const | Number | Seq)]
@@ -110,7 +112,8 @@ def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequ
         return None
     if result is Result.MATCH:
         floats = [each.precision for each in operands if each.precision and each.dtype in FLOATS]
-        return min(floats, key=lambda each: (each.assumed, each.dtype == dtypes.FLOAT), default=None)
+        whole = INTEGER if all(each.dtype == INT for each in operands) else None
+        return min(floats, key=lambda each: (each.assumed, each.dtype == dtypes.FLOAT), default=whole)
     precision = _promote(m, operands, tensor.library)
     if result is Result.SUM and precision and precision.dtype == BOOL:
         return INTEGER

@@ -1,0 +1,33 @@
+"""Writes docs/rules.md from the rules' pages: `python docs/generate_rules.py`."""
+
+import re
+from pathlib import Path
+
+from fplint.workspace.rules import catalogue
+
+HEAD = """\
+# Rules
+
+<!-- Generated from the docstrings in rules/ by docs/generate_rules.py. -->
+
+`fplint rule FP201` prints one page. A rule marked *off* runs only when it is selected. "Half" means float16 or
+bfloat16, as far as the source proves it: a fact that cannot be worked out keeps a rule silent.
+
+| Code | Name | Finds |
+|---|---|---|
+"""
+
+
+def render() -> str:
+    rows, pages = [], []
+    for rule in catalogue().values():
+        summary, _, body = rule.page.strip().partition("\n")
+        off = "" if rule.default else " (*off*)"
+        rows.append(f"| [{rule.code}](#{rule.code.lower()}) | {rule.name}{off} | {summary} |\n")
+        body = re.sub(r"^## ", "### ", body, flags=re.MULTILINE)
+        pages.append(f"\n## {rule.code}\n\n`{rule.name}`{off}: {summary}\n{body}\n")
+    return HEAD + "".join(rows) + "".join(pages)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("rules.md").write_text(render(), encoding="utf-8")
