@@ -1,6 +1,5 @@
 import atexit
 import copy
-import os
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from fplint import emulate
 from fplint.profiler.load.script import shortcuts
 from fplint.profiler.sizing.rehearsal import Cost
 
@@ -140,6 +140,18 @@ def test_todays_precision_and_the_loss_without_its_factors(write, subject):
     assert loss_of(found, 1) == functional.cross_entropy(found.model(torch.ones(6, 4)), torch.tensor([1, 2, 0] * 2))
 
 
+def test_a_loss_outside_the_scripts_autocast_stays_outside(write, subject):
+    loop = """
+        for step in range(9):
+            with torch.autocast("cuda"):
+                out = model(batch(step)[0])
+            (out.float() @ torch.full((3, 1), 1.001)).sum().backward()
+    """
+    found = subject(write(SETUP, loop), train=True)
+    with emulate("autocast-bf16"):
+        assert found.training.loss(torch.ones(6, 3), found.batches[0]).item() == pytest.approx(18.018)
+
+
 def test_the_loss_replays_in_fp64_on_fewer_samples(write, subject):
     loop = """
         for step in range(100):
@@ -243,7 +255,7 @@ def test_a_distributed_script_runs_as_one_process(write, subject):
         train()
     """
     assert type(subject(write(SETUP, launch), train=True).model) is torch.nn.Sequential
-    assert "LOCAL_RANK" not in os.environ
+    assert not torch.distributed.is_initialized()
 
 
 LIGHTNING = """

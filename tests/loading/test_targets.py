@@ -254,6 +254,6 @@ def test_defaults_that_describe_a_huge_model_are_refused_before_it_is_built(writ
 
 
 def test_weights_that_the_file_trains_or_sets_are_not_called_random(write, subject):
-    for change in ("net(torch.ones(4)).sum().backward()", "nn.init.eye_(net.fc.weight)"):
+    for change in ("net(torch.ones(4)).sum().backward()", "nn.init.constant_(net.fc.weight, 2)"):
         source = f"def get_model():\n    net = Net()\n    {change}\n    return net\n"
         assert not any("weights" in warning for warning in subject(write(NET, source)).warnings)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fplint.profiler.nested import tensors_in
 
 _DRAWS = re.compile(r"rand(n|int)?(_like)?|normal|(\w+_)?(normal|uniform|orthogonal|random)_")
-_REPLACES = ("copy_", "__set__", "fill_", "zero_", "eye_", "constant_")  # `weight.data = ...` calls `__set__`
+_REPLACES = ("copy_", "__set__", "fill_", "zero_", "constant_")  # `weight.data = ...` calls `__set__`
 
 
 class Draws(TorchFunctionMode):

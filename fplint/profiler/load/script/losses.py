@@ -1,6 +1,7 @@
 """A script's loss: the torch calls between a model's output and `backward()`, recorded so as to be run again."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fplint.profiler.borrow import seeded
+from fplint.profiler.load.script.precision import autocast_dtype
 from fplint.profiler.nested import leaves_in, map_leaves, map_tensors, tensors_in
 from fplint.profiler.subject import Batch
+from fplint.runtime import flags
 
 _MOST_STEPS = 20_000
+_REFUSES_AUTOCAST = "binary_cross_entropy"
 _DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 _MULTIPLICATIONS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 _IN_PLACE_OPERATORS = (
@@ -41,6 +45,7 @@ class _Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[_Value, ...]
+    outside_autocast: bool
 
     @property
     def name(self) -> str:
@@ -84,7 +89,7 @@ class Loss:
         self, outputs: list[_Value], labels: list[_Value], steps: list[_Step], result: _Value, *, partial: bool
     ) -> None:
         self._outputs, self._labels, self._steps, self._result = outputs, labels, steps, result
-        self.partial = partial  # some of the script's gradient does not pass through this output
+        self._partial = partial  # some of the script's gradient does not pass through this output
 
     def __call__(self, output: Any, labels: Iterable[Tensor]) -> Tensor:
         """In FP64 for an FP64 output, and otherwise in FP32, as advised for 16-bit training."""
@@ -102,10 +107,17 @@ class Loss:
             if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
                 result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
             else:
-                result = step.function(*args, **map_tensors(lambda t: _as(t, dtype).to(device), kwargs))
+                with flags.autocast_off() if step.outside_autocast else nullcontext():
+                    result = step.function(*args, **map_tensors(lambda t: _as(t, dtype).to(device), kwargs))
             made = [args[0]] if _is_in_place(step.name) else tensors_in(result)
             values.update(zip(step.results, (_as(tensor, dtype) for tensor in made), strict=False))
         return values[self._result]
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        held = "Terms of the loss that do not come from this call's output, such as penalties, are held constant."
+        moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
+        return (held,) * self._partial + (moved,) * any(step.name == _REFUSES_AUTOCAST for step in self._steps)
 
     def without_accumulation(self) -> tuple["Loss", int]:
         """The loss before a last division by a whole number, and that number."""
@@ -115,7 +127,7 @@ class Loss:
         count = last.args[1] if last.name in _DIVISIONS else 1 / last.args[1] if last.name in _MULTIPLICATIONS else 0
         if count < 2 or abs(count - round(count)) > 1e-6:
             return self, 1
-        return Loss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self.partial), round(count)
+        return Loss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self._partial), round(count)
 
 
 def recorded_loss(output: Any, batch: Batch) -> Tensor:
@@ -133,8 +145,9 @@ def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[in
 class Tape:
     """Follows one output of a model through the torch calls that use it."""
 
-    def __init__(self, output: Any) -> None:
+    def __init__(self, output: Any, *, under_autocast: bool) -> None:
         self._output = output
+        self._under_autocast = under_autocast
         self._values: dict[int, tuple[Tensor, _Value]] = {}  # Holding the tensor keeps its id its own.
         self._outputs = [self._bind(tensor, tensor.requires_grad) for tensor in tensors_in(output)]
         self._constants: dict[_Value, Tensor] = {}
@@ -163,7 +176,8 @@ class Tape:
             return None
         per_class = ("pos_weight", *["weight"] * (_name(function) in ("cross_entropy", "nll_loss")))
         named = {key: item if key in per_class else map_tensors(self._read, item) for key, item in kwargs.items()}
-        return _Step(function, map_tensors(self._read, args), named, ())
+        outside_autocast = _name(function) == _REFUSES_AUTOCAST or (self._under_autocast and autocast_dtype() is None)
+        return _Step(function, map_tensors(self._read, args), named, (), outside_autocast)
 
     def _read(self, tensor: Tensor) -> _Value:
         if id(tensor) in self._values:

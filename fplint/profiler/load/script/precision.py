@@ -18,8 +18,7 @@ class Precision:
     @classmethod
     def now(cls, model: nn.Module) -> "Precision":
         weights = max(model.parameters(), key=lambda weight: 0 if nn.parameter.is_lazy(weight) else weight.numel())
-        regions = (torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind))
-        return cls(weights.dtype, next(regions, None), _matmul_flag())
+        return cls(weights.dtype, autocast_dtype(), _matmul_flag())
 
     @property
     def recipe(self) -> str | None:
@@ -36,6 +35,10 @@ class Precision:
             scaler or torch.float16 in (self.autocast, self.weights)
         )
         return ", ".join([*parts, f'matmul precision "{self.flag}"'])
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return next((torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None)
 
 
 def _matmul_flag() -> str:

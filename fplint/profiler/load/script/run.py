@@ -161,7 +161,7 @@ def _with_training(subject: Subject, sighting: Sighting, watcher: Watcher) -> Su
         batches.append(batch)
     if not batches[0].targets and sighting.chosen()[0].reached_backward:
         notes += ("The script's loss could not be run again from the model's output alone.",)
-    elif batches[0].targets and batches[0].targets[-1].partial:
-        notes += ("Terms of the loss that do not come from this call's output, such as penalties, are held constant.",)
+    elif batches[0].targets:
+        notes += batches[0].targets[-1].assumptions
     training = Training(recorded_loss if batches[0].targets else None, found.factory, found.peak_lr, accumulation)
     return replace(subject, batches=tuple(batches), training=training, assumptions=notes)
