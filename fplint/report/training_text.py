@@ -33,7 +33,7 @@ def _updates(training: TrainingResult) -> Iterator[str]:
     for name, lost in training.lost_updates.items():
         verdict = style(words.verdict(training, name), fg=_COLOURS[training.verdicts[name]])
         progress = words.share(min(training.progress[name], 1.0))
-        yield f"  {name} weights {verdict}: {words.share(lost)} unmoved at step {step}, {progress} of the progress made"
+        yield f"  {name} weights {verdict}: {words.share(lost)} unmoved at step {step}, progress {progress}"
 
 
 def _worst_layers(training: TrainingResult) -> str:

@@ -15,7 +15,7 @@ _SCHEMES = {
     "kahan": "{} with Kahan summation",
     "master": "FP32 master weights",
 }
-_VERDICTS = {"keeps": "keep most updates", "slows": "learn less", "stalls": "stall"}
+_VERDICTS = {"keeps": "keep most updates", "slows": "lose many updates", "stalls": "stall"}
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
@@ -49,8 +49,7 @@ def answer(profile: Profile) -> str:
         return "At this learning rate no weight moves, even in FP32."
     if verdict == "keeps":
         return f"At this learning rate{assumed}, {fmt} weights would keep most of their updates."
-    outcome = "would stall" if verdict == "stalls" else "would learn less"
-    return f"Pure {fmt} weights {outcome}{assumed}: a step fails to move {lost} of them."
+    return f"Pure {fmt} weights would {_VERDICTS[verdict]}{assumed}: a step fails to move {lost} of them."
 
 
 def code(profile: Profile) -> list[str]:

@@ -1,11 +1,10 @@
 """Whether training survives a lower precision: what is settled before the gradient is profiled, and what after."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from fplint.domain.formats import BF16, FP16
 from fplint.domain.plans import Plan
-from fplint.domain.results import Outcome
 from fplint.domain.training import LossScaling, OptimizerUsed, TrainingResult
 from fplint.profiler.options import Options
 from fplint.profiler.task import Task
@@ -57,14 +56,11 @@ def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
     elif options.budget is None:
         yield "With several different batches, the budget would be a third of the gradient's noise between them."
     if subject.full_batch or (subject.training and subject.training.accumulation > 1):
-        yield (
-            "Lost updates and loss scales were measured on batches smaller than a real step's. Larger ones make "
-            "gradients and steps smaller, so expect more to be lost."
-        )
+        yield "Lost updates and loss scales are those of one profiled batch. A real step has more samples."
 
 
 def assess(
-    prepared: Prepared, stage: Stage, plan: Plan, recipes: Mapping[str, Outcome], options: Options, team: Team
+    prepared: Prepared, stage: Stage, plan: Plan, recipes: Collection[str], options: Options, team: Team
 ) -> TrainingResult:
     """Take real optimizer steps on a copy of the model, and see what 16-bit storage keeps of them."""
     task = replace(prepared.task, loss_scale=1.0)
@@ -74,6 +70,7 @@ def assess(
     cautions = find_cautions(task.subject.model, prepared.optimizer, run)
     not_idle = losses.shares[stored.name] - losses.idle
     storage = choose_storage(runs[stored.name], stored, not_idle, cautions, prepared.optimizer)
+    trainer = Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team)
     return TrainingResult(
         optimizer=prepared.optimizer,
         gradient_noise=prepared.noise,
@@ -89,7 +86,5 @@ def assess(
         layers=losses.layers,
         storage=storage,
         cautions=cautions,
-        curves=Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team).curves(
-            plan, recipes
-        ),
+        curves=trainer.curves(plan, recipes),
     )

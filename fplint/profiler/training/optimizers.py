@@ -46,7 +46,15 @@ def _assumed(model: nn.Module) -> Optimizer:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if any(getattr(part, "sparse", None) is True for part in model.modules()):  # AdamW refuses their gradients
         return torch.optim.Adagrad(weights)
-    return torch.optim.AdamW(weights, _ASSUMED_RATE, fused=all(weight.is_floating_point() for weight in weights))
+    return torch.optim.AdamW(weights, _ASSUMED_RATE)
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Before its first step. On a CPU, unfused Adam can take as long as the forward and backward pass."""
+    plain = all(weight.dtype == torch.float32 and weight.is_contiguous() for weight in weights_of(optimizer))
+    for group in optimizer.param_groups if plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+        if not (optimizer.state or group["differentiable"] or isinstance(group["betas"][0], Tensor)):
+            group.update(fused=True, foreach=False)
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:

@@ -13,7 +13,7 @@ from fplint.numerics.rounding import dtype_of
 from fplint.profiler.task import Task
 from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import plain_copy
-from fplint.profiler.training.optimizers import build_optimizer, take_step, weights_of
+from fplint.profiler.training.optimizers import build_optimizer, fuse, take_step, weights_of
 from fplint.profiler.usercode import UserCodeError
 
 _STEPS = 54
@@ -51,6 +51,7 @@ def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
     """The arithmetic and the optimizer's state are FP32, so that only the storage of the weights can be to blame."""
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
+        fuse(optimizer)
         stepped = set(weights_of(optimizer))
         weights = {
             name: weight
