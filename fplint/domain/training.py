@@ -91,3 +91,4 @@ class TrainingResult:
     storage: Storage
     cautions: tuple[Caution, ...]
     curves: Mapping[str, Curve]  # with --steps: "fp64", then recipes by name, and "the plan" if it has overrides
+    loss_refuses_autocast: bool = False  # it holds binary_cross_entropy

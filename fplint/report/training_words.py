@@ -59,7 +59,10 @@ def code(profile: Profile) -> list[str]:
         return []
     forward = ["loss = loss_fn(model(*inputs), targets)"]
     if recipe.kind == "autocast":
-        forward = [f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):', f"    {forward[0]}"]
+        if training.loss_refuses_autocast:
+            forward = ["output = model(*inputs)", "loss = loss_fn(output.float(), targets)  # BCE refuses autocast"]
+        region = f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):'
+        forward = [region, f"    {forward[0]}", *forward[1:]]
     if FP16.name not in (recipe.format.name, *plan.overrides.values()):
         if recipe.kind == "autocast":
             return [*forward, "loss.backward()"]
@@ -97,7 +100,7 @@ def idle(training: TrainingResult) -> str:
     """What else, besides 16 bits, is behind the share of lost updates."""
     remarks = {
         f"{share(training.idle)} of the weights get no step in FP32 either.": training.idle >= 0.005,
-        "The loss fell tenfold on the repeated batches, so fresh data would lose less.": training.memorised,
+        "The loss fell tenfold on the repeated batches, so fresh data may lose less.": training.memorised,
         f"The run diverged after step {training.measured_at[1]}: the rate may need a warm-up.": training.diverged,
     }
     return " ".join(remark for remark, holds in remarks.items() if holds)

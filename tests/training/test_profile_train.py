@@ -2,6 +2,7 @@
 
 import copy
 import json
+import textwrap
 
 import pytest
 import torch
@@ -49,6 +50,23 @@ def test_the_text_says_that_bf16_weights_stall(run):
     for part in ("Pure bf16 weights would stall", "AdamW at lr 1e-05", "GradScaler", "Scales from", "vs fp64"):
         assert part in text
     assert max(map(len, result.stdout.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("formats", ["bf16", "fp16"])
+def test_the_code_to_paste_trains_even_with_a_loss_that_autocast_refuses(formats):
+    def guarded(output, x):
+        with torch.autocast("cpu", enabled=False):
+            return nn.functional.binary_cross_entropy(output.float(), x[:, :4].sigmoid())
+
+    model, x = nn.Sequential(nn.Linear(16, 256), nn.Linear(256, 4), nn.Sigmoid()), torch.randn(16, 16)
+    report = str(fplint.profile(model, x, train=True, loss=guarded, formats=formats, gpu="a100"))
+    code = textwrap.dedent(next(part for part in report.split("\n\n") if "torch.autocast" in part))
+    names = {"torch": torch, "model": model, "inputs": (x,), "targets": x[:, :4].sigmoid(), "loss_fn": nn.BCELoss()}
+    names["optimizer"] = torch.optim.SGD(model.parameters(), 0.1)
+    expected = torch.autograd.grad(guarded(model(x), x), model[1].bias)[0]
+    with fplint.emulate("highest"):
+        exec(code.replace('GradScaler("cuda"', 'GradScaler("cpu"'), names)
+    assert (model[1].bias.grad - expected).norm() < 0.05 * expected.norm()
 
 
 def test_a_higher_rate_loses_less(run):

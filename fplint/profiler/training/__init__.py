@@ -12,7 +12,7 @@ from fplint.profiler.team import Team
 from fplint.profiler.training import lost
 from fplint.profiler.training.cautions import find_cautions
 from fplint.profiler.training.curves import Trainer
-from fplint.profiler.training.gradients import batch_noise, gradient, plain_copy
+from fplint.profiler.training.gradients import RefusalWatch, batch_noise, gradient, plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, take_step
 from fplint.profiler.training.scaling import find_scales
 from fplint.profiler.training.storage import choose_storage
@@ -32,13 +32,15 @@ class Prepared:
     optimizer: OptimizerUsed
     noise: float | None
     scaling: LossScaling | None
+    loss_refuses_autocast: bool
 
 
 def prepare(task: Task, options: Options, team: Team) -> Prepared:
     """Find the budget and the loss scale. A set-up that cannot train is refused here."""
     team.announce("taking the gradient")
     with plain_copy(task) as (model, batches):
-        first = gradient(task, model, batches[0])
+        with RefusalWatch() as refusal:
+            first = gradient(task, model, batches[0])
         optimizer, used = build_optimizer(task, model, options.lr)
         take_step(task, model, batches[0], optimizer)
     del optimizer  # its state is twice the model's size
@@ -46,7 +48,7 @@ def prepare(task: Task, options: Options, team: Team) -> Prepared:
     scale, scaling = find_scales(task, options.gpu, first, team) if FP16 in options.formats else (1.0, None)
     budget = options.budget or (noise * _SHARE_OF_NOISE if noise else _ONE_BATCH_BUDGET)
     notes = tuple(_notes(task, options, noise))
-    return Prepared(replace(task, loss_scale=scale), budget, notes, used, noise, scaling)
+    return Prepared(replace(task, loss_scale=scale), budget, notes, used, noise, scaling, refusal.seen)
 
 
 def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
@@ -87,4 +89,5 @@ def assess(
         storage=storage,
         cautions=cautions,
         curves=trainer.curves(plan, recipes),
+        loss_refuses_autocast=prepared.loss_refuses_autocast,
     )

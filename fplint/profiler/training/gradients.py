@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fplint.profiler.borrow import borrowed, fresh, seeded
 from fplint.profiler.magnitudes import norm
@@ -72,3 +74,13 @@ def batch_noise(task: Task, first: Gradient, team: Team) -> float | None:
     variance /= subject.full_batch / subject.batch if subject.full_batch and subject.batch else 1
     variance /= subject.training.accumulation if subject.training else 1
     return math.sqrt(2 * variance / (signal + variance))
+
+
+class RefusalWatch(TorchFunctionMode):
+    """Notices the one loss that CUDA's autocast refuses."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= getattr(function, "__name__", "") == "binary_cross_entropy"
+        return function(*args, **kwargs or {})
