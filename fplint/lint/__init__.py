@@ -3,7 +3,21 @@
 from fplint.lint import rewrites
 from fplint.lint.engine import lint_source
 from fplint.lint.flow import dtypes
-from fplint.lint.flow.facts import bounds, comparisons, formulas, graph, policy, positions, ranges, scaling, updates
+from fplint.lint.flow.facts import (
+    bounds,
+    casting,
+    comparisons,
+    formulas,
+    gradients,
+    graph,
+    optimizers,
+    policy,
+    positions,
+    ranges,
+    scaling,
+    scripts,
+    updates,
+)
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Value
 from fplint.lint.rewrites import Rewrite
@@ -20,15 +34,19 @@ __all__ = [
     "Value",
     "Violation",
     "bounds",
+    "casting",
     "comparisons",
     "dtypes",
     "formulas",
+    "gradients",
     "graph",
     "lint_source",
+    "optimizers",
     "policy",
     "positions",
     "ranges",
     "rewrites",
     "scaling",
+    "scripts",
     "updates",
 ]

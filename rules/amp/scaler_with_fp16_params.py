@@ -57,11 +57,11 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, updates
+from fplint.lint import Program, Rule, Violation, optimizers
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for training in updates.half_trainings(program):
+    for training in optimizers.half_trainings(program):
         if training.scaler_refuses:
             yield Violation(
                 training.step,

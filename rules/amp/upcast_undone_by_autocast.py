@@ -38,11 +38,11 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, ranges
+from fplint.lint import Program, Rule, Violation, casting
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for matmul, cast in ranges.undone_upcasts(program):
+    for matmul, cast in casting.undone_upcasts(program):
         precision = matmul.context.autocast.precision
         yield Violation(
             matmul,

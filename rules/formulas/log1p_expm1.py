@@ -39,18 +39,19 @@ from fplint.lint import Program, Rule, Value, Violation, formulas, graph, rewrit
 
 def check(program: Program) -> Iterator[Violation]:
     for log in program.find("log"):
-        total = graph.unshaped(log.args[0])
+        total = graph.origin(log.args[0], {"view", "reshape", "squeeze", "unsqueeze"})
         index = graph.beside(total, "add", 1)
-        if index is None or log.library != "torch" or graph.is_whole(x := total.args[index]):
+        if index is None or log.library != "torch" or not formulas.may_be_tiny(total.args[index]):
             continue
-        if not formulas.may_overflow(graph.origin(x)):  # that is FP502's
+        if not formulas.may_overflow(graph.origin(total.args[index])):  # that is FP502's
             yield _violation(log, total, index, "log(1 + x)", "log1p")
     for difference in program.find("sub") if program.has("exp") else ():
         exp = graph.unshaped(difference.args[0])
-        if exp.op != "exp" or exp.library != "torch" or graph.is_whole(exp.args[0]):
+        if exp.op != "exp" or exp.library != "torch" or graph.beside(difference, "sub", 1) != 0:
             continue
         # A ratio that is used as such too is a quantity of its own, not a step of this formula.
-        if graph.beside(difference, "sub", 1) == 0 and len({user.node for user in program.users(exp)}) == 1:
+        is_step = len({user.node for user in program.users(exp)}) == 1
+        if is_step and formulas.may_be_tiny(exp.args[0]) and not formulas.is_rounded_next(program, difference):
             yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
 
 

@@ -38,12 +38,12 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, formulas
+from fplint.lint import Program, Rule, Violation, gradients
 
 
 def check(program: Program) -> Iterator[Violation]:
     for where in () if program.is_test else program.find("where"):
-        if where.library == "torch" and where.context.grad and (step := formulas.guarded_singularity(where)):
+        if where.library == "torch" and where.context.grad and (step := gradients.guarded_singularity(where)):
             name = "division" if step.op == "div" else step.op
             yield Violation(
                 where,

@@ -34,14 +34,14 @@ is applied directly.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, dtypes, ranges, rewrites
+from fplint.lint import Program, Rule, Violation, casting, dtypes, ranges, rewrites
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for cast in ranges.casts(program):
+    for cast in casting.casts(program):
         operand = cast.args[0]
         is_direct = rewrites.receiver(cast) is operand.node
-        if cast.dtype == dtypes.FLOAT64 and (step := ranges.rounded_before(program, cast)):
+        if cast.dtype == dtypes.FLOAT64 and (step := casting.rounded_before(program, cast)):
             is_fixable = is_direct and step is operand and step.op != "cast"
             change = rewrites.with_dtype(step, "float64") if is_fixable else None
             yield Violation(

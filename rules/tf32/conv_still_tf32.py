@@ -40,14 +40,14 @@ Unsafe: convolutions get slower.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy, rewrites
+from fplint.lint import Program, Rule, Violation, policy, rewrites, scripts
 
 
 def check(program: Program) -> Iterator[Violation]:
     writes = [setting for setting in policy.settings(program) if setting.value is not None]
     if program.is_test or not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
         return
-    layer = policy.convolution(program, recurrent=True)
+    layer = scripts.convolution(program, recurrent=True)
     if layer is not None and not program.has("cudnn.flags", "cudnn.off"):
         flag = "allow_tf32 = False" if writes[0].is_legacy else 'fp32_precision = "ieee"'
         change = rewrites.line_after(writes[0].at.node, f"{{torch}}.backends.cudnn.{flag}")

@@ -44,13 +44,13 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy
+from fplint.lint import Program, Rule, Violation, scripts
 
 
 def check(program: Program) -> Iterator[Violation]:
-    use = policy.first_gpu_use(program)
-    layer = use and policy.convolution(program, recurrent=False)
-    if use and layer and not policy.considers_benchmark(program):
+    use = scripts.first_gpu_use(program)
+    layer = use and scripts.convolution(program, recurrent=False)
+    if use and layer and not scripts.considers_benchmark(program):
         yield Violation(
             use,
             "this script trains convolutions on a GPU and never sets cudnn.benchmark",

@@ -47,12 +47,12 @@ Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 1
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy, rewrites
+from fplint.lint import Program, Rule, Violation, rewrites, scripts
 
 
 def check(program: Program) -> Iterator[Violation]:
-    use = policy.first_gpu_use(program)
-    if use is not None and policy.runs_in_float32(program) and not policy.chooses_policy(program):
+    use = scripts.first_gpu_use(program)
+    if use is not None and scripts.runs_in_float32(program) and not scripts.chooses_policy(program):
         change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
         yield Violation(
             use,

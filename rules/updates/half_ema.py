@@ -39,6 +39,7 @@ result = average
 No fix is offered.
 """
 
+import math
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Violation, updates
@@ -48,7 +49,7 @@ def check(program: Program) -> Iterator[Violation]:
     for update in updates.updates(program):
         if update.kind == "average":
             precision = update.precision
-            decay = "" if update.decay is None else f" with decay {update.decay:.6g}"
+            decay = "" if math.isnan(update.decay) else f" with decay {update.decay:.6g}"
             yield Violation(
                 update.at,
                 f"a moving average{decay} is stored in {precision.dtype}: "

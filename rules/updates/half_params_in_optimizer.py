@@ -50,11 +50,11 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, updates
+from fplint.lint import Program, Rule, Violation, optimizers
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for training in updates.half_trainings(program):
+    for training in optimizers.half_trainings(program):
         if not training.scaler_refuses and not training.divides_by_zero:  # those are FP306's and FP202's
             precision = training.precision
             yield Violation(

@@ -149,7 +149,7 @@ def _is_unit(value: Value) -> bool:
     if value.op == "div" and len(value.args) == 2:
         divisor = ancestors(value.args[1], lambda each: each.op in CARRIERS | {"add", "clamp"})
         return any(each.op in ("norm", "vector_norm", "sqrt") and each.library for each in divisor)
-    return value.op == "normalize"
+    return value.op == "normalize" or (value.op == "mul" and any(arg.op == "rsqrt" for arg in value.args))
 
 
 def _is_cosine(value: Value) -> bool:

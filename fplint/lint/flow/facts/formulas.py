@@ -10,9 +10,9 @@ from fplint.lint.flow.facts.graph import (
     ancestors,
     beside,
     comes_from,
-    constant_of,
     consumers,
     is_setting,
+    is_whole,
     origin,
     same,
     squared,
@@ -21,9 +21,8 @@ from fplint.lint.flow.facts.graph import (
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Obj, Tensor, Value
 
-_ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
-_ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
-_ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1"}
+ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
+ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1"}
 
 
 class Unshifted(NamedTuple):
@@ -34,7 +33,7 @@ class Unshifted(NamedTuple):
 
 def may_overflow(exp: Value, any_shift: bool = False) -> bool:
     """With `any_shift`, whatever is subtracted from the exponent counts as its maximum."""
-    if exp.op != "exp" or not _is_narrow(exp) or bounds(exp.args[0]).high <= _largest_exponent(exp):
+    if exp.op != "exp" or not _is_narrow(exp) or bounds(exp.args[0]).high <= largest_exponent(exp):
         return False
     if any(each.op in ("log", "log_softmax", "logsigmoid") for each in _linear_parts(exp.args[0])):
         return False  # back from log space
@@ -42,7 +41,7 @@ def may_overflow(exp: Value, any_shift: bool = False) -> bool:
     return not (any_shift and any(len(each.args) > 1 and each.args[1].number is None for each in shifts))
 
 
-def _largest_exponent(exp: Value) -> float:
+def largest_exponent(exp: Value) -> float:
     return 11.0 if exp.dtype == FLOAT16 else 88.0
 
 
@@ -93,7 +92,7 @@ def unshifted_exps(program: Program) -> Iterator[Unshifted]:
     for at in program.find("log", "log1p", "div", "reciprocal") if program.has("exp") and not program.is_test else ():
         found = _unshifted(at)
         # Where a `where` picks another branch for large inputs, only the gradient is wrong, and FP506 says so.
-        if found and not any(user.op == "where" for user in consumers(program, at, _ARITHMETIC)):
+        if found and not any(user.op == "where" for user in consumers(program, at, ARITHMETIC)):
             yield found
 
 
@@ -137,6 +136,16 @@ def may_underflow(probability: Value) -> bool:
     return bounds(probability.args[0]).magnitude > 15
 
 
+def may_be_tiny(value: Value) -> bool:
+    """Whether it may be close to 0 without being 0. What has to be cast to float first is usually a count."""
+    is_count = value.op == "cast" and value.args[0].dtype is None
+    return not is_count and not is_whole(value) and bounds(value).low < 0.01
+
+
+def is_rounded_next(program: Program, value: Value) -> bool:
+    return any(is_whole(user) for user in consumers(program, value, {"clamp"}))
+
+
 def _averaged(value: Value, depth: int = 3) -> Value | None:
     """The `x` of a mean of `x`: `x.mean()`, or a total of `x` over a count."""
     value = origin(value)
@@ -171,7 +180,7 @@ def variance_data(difference: Value) -> Value | None:
     squares = _averaged(first) or _totalled(first)
     if squares is None:
         return None
-    scaled = [origin(arg) for arg in second.args] if second.op in ("mul", "div") else []
+    scaled = [origin(arg) for arg in second.args] if second.op in ("mul", "div") and not _averaged(first) else []
     for candidate in (second, *scaled):
         mean = squared(candidate)
         data = mean and (_averaged(mean) or _totalled(mean))
@@ -187,50 +196,6 @@ def variance_data(difference: Value) -> Value | None:
 
 def is_reduced_across_ranks(program: Program, value: Value) -> bool:
     return any(event.context.root is value.context.root for event in program.find("all_reduce"))
-
-
-def guarded_singularity(where: Value) -> Value | None:
-    """An operation in a branch of `where` that is not finite for the very inputs that the condition excludes."""
-    if len(where.args) != 3:
-        return None
-    joins = {"bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"} | CARRIERS
-    tests = [each for each in ancestors(where.args[0], lambda each: each.op in joins) if each.op in _ORDERINGS]
-    subjects = [arg for test in tests for arg in test.args if constant_of(arg) is None and not arg.is_scalar]
-    subjects += [unshaped(each).args[0] for each in subjects if unshaped(each).op == "abs"]
-    subjects = [each for each in subjects if needs_gradient(each)]
-
-    def is_open(value: Value) -> bool:
-        return value.op in _ARITHMETIC and not any(same(value, subject) for subject in subjects)
-
-    for branch in where.args[1:] if subjects else ():
-        for step in ancestors(branch, is_open):
-            risky = _risky_operand(step) if is_open(step) else None
-            if risky and any(same(risky, subject) for subject in subjects) and _can_fail(step, risky, tests):
-                return step
-    return None
-
-
-def _risky_operand(step: Value) -> Value | None:
-    if step.op == "div" and len(step.args) == 2:
-        divisor = unshaped(step.args[1])
-        return squared(divisor) or divisor
-    if step.op in ("exp", "expm1"):
-        exponent = unshaped(step.args[0])
-        scaled = [arg for arg in exponent.args if not arg.is_scalar] if exponent.op in ("neg", "mul") else []
-        return scaled[0] if len(scaled) == 1 else exponent
-    is_root = step.op == "pow" and len(step.args) == 2 and (step.args[1].number or 1) < 1
-    return step.args[0] if is_root or step.op in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal") else None
-
-
-def _can_fail(step: Value, operand: Value, tests: list[Value]) -> bool:
-    if step.op in ("exp", "expm1"):
-        return bounds(step.args[0]).high > _largest_exponent(step)
-    limits = [constant_of(arg) for test in tests for arg in test.args]
-    guards_zero = all(limit is None or abs(limit) <= 1 for limit in limits)
-    is_guarded = unshaped(operand).op in ("where", "clamp", "masked_fill") or without_guard(operand) is not origin(
-        operand
-    )
-    return guards_zero and not is_guarded and bounds(operand).low <= 0
 
 
 def needs_gradient(value: Value) -> bool:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from fplint.lint.flow.facts.bounds import bounds
+from fplint.lint.flow.facts.casting import upcast_operands
 from fplint.lint.flow.facts.graph import CARRIERS, ancestors, consumers, is_whole, origin
-from fplint.lint.flow.facts.ranges import upcast_operands
 from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Tensor, Value

@@ -26,6 +26,7 @@ _EVENTS = [
     "escape",
     "skipped",
 ]
+BACKWARDS = ("backward", "scaled.backward", "managed.backward")
 _WINDOW = 64  # events either side
 _STEPS = ("optimizer.step", "scaler.step")
 

@@ -2,36 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from fplint.lint.flow.context import Loop
-from fplint.lint.flow.dtypes import FLOAT16, FLOAT32, Precision
-from fplint.lint.flow.facts.graph import CARRIERS, ancestors, comes_from, constant_of, origin
-from fplint.lint.flow.models.optimizers import ADAPTIVE
+from fplint.lint.flow.dtypes import FLOAT32, Precision
+from fplint.lint.flow.facts.graph import CARRIERS, ancestors, comes_from, constant_of, consumers, origin
+from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Const, Obj, Tensor, Value, storage
+from fplint.lint.flow.values import Const, Tensor, Value, storage
 
 _COPIES = frozenset({"cast", "clone", "detach", "view", "index"})
 _LINEAR = frozenset({"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"})
 _MAKERS = frozenset({"zeros", "ones", "full", "tensor", "carried", "const"})
-
-
-class Training(NamedTuple):
-    """An optimizer that rounds to nearest, on half-precision weights."""
-
-    optimizer: Obj
-    precision: Precision
-    scaler: Value | None
-    step: Value  # the first call that acts on the gradients
-
-    @property
-    def scaler_refuses(self) -> bool:
-        return self.scaler is not None and self.precision.dtype == FLOAT16
-
-    @property
-    def divides_by_zero(self) -> bool:
-        return self.precision.dtype == FLOAT16 and self.optimizer.kind in ADAPTIVE
 
 
 class Update(NamedTuple):
@@ -39,54 +22,39 @@ class Update(NamedTuple):
     kind: str  # "step", "average" or "total"
     precision: Precision
     start: Value  # what made the tensor
-    decay: float | None = None
-
-
-def half_trainings(program: Program) -> Iterator[Training]:
-    if program.has("masters") or program.is_test:
-        return
-    wrapped = {event.args[0] for event in program.find("escape") if _wraps(event.args[1].args[0])}
-    steps = program.find("stepped")
-    stepped = {event.args[0] for event in steps}
-    for event in (*steps, *(each for each in program.find("left") if each.args[0] not in stepped)):
-        optimizer = event.args[0]
-        if event.precision and isinstance(optimizer, Obj) and optimizer not in wrapped:
-            unscale = next((each for each in program.users(optimizer) if each.op == "scaler.unscale"), None)
-            yield Training(optimizer, event.precision, event.argument(1), unscale or event)
-
-
-def _wraps(callee: Value) -> bool:
-    """Whether code that is given an optimizer may put master weights or its own rounding in between."""
-    name = getattr(callee, "name", "").rpartition(".")[2].lower()
-    return not any(word in name for word in ("schedul", "lr", "warmup", "train", "checkpoint", "save", "load", "log"))
+    decay: float = math.nan
 
 
 def updates(program: Program) -> Iterator[Update]:
     events = program.find("update")
     runs = Counter(event.node for event in events)
+    compensated = {_place(event) for event in events if _is_compensated(program, event)}
     for event in events:
-        old, new = event.args
-        while isinstance(old, Tensor) and old.in_place and old.op == "mul":  # `ema.mul_(d).add_(...)`
-            old = old.args[0]
-        weight = _coefficient(new, old, 6)
-        if event.precision is None or not weight or _is_old(new, old):
-            continue
-        if _copies_a_master(event) or _is_compensated(program, event):
-            continue
-        start, added = _start_of(old), _added(new, old)
-        repeats = _repeats(event, start) or "repeats" in event.kwargs
-        is_weight = start.op == "parameter" or storage(old).op == "parameter"
-        learns = any(comes_from(term, "grad") for term in added)
-        if weight != 1 and not learns:
-            is_stored = is_weight or event.kwargs["outlives_call"].number
-            if repeats and (0.9 < weight < 1 or (math.isnan(weight) and is_stored and _is_blend(new))):
-                yield Update(event, "average", event.precision, start, None if math.isnan(weight) else weight)
-        elif is_weight or (learns and _is_scaled(new, added) and start.op != "zeros"):
-            perturbs = any(comes_from(term, "randn", "normal") for term in added) and runs[event.node] > 1
-            if learns or perturbs or (repeats and not _is_merge(added)):
-                yield Update(event, "step", event.precision, start)
-        elif weight == 1 and repeats and start.op in _MAKERS and not _is_short(event, start):
-            yield Update(event, "total", event.precision, start)
+        if _place(event) not in compensated and not _copies_a_master(event):
+            yield from filter(None, [_classify(event, is_rerun=runs[event.node] > 1)])
+
+
+def _classify(event: Value, *, is_rerun: bool) -> Update | None:
+    old, new = event.args
+    while isinstance(old, Tensor) and old.in_place and old.op == "mul":  # `ema.mul_(d).add_(...)`
+        old = old.args[0]
+    kept = _coefficient(new, old, 6)
+    if event.precision is None or not kept or _is_old(new, old):
+        return None
+    start, added = _start_of(old), _added(new, old)
+    repeats = _repeats(event, start) or "repeats" in event.kwargs
+    is_weight = "parameter" in (start.op, storage(old).op)
+    learns = any(comes_from(term, "grad") for term in added)
+    if kept != 1 and not learns:
+        is_stored = is_weight or event.kwargs["outlives_call"].number
+        is_slow = bool(is_stored) and _is_blend(new) if math.isnan(kept) else 0.9 < kept < 1
+        return Update(event, "average", event.precision, start, kept) if repeats and is_slow else None
+    if is_weight or (learns and _is_scaled(new, added) and start.op != "zeros"):
+        perturbs = is_rerun and any(comes_from(term, "randn", "normal") for term in added)
+        is_step = learns or perturbs or (repeats and _is_descent(new, added))
+        return Update(event, "step", event.precision, start) if is_step else None
+    is_total = kept == 1 and repeats and start.op in _MAKERS and not _is_short(event, start)
+    return Update(event, "total", event.precision, start) if is_total else None
 
 
 def _is_old(value: Value, old: Value) -> bool:
@@ -139,10 +107,14 @@ def _is_scaled(new: Value, added: list[Value]) -> bool:
     return "alpha" in new.kwargs or new.op in ("addcdiv", "addcmul") or any(origin(t).op == "mul" for t in added)
 
 
-def _is_merge(added: list[Value]) -> bool:
-    """A product of two weights, as of an adapter's."""
-    steps = (step for term in added for step in ancestors(term, lambda each: each.op in CARRIERS or each.op == "mul"))
-    return any(step.op in ("matmul", "mm") and all(origin(a).op != "forward" for a in step.args) for step in steps)
+def _is_descent(new: Value, added: list[Value]) -> bool:
+    """A term that is scaled and subtracted, or scaled far down, as against a merge of weights."""
+    new = origin(new, _COPIES)
+    steps = [step for term in added for step in ancestors(term, lambda each: each.op in CARRIERS or each.op == "mul")]
+    if not _is_scaled(new, added) or any(step.op in MATMULS for step in steps):
+        return False
+    factors = [*steps, *new.kwargs.values()]
+    return new.op == "sub" or any(each.op == "neg" or (each.number or 1) <= 0.01 for each in factors)
 
 
 def _start_of(old: Value) -> Value:
@@ -196,26 +168,25 @@ def _copies_a_master(event: Value) -> bool:
     return any((each.is_kept or each.order < since) and _is_old(each, old) for each in wide)
 
 
+def _place(value: Value) -> Hashable:
+    return value.context.call, value.context.loops[-1:]
+
+
 def _is_compensated(program: Program, event: Value) -> bool:
     """Kahan's trick: the same code subtracts one version of a half-precision total from another."""
-    here = (event.context.call, event.context.loops[-1:])
+    old, new = event.args
+    versions = {origin(old, _COPIES), origin(new, _COPIES), storage(old)}
 
-    def is_near(value: Value) -> bool:
-        return (value.context.call, value.context.loops[-1:]) == here
+    def is_version(value: Value) -> bool:
+        value = origin(value, _COPIES)
+        value = origin(value.args[1], _COPIES) if value.op == "copy_" else value
+        return value in versions or storage(value) in versions or _is_old(value, old)
 
-    for update in filter(is_near, program.find("update")):
-        old, new = update.args
-        versions = {origin(old, _COPIES), origin(new, _COPIES), storage(old)}
-        for user in filter(is_near, program.find("sub")):
-            sides = [_version(arg) for arg in user.args[:2]]
-            if len(sides) == 2 and all(side in versions or storage(side) in versions for side in sides):
-                return True
-    return False
-
-
-def _version(value: Value) -> Value:
-    value = origin(value, _COPIES)
-    return origin(value.args[1], _COPIES) if value.op == "copy_" else value
+    users = (user for version in versions for user in consumers(program, version, _COPIES | {"copy_"}))
+    return any(
+        user.op == "sub" and len(user.args) == 2 and _place(user) == _place(event) and all(map(is_version, user.args))
+        for user in users
+    )
 
 
 def scattered_totals(program: Program) -> Iterator[Value]:

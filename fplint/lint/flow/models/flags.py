@@ -12,6 +12,8 @@ MATMUL_TF32 = "torch.backends.cuda.matmul.allow_tf32"
 CUDNN_TF32 = "torch.backends.cudnn.allow_tf32"
 BENCHMARK = "torch.backends.cudnn.benchmark"
 DETERMINISTIC = "torch.backends.cudnn.deterministic"
+# Vendors' plug-ins add backends of their own, whose flags are not known.
+_OWNERS = frozenset({"torch", "backends", "cuda", "cudnn", "cublas", "mkldnn", "matmul", "conv", "rnn"})
 _ENDINGS = ("allow_tf32", "fp32_precision", "float32_matmul_precision", "benchmark", "deterministic")
 
 
@@ -24,7 +26,7 @@ def read(m: Machine, name: str, node: cst.CSTNode | None) -> Value | None:
 def write(m: Machine, owner: str, name: str, value: Value, node: cst.CSTNode | None) -> None:
     if (owner, name) == ("torch.backends.cudnn", "enabled") and value.number != 1:
         m.event("cudnn.off", node)
-    elif owner.partition(".")[0] == "torch" and name.endswith(_ENDINGS):
+    elif owner.startswith("torch") and _OWNERS.issuperset(owner.split(".")) and name.endswith(_ENDINGS):
         m.event("flag.write", node, Const(f"{owner}.{name}"), value)
 
 

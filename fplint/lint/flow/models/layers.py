@@ -170,7 +170,7 @@ def deep_copy(m: Machine, call: Call) -> Value | None:
 
     for part, twin in copies.items():
         twin.order, twin.context, twin.slots = m.tick(), m.context, Slots(m.clock)
-        twin.parent = part.parent and copies.get(part.parent, part.parent)
+        twin.parent = copies.get(part.parent, part.parent) if part.parent else None
         # An unknown part that nothing was known of is made anew when it is next asked for.
         for name, value in part.slots.items():
             if getattr(value, "parent", None) is not part or value in copies:
