@@ -45,7 +45,7 @@ _TURING = {"fp16": TensorCore(8, 24, checked=False)}
 _A100 = _cores(TensorCore(8, 24), TensorCore(4, 24))
 _AMPERE = _cores(TensorCore(8, 24, checked=False), TensorCore(4, 24, checked=False))
 _ADA = _cores(TensorCore(8, 24), TensorCore(4, 24), TensorCore(16, 13, 13))
-_HOPPER = _cores(TensorCore(16, 25), TensorCore(8, 25, checked=False), TensorCore(32, 13, 13))
+_HOPPER = _cores(TensorCore(16, 25), TensorCore(8, 25), TensorCore(32, 13, 13))
 _BLACKWELL = _cores(TensorCore(16, 25), TensorCore(8, 25, checked=False), TensorCore(32, 25, checked=False))
 
 # Rates and bandwidths are the makers' published peaks, not measurements.

@@ -66,7 +66,16 @@ def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
             note = f"The 16-bit {'weights' if weights else 'inputs'} were widened to FP32, and are taken as exact."
             batches = tuple(batch.map(_widened) for batch in subject.batches)
             subject = replace(subject, batches=batches, assumptions=(*subject.assumptions, note))
-        yield subject
+        yield _on_its_device(subject)
+
+
+def _on_its_device(subject: Subject) -> Subject:
+    """Inputs from the command line are on the CPU, wherever the model is."""
+    devices = {weight.device for weight in subject.model.parameters()}
+    if len(devices) != 1 or not all(tensor.is_cpu for batch in subject.batches for tensor in batch.tensors()):
+        return subject
+    (device,) = devices
+    return replace(subject, batches=tuple(batch.map(lambda tensor: tensor.to(device)) for batch in subject.batches))
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from fplint.domain.formats import Format
 from fplint.profiler.graph import Call, name_of, only_moves
 from fplint.profiler.hardware import Corrections, Group
 from fplint.profiler.sites import Locator, Site
-from fplint.runtime.emulate import product_format
+from fplint.runtime.arithmetic import is_cudnn_rnn, product_format
 from fplint.runtime.fused import opener
 from fplint.runtime.private import OpOverload, TorchDispatchMode, tree_leaves, written_arguments
 from fplint.runtime.products import product_of, value_of
@@ -69,7 +69,7 @@ class Watch(TorchDispatchMode):
         if written_arguments(op) and args and isinstance(args[0], Tensor):
             before = (args[0].clone(), *args[1:])
         product = product_of(op, args)
-        fmt = product_format(op, args) if product or opener(op, args) else None
+        fmt = product_format(op, args) if product or opener(op, args) or is_cudnn_rnn(op) else None
         result = op(*args, **kwargs)
         if product and fmt and (correction := self._corrections.get((Group(site, product.terms(args)), fmt))):
             value_of(result).add_(correction.excess(value_of(result)))

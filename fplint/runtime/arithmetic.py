@@ -73,7 +73,12 @@ def product_format(op: OpOverload, args: Args) -> Format:
         return state.forced
     if held is not FP32 or (product and not product.uses_tf32) or _is_depthwise(op, args):
         return held
-    return permitted(product.kind if product else "matmul")
+    return permitted(product.kind if product else "rnn" if is_cudnn_rnn(op) else "matmul")
+
+
+def is_cudnn_rnn(op: OpOverload) -> bool:
+    """The one op with matmuls inside that a run on the GPU itself meets, and that cannot be opened."""
+    return op in (aten._cudnn_rnn.default, aten._cudnn_rnn_backward.default)
 
 
 def fuses_attention(query: Tensor, key: Tensor) -> bool:
@@ -128,4 +133,9 @@ class Arithmetic(TorchDispatchMode):
         dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
         if len(dtypes) > 1 or (dtype := dtypes.pop()).itemsize not in (2, 4):  # torch refuses mixed dtypes
             return op(*args, **kwargs)
-        return as_result(op, args, multiply(op, args, kwargs, product_format(op, args), self.gpu).to(dtype))
+        fmt = product_format(op, args)
+        if op is aten.convolution.default and dtype.itemsize == 2 and args[2] is not None and not _is_depthwise(op, args):
+            # torch adds the bias to cuDNN's rounded result.
+            result = multiply(op, (*args[:2], None, *args[3:]), kwargs, fmt, self.gpu)
+            return result.add_(args[2].view(-1, *[1] * (result.dim() - 2))).to(dtype)
+        return as_result(op, args, multiply(op, args, kwargs, fmt, self.gpu).to(dtype))

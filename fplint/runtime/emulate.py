@@ -14,10 +14,9 @@ from fplint.domain.gpus import DEFAULT_GPU, GPUS, gpu_named
 from fplint.domain.recipes import Recipe, recipe_named
 from fplint.numerics.rounding import dtype_of
 from fplint.runtime import autocast, flags, routes
-from fplint.runtime.arithmetic import Arithmetic, product_format, state
+from fplint.runtime.arithmetic import Arithmetic, state
 from fplint.runtime.private import RUN_BACKWARD, unregister
 
-__all__ = ["emulate", "product_format"]
 
 
 @contextmanager

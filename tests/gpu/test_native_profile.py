@@ -131,4 +131,5 @@ def test_the_command_uses_the_device(tmp_path):
     result = CliRunner().invoke(
         main, ["profile", str(tmp_path / "model.py"), "--input", "64x512", "--output-format=json"]
     )
+    assert result.exit_code == 0, (result.stderr, result.exception)
     assert json.loads(result.stdout)["execution"] == "native"

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fplint.domain.errors import FplintError
 from fplint.runtime.apply import apply
-from fplint.runtime.emulate import emulate, product_format
+from fplint.runtime.arithmetic import product_format
+from fplint.runtime.emulate import emulate
 from fplint.runtime.private import TorchDispatchMode
 from fplint.runtime.products import product_of
 
