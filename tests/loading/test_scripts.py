@@ -298,3 +298,17 @@ def test_frameworks_that_ask_for_a_gpu(write, source, name):
     result = subprocess.run([sys.executable, "-c", CHECK], capture_output=True, text=True)
     assert f"found {name} autocast-bf16 0.0003" in result.stdout, result.stderr
     assert not [path for path in Path().rglob("*") if re.search(r"ckpt|checkpoint-|safetensors", path.name)]
+
+
+def test_a_loop_in_another_file_and_a_frozen_teacher(write, subjects):
+    engine = """
+        class Runner:
+            def go(self):
+                self.teacher, self.student = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4)
+                while True: F.mse_loss(self.student(torch.ones(4)), self.teacher(torch.ones(4))).backward()
+    """
+    write(engine, name="engine.py")
+    write("import engine\nrunner = engine.Runner()\nrunner.go()")
+    assert [found.name for found in subjects("model.py")] == ["student (Linear)", "teacher (Linear)"]
+    (student,) = subjects("model.py", train=True)
+    assert "does not train them: teacher" in student.assumptions[0]

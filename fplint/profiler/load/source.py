@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,8 @@ from fplint.domain.errors import FplintError
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _TRAINING_FUNCTION = re.compile(r"(train|fit)(_(model|loop|net|(one_)?epoch))?")
+_LIBRARIES = ("torch", "nn", "np", "numpy", "plt", "matplotlib")
+_SETUP = re.compile(r"print|eval|train|to|cuda|apply|append|update|(add|load|register|set|seed)\w*")
 _DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
 
 
@@ -109,7 +112,7 @@ class Source:
         return ast.Module([*body[:start], *(node for node in body[start:] if isinstance(node, _DECLARATIONS))], [])
 
     def _does_work(self, node: ast.stmt) -> bool:
-        """A loop, a call of the file's own function, or a call of something that the file has made."""
+        """Whether the statement uses what the file has made, or calls something for its effect."""
         made = {
             name
             for other in _at_import(self.tree.body)
@@ -125,6 +128,10 @@ class Source:
                     return True
                 if callee in functions and not isinstance(inner, ast.Assign):
                     return True
+            if isinstance(inner, ast.For | ast.While) and names_in(inner) & made:
+                return True
+            if isinstance(inner, ast.Expr) and isinstance(inner.value, ast.Call) and not _is_setup(inner.value):
+                return True
         return self._trains(node)
 
     def _trains(self, node: ast.AST, seen: frozenset[str] = frozenset()) -> bool:
@@ -135,7 +142,9 @@ class Source:
             return any(self._trains(child, seen) for child in ast.iter_child_nodes(node))
         if any(map(self._starts_training, calls_in(node))):
             return True
-        names = {call.func.id for call in calls_in(node) if isinstance(call.func, ast.Name)}
+        # A function that is passed on, as a closure or to `spawn`, is taken to run.
+        used = (part for call in calls_in(node) for part in (call.func, *call.args))
+        names = {part.id for part in used if isinstance(part, ast.Name)}
         functions = [self.definitions[name] for name in sorted(names - seen) if name in self.definitions]
         return any(self._trains(found, seen | names) for found in functions if not isinstance(found, ast.ClassDef))
 
@@ -156,6 +165,11 @@ class Source:
         return {
             ast.unparse(target) for target, call in calls if re.search("Trainer|Solver|Learner", ast.unparse(call.func))
         }
+
+
+def _is_setup(call: ast.Call) -> bool:
+    root = ast.unparse(call.func).partition(".")[0]
+    return root in (*sys.stdlib_module_names, *_LIBRARIES) or bool(_SETUP.fullmatch(last_name(call.func)))
 
 
 def _at_import(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -70,10 +70,10 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
             with settings_restored(), files_guarded() as guard:
                 return script_subjects(request, source, guard, draws)
         except NoModelCall as error:
-            if not source.model_class_names:
+            if not source.model_class_names and (error.__cause__ or source.trains or request.script_args):
                 raise
             # Otherwise it is a file of classes whose last lines print one, or import what is not installed.
-            if source.trains or request.model or request.script_args:
+            if source.model_class_names and (source.trains or request.model or request.script_args):
                 commands = [f"  {request.command(f'{place}:{name}')}" for name in source.model_class_names]
                 advice = "Or profile a class of it, on random weights and inputs:"
                 raise FplintError("\n".join([str(error), advice, *commands])) from error.__cause__
@@ -83,7 +83,8 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
 def _runs_as_script(request: Request, source: Source) -> bool:
     if source.offers_model and not (request.script_args or request.model):
         return False
-    return source.is_script and not (request.has_inputs and source.model_class_names and not request.script_args)
+    has_inputs = request.has_inputs or (source.binds("get_inputs") and not source.trains)
+    return source.is_script and not (has_inputs and source.model_class_names and not request.script_args)
 
 
 def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:

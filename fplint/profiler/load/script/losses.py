@@ -115,7 +115,7 @@ class Loss:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        held = "Terms of the loss that do not come from this call's output, such as penalties, are held constant."
+        held = "Only the gradient through one call's output is followed, not penalties on weights or other calls."
         moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
         return (held,) * self._partial + (moved,) * any(step.name == _REFUSES_AUTOCAST for step in self._steps)
 
@@ -145,8 +145,8 @@ def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[in
 class Tape:
     """Follows one output of a model through the torch calls that use it."""
 
-    def __init__(self, output: Any, *, under_autocast: bool) -> None:
-        self._output = output
+    def __init__(self, model: nn.Module, output: Any, *, under_autocast: bool) -> None:
+        self._model, self._output = model, output
         self._under_autocast = under_autocast
         self._values: dict[int, tuple[Tensor, _Value]] = {}  # Holding the tensor keeps its id its own.
         self._outputs = [self._bind(tensor, tensor.requires_grad) for tensor in tensors_in(output)]
@@ -208,10 +208,11 @@ class Tape:
                 steps.append(step)
                 needed.update(leaves_in(_Value, (step.args, step.kwargs)))
         labels = [value for value in self._constants if value in needed]
-        recorded = Loss(self._outputs, labels, steps[::-1], result, partial=bool(needed & self._trained_constants))
+        others = [step.function.model for step in steps if isinstance(step.function, OtherModel)]
+        partial = bool(needed & self._trained_constants) or any(other is self._model for other in others)
+        recorded = Loss(self._outputs, labels, steps[::-1], result, partial=partial)
         tensors = [self._constants[label] for label in labels]
-        is_cheap = not any(isinstance(step.function, OtherModel) for step in steps)
-        return None if is_cheap and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
+        return None if not others and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
 
     def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_Step]) -> bool:
         if any(_is_in_place(step.name) for step in steps):

@@ -29,6 +29,9 @@ def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws
     watcher, notes = _run(request, source, guard)
     called = watcher.models() if source.trains or request.model else _without_blocks(watcher.models())
     models = _picked(request, called)
+    trained = [sighting for sighting in models if sighting.chosen()[0].reached_backward]
+    if trained and (others := [_title(sighting) for sighting in models if sighting not in trained]):
+        models, notes = trained, (*notes, f"Left out, since the script does not train them: {', '.join(others)}.")
     # A generator's input is rightly noise, and then its critic's is not.
     on_noise = all(draws.are_random(sighting.chosen()[0].batch.tensors()) for sighting in watcher.models())
     warnings = ("The script's inputs are random, which can hide overflow.",) * on_noise
@@ -94,7 +97,8 @@ def _without_blocks(models: list[Sighting]) -> list[Sighting]:
     inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
     own = [sighting for sighting in models if type(sighting.model).__module__ == "__main__"]
     whole = [sighting for sighting in models if sighting not in own or type(sighting.model) not in inner] or models
-    return list({_title(sighting): sighting for sighting in reversed(whole)}.values())[::-1]
+    first = {_title(sighting): sighting for sighting in reversed(whole)}
+    return [sighting for sighting in whole if not sighting.names or first[_title(sighting)] is sighting]
 
 
 def _picked(request: Request, models: list[Sighting]) -> list[Sighting]:

@@ -2,8 +2,9 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Sighting:
     first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def is_called(self, name: str) -> bool:
-        return name in (*self.names, type(self.model).__name__)
+        return name in (*self.names, *(own.rpartition(".")[2] for own in self.names), type(self.model).__name__)
 
     def note(self, call: Call) -> None:
         self.count += 1
@@ -76,15 +77,18 @@ class Sighting:
 
 def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
     """The arguments as they are now. Transformers' caches change with every call, so an empty one is left out."""
-    cache = kwargs.get("past_key_values")
-    if hasattr(cache, "get_seq_length") and not _continues_a_cache(Batch(args, kwargs)):
-        kwargs = kwargs | {"past_key_values": None, "use_cache": False}
+    if _caches(kwargs) and not _continues_a_cache(Batch(args, kwargs)):
+        kwargs = {key: value for key, value in kwargs.items() if key not in _caches(kwargs)} | {"use_cache": False}
     with torch.inference_mode(False):
         return Batch(args, kwargs).map(lambda t: t.detach().clone().requires_grad_(t.requires_grad and t.is_leaf))
 
 
+def _caches(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if hasattr(value, "get_seq_length")}
+
+
 def _continues_a_cache(batch: Batch) -> bool:
-    return bool(getattr(batch.kwargs.get("past_key_values"), "get_seq_length", int)())
+    return any(cache.get_seq_length() for cache in _caches(batch.kwargs).values())
 
 
 def variable_names(model: nn.Module) -> tuple[str, ...]:
@@ -92,16 +96,17 @@ def variable_names(model: nn.Module) -> tuple[str, ...]:
     direct, indirect = [], []
     frame: FrameType | None = sys._getframe()
     while frame:
-        if origin(frame.f_code.co_filename) == "user":
-            for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
-                if isinstance(value, nn.Module) and unwrap(value) is model:
-                    direct += [name] * (name != "self")
-                elif isinstance(value, nn.Module) or name == "self":
-                    parts = (
-                        value.named_modules()
-                        if isinstance(value, nn.Module)
-                        else getattr(value, "__dict__", {}).items()
-                    )
-                    indirect += [f"{name}.{key}".removeprefix("self.") for key, part in parts if part is model]
+        variables = frame.f_globals | dict(frame.f_locals) if origin(frame.f_code.co_filename) == "user" else {}
+        for name, value in variables.items():
+            if isinstance(value, nn.Module) and unwrap(value) is model:
+                direct += [name] * (name != "self")
+            else:
+                indirect += [f"{name}.{key}".removeprefix("self.") for key, part in _parts(value) if part is model]
         frame = frame.f_back
     return tuple(dict.fromkeys((*reversed(direct), *indirect)))
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, nn.Module):
+        return value.named_modules()
+    return () if isinstance(value, ModuleType | type) else getattr(value, "__dict__", {}).items()

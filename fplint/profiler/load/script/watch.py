@@ -198,7 +198,9 @@ class Watcher(TorchFunctionMode):
         with self._paused():
             sighting.keep_state()
             if self._request.train and call.with_gradients and any(call is kept for kept in sighting.calls):
-                sighting.open_tapes.append((call, Tape(output, under_autocast=call.precision.autocast is not None)))
+                sighting.open_tapes.append(
+                    (call, Tape(sighting.model, output, under_autocast=call.precision.autocast is not None))
+                )
 
     def _tapes(self) -> list[Tape]:
         return [tape for sighting in self._sightings.values() for _, tape in sighting.open_tapes]
