@@ -63,7 +63,7 @@ def responses(
         for place, fmt in enumerate(formats):
             if (group, fmt) in corrections and (error := errors[place]) is not None:
                 errors[place] = corrections[group, fmt].excess(result).add_(error).bfloat16()
-        out: Tensor = _Tap.apply(result, amounts[node], errors)
+        out: Tensor = _Tap.apply(result, amounts[node], errors)  # type: ignore[no-untyped-call]
         return out
 
     with torch.enable_grad():

@@ -99,7 +99,7 @@ def _through_copy(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, locator: Locator, weight_storages: set[torch.UntypedStorage]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = fx.Graph()
         self.memory = Memory(self._constant, self._helper)
         self.constants: dict[fx.Node, Tensor] = {}

@@ -1,13 +1,13 @@
 """Running a captured graph again, at a chosen width, with chosen products."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fplint.profiler.graph import Trace, info
+from fplint.runtime.flags import default_dtype
 from fplint.runtime.private import OpOverload, named_arguments, tree_leaves, tree_map, tree_map_only, written_arguments
 from fplint.runtime.products import value_of
 
@@ -55,7 +55,7 @@ class Replay:
     def advance(
         self, values: Values, steps: Sequence[fx.Node], multiply: Multiply | None = None, observe: Observe | None = None
     ) -> None:
-        with _default_dtype(self.dtype):
+        with default_dtype(self.dtype):
             for node in steps:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 result = multiply(node, args, kwargs) if multiply and info(node).product else None
@@ -86,7 +86,7 @@ class Replay:
             narrow = iter(
                 [info(source).dtype for source in tree_leaves((node.args, node.kwargs)) if isinstance(source, fx.Node)]
             )
-            with _default_dtype(torch.float32):
+            with default_dtype(torch.float32):
                 result = _call(node, *tree_map_only(Tensor, lambda tensor: tensor.to(next(narrow)), (args, kwargs)))
             self.unpromoted.add(str(op))
             return result
@@ -121,14 +121,3 @@ def _flat(node: fx.Node, result: Any, written: list[Any]) -> Any:
     if info(node).shape is not None:
         return result
     return [*tree_leaves(result), *(tensor for tensor in tree_leaves(written) if tensor is not None)]
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Factories, and arithmetic on integers, take their dtype from here."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)

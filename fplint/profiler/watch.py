@@ -51,7 +51,7 @@ class Watch(TorchDispatchMode):
     def __init__(
         self, locator: Locator, observers: Sequence[Callable[[Event], None]], corrections: Corrections
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.site = Site("")  # of the latest op, which is the one to blame for an exception
         self._locator = locator
         self._observers = observers

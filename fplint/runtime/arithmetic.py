@@ -134,7 +134,12 @@ class Arithmetic(TorchDispatchMode):
         if len(dtypes) > 1 or (dtype := dtypes.pop()).itemsize not in (2, 4):  # torch refuses mixed dtypes
             return op(*args, **kwargs)
         fmt = product_format(op, args)
-        if op is aten.convolution.default and dtype.itemsize == 2 and args[2] is not None and not _is_depthwise(op, args):
+        if (
+            op is aten.convolution.default
+            and dtype.itemsize == 2
+            and args[2] is not None
+            and not _is_depthwise(op, args)
+        ):
             # torch adds the bias to cuDNN's rounded result.
             result = multiply(op, (*args[:2], None, *args[3:]), kwargs, fmt, self.gpu)
             return result.add_(args[2].view(-1, *[1] * (result.dim() - 2))).to(dtype)

@@ -18,7 +18,6 @@ from fplint.runtime.arithmetic import Arithmetic, state
 from fplint.runtime.private import RUN_BACKWARD, unregister
 
 
-
 @contextmanager
 def emulate(recipe: str, gpu: str = DEFAULT_GPU.name) -> Iterator[None]:
     """Run the enclosed code, forward and backward, with the rounding that this GPU applies under this recipe.

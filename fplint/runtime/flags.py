@@ -160,6 +160,17 @@ def autocast_set(enabled: bool) -> Iterator[None]:
             torch.set_autocast_enabled(device, value)
 
 
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Factories, and arithmetic on integers, take their dtype from here."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def tf32_in_effect() -> bool:
     """Whether an FP32 matmul on the CUDA device uses TF32 now. NVIDIA_TF32_OVERRIDE and old cards beat the flags."""
     if not torch.cuda.is_available():

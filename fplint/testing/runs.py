@@ -2,8 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
+from fplint.runtime.flags import default_dtype
 from fplint.runtime.private import OpOverload, TorchDispatchMode, base_name, tree_leaves, tree_map, tree_map_only
 
 _WIDER = {torch.complex32: torch.complex128, torch.complex64: torch.complex128}
@@ -71,7 +71,7 @@ class Wide(TorchDispatchMode):
 
     def call(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs))
-        with _default_dtype(torch.float64), _StandIns(self._widen), self:
+        with default_dtype(torch.float64), _StandIns(self._widen), self:
             return fn(*args, **kwargs)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -145,16 +145,6 @@ class _StandIns(TorchFunctionMode):
         if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
             func = Tensor.double
         return func(*args, **kwargs)
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def _wider(dtype: torch.dtype) -> torch.dtype:
