@@ -37,6 +37,7 @@ def run(subject):
         ("", "model.py:Net", 8),
         ("def build(): return Net(7)", "model.py:build", 7),
         ("", "model.py:Net(width=2 * 5)", 10),
+        pytest.param("", f"model.py:Net({' ' * 300}4)", 4, id="longer than a file name"),
         ("", "model:Net(2)", 2),
         ("def product(x): return x @ x.T", "model.py:product", 2),
         ("def get_model(): return nn.DataParallel(torch.compile(Net(9)))", "model.py", 9),

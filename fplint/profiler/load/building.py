@@ -60,7 +60,7 @@ class Builder:
         return Project(self.source)
 
     def unnamed(self) -> Built:
-        if self.source.binds("get_model") and not required(self.module.get_model):
+        if callable(get_model := getattr(self.module, "get_model", None)) and not required(get_model):
             return self.named("get_model")
         if inspect.isclass(model := getattr(self.module, "Model", None)) and issubclass(model, nn.Module):
             return self.named("Model")

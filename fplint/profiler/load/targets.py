@@ -2,9 +2,11 @@
 
 import ast
 import importlib
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -56,7 +58,8 @@ def load_callable(spec: str) -> Callable[..., Any]:
 
 
 def _subjects(request: Request) -> tuple[Subject, ...]:
-    if request.target.startswith("hf:") or Path(request.target, "config.json").exists():
+    # Not Path.exists, which raises for a call that is longer than a file name may be.
+    if request.target.startswith("hf:") or os.path.exists(Path(request.target, "config.json")):  # noqa: PTH110
         request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
         with settings_restored():
             return (hub_subject(request, request.target.removeprefix("hf:")),)
@@ -70,14 +73,19 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
             with settings_restored(), files_guarded() as guard:
                 return script_subjects(request, source, guard, draws)
         except NoModelCall as error:
-            if not source.model_class_names and (error.__cause__ or source.trains or request.script_args):
-                raise
-            # Otherwise it is a file of classes whose last lines print one, or import what is not installed.
-            if source.model_class_names and (source.trains or request.model or request.script_args):
-                commands = [f"  {request.command(f'{place}:{name}')}" for name in source.model_class_names]
-                advice = "Or profile a class of it, on random weights and inputs:"
-                raise FplintError("\n".join([str(error), advice, *commands])) from error.__cause__
-        return _defined(request, place, name, draws)
+            return _instead_of_script(error, request, source, draws)
+
+
+def _instead_of_script(error: NoModelCall, request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
+    """For a file of classes whose last lines only print one, or import something that is not installed."""
+    place, cause = str(source.path), error.__cause__
+    if source.trains or request.model or request.script_args or (cause and not source.model_class_names):
+        commands = [f"  {request.command(f'{place}:{name}')}" for name in source.model_class_names]
+        advice = ["Or profile a class of it, on random weights and inputs:"] * bool(commands)
+        raise FplintError("\n".join([str(error), *advice, *commands])) from cause
+    (subject,) = _defined(request, place, "", draws)
+    notes = (f"Run as a script, {place} stopped before it called a model: {cause!r}.",) * bool(cause)
+    return (replace(subject, assumptions=(*notes, *subject.assumptions)),)
 
 
 def _runs_as_script(request: Request, source: Source) -> bool:
@@ -97,7 +105,7 @@ def _split(target: str) -> tuple[str, str]:
     if match := _FILE.fullmatch(target) or _MODULE.fullmatch(target):
         return match["place"], (match["name"] or "").strip()
     path = Path(target)
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112
         advice = "It is a folder, and has no config.json as a Transformers model's has. Name a file in it"
     elif path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
         advice = f"Give the file that defines the model, and add --weights {target}"

@@ -108,5 +108,5 @@ def variable_names(model: nn.Module) -> tuple[str, ...]:
 
 def _parts(value: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(value, nn.Module):
-        return value.named_modules()
+        return list(value.named_modules())
     return () if isinstance(value, ModuleType | type) else getattr(value, "__dict__", {}).items()
