@@ -2,7 +2,8 @@
 
 ## What it does
 
-Finds `log(1 + x)` and `exp(x) - 1` on tensors. Python floats, NumPy arrays and whole numbers are left alone.
+Finds `log(1 + x)` and `exp(x) - 1` on tensors. Python floats, NumPy arrays, whole numbers and tests are left
+alone.
 
 ## Why it matters
 
@@ -38,6 +39,8 @@ from fplint.lint import Program, Rule, Value, Violation, formulas, graph, rewrit
 
 
 def check(program: Program) -> Iterator[Violation]:
+    if program.is_test:
+        return
     for log in program.find("log"):
         total = graph.origin(log.args[0], {"view", "reshape", "squeeze", "unsqueeze"})
         index = graph.beside(total, "add", 1)

@@ -39,7 +39,7 @@ from fplint.lint import Program, Rule, Violation, formulas, rewrites
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for log in program.find("log", "log2", "log10", "log1p"):
+    for log in () if program.is_test else program.find("log", "log2", "log10", "log1p"):
         probability = formulas.probability_under(log)
         if probability is None or not formulas.may_underflow(probability):
             continue

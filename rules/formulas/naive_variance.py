@@ -39,7 +39,7 @@ from fplint.lint import Program, Rewrite, Rule, Value, Violation, formulas, grap
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for difference in program.find("sub"):
+    for difference in () if program.is_test else program.find("sub"):
         data = formulas.variance_data(difference)
         if data is None or graph.may_be_double(program, difference):
             continue

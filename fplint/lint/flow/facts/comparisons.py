@@ -72,8 +72,7 @@ def _is_real(value: Value, depth: int) -> bool:
         return bool(depth) and any(_is_real(item, depth - 1) for item in value.items[:4])
     if value.op in ("cat", "stack"):
         return bool(depth) and _is_real(value.args[0], depth - 1)
-    is_data = value.op == "tensor" and value.dtype in FLOATS and not is_whole(value)
-    return is_data or value.op in RANDOM or value.op == "parameter" or is_computed(value, depth)
+    return value.op in RANDOM or value.op == "parameter" or is_computed(value, depth)
 
 
 def is_computed(value: Value, depth: int = 6) -> bool:
@@ -101,6 +100,9 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     is_normalised = value.op == "div" and origin(value.args[-1]).op in ("sum", "norm", "vector_norm", "std", "sqrt")
     if is_normalised and not is_whole(value.args[0]):
         return True
+    data = origin(value.args[0])
+    if value.op in ("sum", "cumsum", "mean") and data.op == "tensor" and data.dtype in FLOATS and not is_whole(data):
+        return literals(data) is None or _is_real(data, depth - 1)  # a total of a caller's numbers
     return any(_is_real(arg, depth - 1) or _is_shares(arg) for arg in value.args)
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from fplint.lint.flow.dtypes import FLOAT32, FLOAT64, HALVES
+from fplint.lint.flow.dtypes import FLOAT32, FLOAT64, HALF, HALVES
 from fplint.lint.flow.facts.neighbours import mentions
 from fplint.lint.flow.facts.scaling import BACKWARDS, is_optimizer
 from fplint.lint.flow.models.flags import BENCHMARK, DETERMINISTIC
@@ -45,6 +45,8 @@ def runs_in_float32(program: Program) -> bool:
     if any(each.context.autocast.enabled is not False for each in trained):
         return False
     dtypes = {each.dtype for each in (*trained, *program.find("stepped", "left"))}
+    if not program.has(*BACKWARDS):  # in training, what is loaded in half precision may be a frozen helper
+        dtypes |= {HALF if each.op != "compile" else each.dtype for each in program.find("compile", "loaded.reduced")}
     return FLOAT32 in dtypes or not dtypes & {*HALVES, FLOAT64}
 
 

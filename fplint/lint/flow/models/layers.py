@@ -133,9 +133,11 @@ def _run_in_turn(m: Machine, module: Obj, call: Call) -> Value:
 
 @function("torch", "DataParallel DistributedDataParallel compile script weight_norm spectral_norm")
 def _wrapper(m: Machine, call: Call) -> Value | None:
+    wrapped = call.argument(0, "module", "model")
     if call.op == "compile":
-        m.event("compile", call.node)
-    return call.argument(0, "module", "model")
+        module = modules.as_module(wrapped) if wrapped else None
+        m.event("compile", call.node).precision = modules.weights_of(m, module) if module else None
+    return wrapped
 
 
 @function("torch", "convert_sync_batchnorm")

@@ -131,6 +131,8 @@ def load_pretrained(m: Machine, call: Call) -> Obj:
         precision = Precision(dtypes.NAMED[name]) if name in dtypes.NAMED else tensors.named(dtype)
         module.role = "module"
         module.slots[WEIGHTS] = DType(precision and precision.at(call.node, "loaded in"))
+    if not is_none(dtype) and getattr(tensors.named(dtype), "dtype", None) != dtypes.FLOAT32:
+        m.event("loaded.reduced", call.node)
     if (device := call.kwargs.get("device_map")) and (device.text or "").startswith(("cuda", "auto")):
         m.event("gpu", call.node)
     return module
