@@ -106,6 +106,21 @@ def test_a_checkpoint_is_never_written_or_removed(write, subject, monkeypatch, e
     assert Path("best.pt").read_text() == Path("older/1.pt").read_text() == "precious"
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_thread_that_would_save_later_is_ended(write, subject):
+    saver = """
+        import threading
+        model.due = threading.Event()
+        model.saver = threading.Thread(target=lambda: model.due.wait() and torch.save(model.state_dict(), "late.pt"))
+        model.saver.start()
+        train()
+    """
+    model = subject(write(SETUP, saver)).model
+    model.due.set()
+    model.saver.join()
+    assert not Path("late.pt").exists()
+
+
 def test_what_a_script_does_first_it_really_does(write, subject):
     subject(write(SETUP, "open('log.txt', 'w').write('started')\ntrain()"))
     assert Path("log.txt").read_text() == "started"

@@ -1,6 +1,7 @@
 """One process that ends when fplint says so, for a script written for a cluster and a long life."""
 
 import atexit
+import ctypes
 import importlib.util
 import os
 import re
@@ -43,10 +44,18 @@ def _leave_nothing_behind(patches: Patches) -> None:
     def start_as_daemon(thread: threading.Thread) -> None:
         thread.daemon = True
         start(thread)
+        if origin(sys._getframe(1).f_code.co_filename) == "user":
+            patches.callback(_end, thread)
 
     patches.set(atexit, "register", register_unless_users)
     patches.set(signal, "signal", lambda number, handler: signal.getsignal(number))
     patches.set(threading.Thread, "start", start_as_daemon)
+
+
+def _end(thread: threading.Thread) -> None:
+    """It raises SystemExit as soon as it wakes, which Python offers no other way to do."""
+    if thread.is_alive() and thread.ident:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
 
 def _run_as_only_process(patches: Patches, text: str) -> None:
