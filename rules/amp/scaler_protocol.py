@@ -67,7 +67,7 @@ def check(program: Program) -> Iterator[Violation]:
         change = rewrites.line_after(step.node, "{0:atom}.update()", rewrites.receiver(step)) if is_last else None
         yield Violation(
             step,
-            "no scaler.update() follows this step, so the next one raises",
+            "no scaler.update() comes between two steps of this optimizer, so the second one raises",
             "call scaler.update() once in each iteration, after the last scaler.step",
             causes={"the scaler is made": step.args[0]},
             fix=rewrites.rewrite("update the scaler", change),

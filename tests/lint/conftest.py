@@ -15,8 +15,8 @@ from fplint.workspace.rules import all_rules
 
 HERE = Path(__file__).parent
 PRELUDE = """\
-import argparse, contextlib, copy, math, unittest
-from dataclasses import dataclass
+import argparse, contextlib, copy, functools, itertools, math, unittest
+from dataclasses import dataclass, field
 import numpy as np
 import pytest
 import torch

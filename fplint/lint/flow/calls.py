@@ -30,15 +30,18 @@ def evaluate_call(m: Machine, node: cst.Call) -> Value:
     if not isinstance(func, cst.Attribute):
         callee = m.value(func)
         return call(m, callee, _arguments(m, "", node))
-    receiver = m.value(func.value)
-    result = call_method(m, receiver, _arguments(m, func.attr.value, node))
+    target, made = m.evaluate(func.value), _arguments(m, func.attr.value, node)
+    if isinstance(target, Choice) and made.op == "append":  # `(a if c else b).append(x)` may change either
+        return m.merge_all(call_method(m, side, made) for side in (target.then, target.otherwise))
+    receiver = m.resolve(target)
+    result = call_method(m, receiver, made)
     if isinstance(result, Tensor) and result.in_place and result.args[0] is receiver:
-        target = func.value
-        while isinstance(target, cst.Call) and isinstance(target.func, cst.Attribute):
-            if not target.func.attr.value.endswith("_"):
+        changed = func.value
+        while isinstance(changed, cst.Call) and isinstance(changed.func, cst.Attribute):
+            if not changed.func.attr.value.endswith("_"):
                 return result
-            target = target.func.value
-        rebind(m, target, result)
+            changed = changed.func.value
+        rebind(m, changed, result)
     return result
 
 
@@ -69,7 +72,7 @@ def _arguments(m: Machine, name: str, node: cst.Call) -> Call:
 
 def _are_modules(m: Machine, items: Seq) -> bool:
     """`nn.Sequential(*layers)` needs only the kinds of layer, and which comes last."""
-    return bool(items.items) and all(modules.is_module(m.resolve(item)) for item in items.items)
+    return any(modules.is_module(m.resolve(item)) for item in items.items)
 
 
 def resolved(m: Machine, made: Call, name: str) -> Call:

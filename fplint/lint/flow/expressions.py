@@ -88,7 +88,7 @@ def _number(m: Machine, node: cst.Integer | cst.Float) -> Value:
 
 def _sequence(m: Machine, node: cst.Tuple | cst.List | cst.Set) -> Value:
     result = Seq([])
-    result.node = node
+    result.node, result.context = node, m.context
     for element in node.elements:
         if isinstance(element, cst.StarredElement):
             inner = m.value(element.value)

@@ -61,8 +61,8 @@ class Program:
 
 
 def operands(value: Value) -> Iterator[Value]:
-    """With lists and `not` opened."""
-    for arg in (*value.args, *value.kwargs.values()):
+    """With lists and `not` opened, and without the layer that ran the operation."""
+    for arg in (*value.args, *(arg for name, arg in value.kwargs.items() if name != "layer")):
         if isinstance(arg, Seq):
             yield from arg.items[:16]
         else:

@@ -85,6 +85,8 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     if value.op in ("arange", "linspace"):
         return _has_inexact_steps(value)
     if value.op in _ALWAYS_ROUND or value.op == "forward":
+        if value.args and value.op != "linalg" and literals(value.args[0]) == [0]:
+            return False  # exp(0), or the softmax of zeros
         return value.op != "forward" or any(_is_real(arg, depth - 1) for arg in value.args[1:])
     if value.op not in _COMBINE:
         return False
@@ -167,9 +169,9 @@ def is_same_computation(a: Value, b: Value, depth: int = 6) -> bool:
         return True
     if a.op in (*RANDOM, "parameter", "tensor", "input") and b.op in (*RANDOM, "parameter", "tensor", "input"):
         return True
-    if a.op != b.op or len(a.args) != len(b.args):
+    if a.op != b.op:
         return False
-    return all(is_same_computation(x, y, depth - 1) for x, y in zip(a.args, b.args, strict=True))
+    return all(is_same_computation(x, y, depth - 1) for x, y in zip(a.args, b.args, strict=False))
 
 
 def is_used_as_index(program: Program, match: Value) -> bool:

@@ -22,7 +22,7 @@ from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Obj, Tensor, Value
 
 ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
-ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1"}
+ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1", "acos", "asin"}
 
 
 class Unshifted(NamedTuple):
@@ -75,8 +75,8 @@ def _exp_in(term: Value) -> Value:
 
 def _summed_exp(total: Value) -> Value | None:
     """An exp that overflows in `sum(exp(x))` or `exp(a) + exp(b)`."""
-    if total.op in ("sum", "mean"):
-        exp = _exp_in(total.args[0])
+    if total.op in ("sum", "mean", "index_add", "scatter_add"):
+        exp = _exp_in(total.argument(3, "source", "src") or total.args[0])
         return exp if may_overflow(exp, any_shift=True) else None
     terms = [origin(arg) for arg in total.args] if total.op == "add" else []
     exps = [_exp_in(term.args[0] if term.op == "sum" else term) for term in terms]
@@ -149,7 +149,7 @@ def is_rounded_next(program: Program, value: Value) -> bool:
 def _averaged(value: Value, depth: int = 3) -> Value | None:
     """The `x` of a mean of `x`: `x.mean()`, or a total of `x` over a count."""
     value = origin(value)
-    if value.op == "mean":
+    if value.op in ("mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d"):
         return value.args[0]
     if value.op in ("div", "mul") and depth and len(value.args) == 2:
         return _totalled(value.args[0])

@@ -13,6 +13,7 @@ from fplint.lint.flow.facts.graph import (
 )
 from fplint.lint.flow.values import Value
 
+_SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
 _ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 
 
@@ -32,26 +33,35 @@ def guarded_singularity(where: Value) -> Value | None:
     for branch in where.args[1:] if subjects else ():
         for step in ancestors(branch, is_open):
             risky = _risky_operand(step) if is_open(step) else None
-            if risky and any(same(risky, subject) for subject in subjects) and _can_fail(step, risky, tests):
+            if (
+                risky
+                and any(_depends_only_on(risky, subject) for subject in subjects)
+                and _can_fail(step, risky, tests)
+            ):
                 return step
     return None
 
 
 def _risky_operand(step: Value) -> Value | None:
-    if step.op == "div" and len(step.args) == 2:
-        divisor = unshaped(step.args[1])
-        return squared(divisor) or divisor
-    if step.op in ("exp", "expm1"):
-        exponent = unshaped(step.args[0])
-        scaled = [arg for arg in exponent.args if not arg.is_scalar] if exponent.op in ("neg", "mul") else []
-        return scaled[0] if len(scaled) == 1 else exponent
+    """What decides whether the step is finite."""
     is_root = step.op == "pow" and len(step.args) == 2 and (step.args[1].number or 1) < 1
-    return step.args[0] if is_root or step.op in ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal") else None
+    if not (is_root or step.op in _SINGULAR):
+        return None
+    return step.args[-1] if step.op == "div" else step.args[0]
+
+
+def _depends_only_on(operand: Value, subject: Value) -> bool:
+    """`x` itself, or `-x`, `2 * x` or `x ** 2`."""
+    operand = unshaped(operand)
+    scaled = [arg for arg in operand.args if not arg.is_scalar] if operand.op in ("neg", "mul") else []
+    return any(same(each, subject) for each in (operand, squared(operand), *scaled[: len(scaled) == 1]) if each)
 
 
 def _can_fail(step: Value, operand: Value, tests: list[Value]) -> bool:
     if step.op in ("exp", "expm1"):
         return bounds(step.args[0]).high > largest_exponent(step)
+    if step.op in ("acos", "asin"):
+        return bounds(operand).magnitude >= 1
     limits = [constant_of(arg) for test in tests for arg in test.args]
     guards_zero = all(limit is None or abs(limit) <= 1 for limit in limits)
     is_guarded = unshaped(operand).op in ("where", "clamp", "masked_fill") or without_guard(operand) is not origin(

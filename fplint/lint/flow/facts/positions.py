@@ -71,6 +71,8 @@ def _is_a_long_count(program: Program, step: Value) -> bool:
     size = bounds(step).magnitude
     if size <= step.precision.exact_integers or (step.op == "buffer" and not program.users(step)):
         return False
+    if any(user.op in ("pow", "exp") for user in consumers(program, step, passes | {"div", "neg"})):
+        return False  # exponents, as of ALiBi's slopes
     if sources[0].op == "randint":  # timesteps, unless it is made-up data
         return size < math.inf and origin(step).op == "randint" and is_whole(step) and _is_an_argument(program, step)
     return size < math.inf or (sources[0].op == "arange" and len(sources[0].args) < 3 and is_whole(step))

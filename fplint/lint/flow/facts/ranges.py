@@ -11,7 +11,7 @@ from fplint.lint.flow.facts.casting import casts
 from fplint.lint.flow.facts.graph import CARRIERS, ancestors, constant_of, consumers, origin, squared
 from fplint.lint.flow.models.tensors import reduces_all
 from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Value
+from fplint.lint.flow.values import Tensor, Value
 
 # Where a constant meets a tensor's dtype: the operand's index and keywords.
 _MEETINGS: dict[str, tuple[tuple[int, str], ...]] = {
@@ -56,12 +56,13 @@ def constants_in(program: Program) -> Iterator[Meeting]:
 
 
 def constants_narrowed(program: Program) -> Iterator[Meeting]:
-    """Each constant that was put into a wider tensor, which is then cast to half precision."""
+    """Each constant that was put into a wider tensor, which is then cast to half precision or added to it in place."""
     passes = CARRIERS | {"triu", "tril", "masked_fill", "setitem", "where", "mul", "fill", "full", "tensor"}
-    for at in casts(program):
-        if not at.half or at.args[0].half:
+    added = [each for each in program.find("add") if isinstance(each, Tensor) and each.in_place]
+    for at in (*casts(program), *added):
+        if not at.half or at.args[-1].half or (at.op == "add" and constant_of(at.args[-1]) is not None):
             continue
-        for step in ancestors(at.args[0], lambda each: each.op in passes and not each.half):
+        for step in ancestors(at.args[-1], lambda each: each.op in passes and not each.half):
             if step.op == "mul" and bounds(step).magnitude == math.inf and not _scales_a_mask(step):
                 break
             for index, keyword in _MEETINGS.get(step.op, ()) if step.op in passes and not step.half else ():

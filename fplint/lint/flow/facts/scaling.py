@@ -181,12 +181,18 @@ def steps_without_update(program: Program) -> Iterator[Value]:
         if any(map(_is_hidden, (*before, *after))):
             continue
         shared = [loop for loop in event.context.loops if backward and loop in backward.context.loops and loop.repeats]
+        shared = [loop for loop in shared if loop.order > event.args[1].order]  # not over the optimizers themselves
         updates = [each for each in program.find("scaler.update") if each.context.may_accompany(event.context)]
         if shared:
             if not any(shared[-1] in each.context.loops for each in updates):
                 yield event
-        elif not updates and _is_own(program, scaler):
+        elif (not updates and _is_own(program, scaler)) or _is_second_step(event, before):
             yield event
+
+
+def _is_second_step(step: Value, before: Sequence[Value]) -> bool:
+    earlier = (each for each in _until(before, _first(before, "scaler.update")) if each.op == "scaler.step")
+    return any(each.args == step.args and each.node is not step.node and _go_together(each, step) for each in earlier)
 
 
 def repeated_unscales(program: Program) -> Iterator[Pair]:

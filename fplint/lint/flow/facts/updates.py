@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fplint.lint.flow.context import Loop
 from fplint.lint.flow.dtypes import FLOAT32, Precision
 from fplint.lint.flow.facts.graph import CARRIERS, ancestors, comes_from, constant_of, consumers, origin
+from fplint.lint.flow.facts.scaling import BACKWARDS
 from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Const, Tensor, Value, storage
@@ -30,7 +31,7 @@ def updates(program: Program) -> Iterator[Update]:
     runs = Counter(event.node for event in events)
     compensated = {_place(event) for event in events if _is_compensated(program, event)}
     for event in events:
-        if _place(event) not in compensated and not _copies_a_master(event):
+        if _place(event) not in compensated and not _copies_a_master(event) and not _is_a_loss(program, event):
             yield from filter(None, [_classify(event, is_rerun=runs[event.node] > 1)])
 
 
@@ -166,6 +167,11 @@ def _copies_a_master(event: Value) -> bool:
     old = event.args[0]
     wide = [each for each in steps if isinstance(each, Tensor) and each.dtype == FLOAT32]
     return any((each.is_kept or each.order < since) and _is_old(each, old) for each in wide)
+
+
+def _is_a_loss(program: Program, event: Value) -> bool:
+    """A sum of a few terms, whose gradient does not depend on its value."""
+    return any(user.op in BACKWARDS for user in consumers(program, event.args[1], {"div", "scale", "either"}))
 
 
 def _place(value: Value) -> Hashable:

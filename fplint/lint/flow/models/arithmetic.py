@@ -8,7 +8,7 @@ import libcst as cst
 
 from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models import tensors
-from fplint.lint.flow.values import Call, Const, Map, Number, Obj, Ref, Seq, Value
+from fplint.lint.flow.values import Call, Const, Map, Number, Obj, Ref, Seq, Tensor, Value
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -55,6 +55,10 @@ def as_number(value: Value) -> None:
 def binary(m: Machine, op: str, a: Value, b: Value, node: cst.CSTNode | None) -> Value:
     if op == "pow" and b.number == -0.5:
         as_number(a)  # a tensor would use rsqrt; this is the attention scale
+    if op in ("mul", "div"):
+        for tensor, factor in ((a, b), (b, a)):
+            if tensor.half and tensor.library == "torch" and _is_a_scale(factor):
+                factor.is_scalar = True
     if a.is_scalar and b.is_scalar:
         return fold(op, _FOLDS[op], (a, b), node) if op in _FOLDS else Number()
     if isinstance(a, Seq) or isinstance(b, Seq):
@@ -66,6 +70,15 @@ def binary(m: Machine, op: str, a: Value, b: Value, node: cst.CSTNode | None) ->
     if isinstance(a, Ref) and isinstance(b, Ref):
         return m.unknown()
     return tensors.apply(m, Call(op, (a, b), {}, node))
+
+
+def _is_a_scale(factor: Value) -> bool:
+    """Not known to be a tensor, and given to a constructor or worked out as `d ** 0.5` or `np.sqrt(d)`."""
+    if factor.library == "torch" or factor.op == "call" or not isinstance(factor, Tensor | Obj):
+        return False
+    call = factor.context.call
+    is_root = factor.op == "sqrt" or (factor.op == "pow" and factor.args[-1].number == 0.5)
+    return is_root or (call is not None and call.name == "__init__" and not factor.library)
 
 
 def _of_sequences(m: Machine, op: str, a: Value, b: Value) -> Value:

@@ -7,9 +7,9 @@ from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models import modules, scopes, table, tensors
 from fplint.lint.flow.models.arithmetic import as_number
 from fplint.lint.flow.models.casts import note_device
-from fplint.lint.flow.models.modules import AUTOCAST, WEIGHTS
+from fplint.lint.flow.models.modules import AUTOCAST, LEARNS, WEIGHTS
 from fplint.lint.flow.models.registry import function, method
-from fplint.lint.flow.values import Call, DType, Map, Obj, Seq, Slots, Tensor, Value, is_none
+from fplint.lint.flow.values import Call, Const, DType, Map, Obj, Seq, Slots, Tensor, Value, is_none
 
 _SIZES = ("1d", "2d", "3d")
 RECURRENT = frozenset({"RNN", "LSTM", "GRU"})
@@ -73,6 +73,7 @@ def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
             items = [*call.args, m.unknown()] if call.is_open else call.args
             whole = Map(m.tick()) if call.op.endswith("Dict") else Seq(items, exact=known)
         layer.slots[CHILDREN] = Seq(whole.items, whole.exact) if isinstance(whole, Seq) else whole
+        layer.slots[CHILDREN].context = m.context
     elif call.op in _WEIGHTED:
         for size in call.args[:2] if _WEIGHTED[call.op] else ():
             as_number(size)
@@ -80,6 +81,14 @@ def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
         precision = tensors.default_float(m) if is_none(dtype) and not call.is_open else tensors.named(dtype)
         layer.slots[WEIGHTS] = DType(precision and (precision if dtype is None else precision.at(call.node, "made in")))
         note_device(m, call.kwargs.get("device"), call)
+    return layer
+
+
+def optional(m: Machine, layer: Value, container: Value) -> Value:
+    """A layer as it is added to a container: inside a branch, it is there only if the branch is taken."""
+    for test in m.frame.tests if modules.is_module(layer) else ():
+        if test.key not in container.context.path:
+            layer = m.choose(test, layer, build(m, Call("Identity", (), {}, None)))
     return layer
 
 
@@ -97,6 +106,8 @@ def run_own(m: Machine, module: Obj, call: Call, name: str) -> Value:
 @method("module", "forward __call__")
 def run(m: Machine, module: Obj, call: Call) -> Value | None:
     """Call a library's layer, or an unknown module."""
+    if m.context.grad or LEARNS not in module.slots:
+        module.slots[LEARNS] = Const(m.context.grad)
     if module.kind == "Sequential" and call.args:
         return _run_in_turn(m, module, call)
     if module.kind == "Identity":

@@ -15,6 +15,7 @@ WEIGHTS = "<weights>"
 TRAINABLE = "<trainable>"
 ESCAPED = "<escaped>"  # passed to unknown code since its last cast
 AUTOCAST = "<autocast>"  # a framework runs its forward pass under this region
+LEARNS = "<learns>"  # whether any of its forward passes so far recorded gradients
 DESCENDANT = "<descendant>"  # whichever part a loop over `modules()` is at
 
 

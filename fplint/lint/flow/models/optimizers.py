@@ -11,7 +11,7 @@ from fplint.lint.flow.containers import contents
 from fplint.lint.flow.dtypes import Precision
 from fplint.lint.flow.machine import Machine
 from fplint.lint.flow.models import layers, modules, tensors
-from fplint.lint.flow.models.modules import DESCENDANT, ESCAPED, TRAINABLE, WEIGHTS
+from fplint.lint.flow.models.modules import DESCENDANT, ESCAPED, LEARNS, TRAINABLE, WEIGHTS
 from fplint.lint.flow.models.registry import function, method
 from fplint.lint.flow.values import Call, Const, Map, Number, Obj, Seq, Tensor, Value
 
@@ -77,7 +77,9 @@ def _weights(m: Machine, parameter: Value) -> Iterator[_Weights]:
 
 
 def _weights_of(m: Machine, module: Obj) -> _Weights:
-    return _Weights(modules.weights_of(m, module), truth(m, modules.inherited(m, module, TRAINABLE), absent=True))
+    trainable = truth(m, modules.inherited(m, module, TRAINABLE), absent=True)
+    is_idle = not truth(m, module.slots.get(LEARNS), absent=True)  # a teacher, perhaps
+    return _Weights(modules.weights_of(m, module), None if trainable and is_idle else trainable)
 
 
 def _own_weights(m: Machine, module: Obj) -> Iterator[_Weights]:

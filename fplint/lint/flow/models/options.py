@@ -109,6 +109,21 @@ def _from_command_line(m: Machine, call: Call) -> Value | None:
     return m.call(target, Call("", (), {}, None)) if isinstance(target, Class | Function) else None
 
 
+@function("transformers trl", "HfArgumentParser TrlParser")
+def _dataclass_parser(m: Machine, call: Call) -> Value:
+    parser = m.unknown("dataclasses")
+    parser.args = call.args
+    return parser
+
+
+@method("dataclasses", "parse_args_into_dataclasses parse_args_and_config")
+def _parse_dataclasses(m: Machine, parser: Obj, call: Call) -> Value:
+    m.event("command_line", call.node)
+    classes = parser.argument(0) or m.unknown()
+    items = classes.items if isinstance(classes, Seq) else [classes]
+    return Seq([m.call(each, Call("", (), {}, None)) if isinstance(each, Class) else m.unknown() for each in items])
+
+
 @function("pytest", "parametrize")
 def _parametrize(m: Machine, call: Call) -> Value:
     decorator = m.unknown("manager")

@@ -5,7 +5,7 @@ import libcst as cst
 from fplint.lint.flow import dtypes
 from fplint.lint.flow.containers import CHILDREN, child_of
 from fplint.lint.flow.machine import Machine
-from fplint.lint.flow.models import modules, tensors
+from fplint.lint.flow.models import layers, modules, tensors
 from fplint.lint.flow.models.modules import DESCENDANT, TRAINABLE, WEIGHTS
 from fplint.lint.flow.models.registry import function, method
 from fplint.lint.flow.values import OTHERS, Call, Const, DType, Map, Obj, Seq, Tensor, Value, is_none, storage
@@ -36,7 +36,7 @@ def _register(m: Machine, module: Obj, call: Call) -> Value:
         if call.op == "register_buffer" and not is_none(value):
             value = _held(m, "buffer", value, call.node)
         if isinstance(children := module.slots.get(CHILDREN), Seq) and call.op.endswith("module"):
-            children.items.append(value)
+            children.items.append(layers.optional(m, value, children))
         else:
             m.set_attribute(module, name.text or OTHERS, value, call.node)
     return m.unknown()
@@ -120,7 +120,7 @@ def _copy(m: Machine, target: Tensor, call: Call) -> Value:
     return copied
 
 
-@function("torch", "_foreach_add_ _foreach_sub_ _foreach_mul_ _foreach_lerp_ _foreach_addcdiv_ _foreach_addcmul_")
+@function("torch", " ".join(f"_foreach_{op}_" for op in ("add", "sub", "mul", "div", "lerp", "addcdiv", "addcmul")))
 def _foreach(m: Machine, call: Call) -> Value:
     args = [m.merge_all(arg.items[:8]) if isinstance(arg, Seq) else arg for arg in call.args]
     changed = tensors.apply(m, Call(call.op.removeprefix("_foreach_"), args, call.kwargs, call.node))

@@ -6,7 +6,7 @@ import math
 from fplint.lint.flow import dtypes
 from fplint.lint.flow.containers import contents, element_of, entry_of, key_of
 from fplint.lint.flow.machine import Machine
-from fplint.lint.flow.models import arithmetic, tensors
+from fplint.lint.flow.models import arithmetic, layers, tensors
 from fplint.lint.flow.models.registry import function, method
 from fplint.lint.flow.values import (
     NONE,
@@ -238,6 +238,7 @@ def _append(m: Machine, items: Seq, call: Call) -> Value:
     added = list(call.args[-1:])
     if call.op == "extend":
         added = added[0].items[:_LONGEST_LIST] if added and isinstance(added[0], Seq) else [m.unknown()]
+    added = [layers.optional(m, each, items) for each in added]
     items.repeats |= any(loop.repeats for loop in m.context.loops)
     items.exact = False
     items.items = (added + items.items if call.op == "insert" else items.items + added)[-_LONGEST_LIST:]
