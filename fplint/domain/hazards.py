@@ -58,10 +58,10 @@ CANCELLATION = _kind(
 ROUNDED_INTEGERS = _kind(
     "FP905",
     "rounded-integers",
-    "A matmul rounds whole numbers, such as positions.",
+    "A matmul or a cast rounds whole numbers, such as positions.",
     "TF32 and fp16 hold every integer up to 2,048, and bf16 up to 256. Past that, neighbouring positions merge.",
-    "Multiply elementwise in FP32 (`a[:, None] * b`), which never uses a tensor core, or give the layer an fp32 "
-    "override.",
+    "Keep them in FP32 and multiply elementwise (`a[:, None] * b`), which never uses a tensor core, "
+    "or give the layer an fp32 override.",
 )
 FLIPPED_CHOICE = _kind(
     "FP906",

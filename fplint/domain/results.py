@@ -94,4 +94,5 @@ class Profile:
     current_detail: str = ""
     reference_metric: float | None = None
     checked: bool = False  # the plan was given, not searched for
+    from_fp64: bool = False  # the model is FP64, and every recipe starts by casting it to FP32
     training: TrainingResult | None = None

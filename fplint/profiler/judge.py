@@ -99,6 +99,8 @@ def _mask(judged: Judged, reference: Tensor) -> Tensor | None:
     mask = reference.abs() > _HUGE
     if judged.logits is not None and reference.numel():
         mask |= reference < reference.amax(judged.logits, keepdim=True) + MASK_VALUE / 2
+    elif (low := reference <= MASK_VALUE).any() and not low.all():
+        mask |= low & (100 * reference[~low].abs().max() < -reference[low].max())  # far from all the others
     return mask if mask.any() else None
 
 

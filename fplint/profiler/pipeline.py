@@ -27,7 +27,7 @@ from fplint.profiler.reference import Reference, reference_of
 from fplint.profiler.sizing import fit
 from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.survey import Survey, survey
-from fplint.profiler.task import Task
+from fplint.profiler.task import Task, dtype_for_trials
 from fplint.profiler.team import Team
 from fplint.profiler.training import assess, prepare
 from fplint.profiler.trial import Stage
@@ -103,8 +103,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
 
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
-    runs = {name: each.trials for name, each in recipes.items()}
-    runs |= {"the plan": chosen.trials} if chosen.plan.overrides else {}
+    runs = recipes | ({"the plan": chosen} if chosen.plan.overrides else {})
     metrics = [verifier.stage.reference_metric(each) or 0.0 for each in references] if options.metric else []
     outcomes = {name: each.outcome(budget, baseline) for name, each in recipes.items()}
     training = assess(prepared, verifier.stage, chosen.plan, outcomes, options, team) if prepared else None
@@ -144,6 +143,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
         current_detail=subject.current_detail,
         reference_metric=sum(metrics) / len(metrics) if metrics else None,
         checked=options.check is not None,
+        from_fp64=dtype_for_trials(subject.model, batches[0]) is not None,
         training=training,
     )
 

@@ -19,6 +19,7 @@ from fplint.profiler.capture import named_tensors
 from fplint.profiler.cost import Meter, Work, flops_by_site
 from fplint.profiler.hardware import Corrections
 from fplint.profiler.hazards.choices import Flips
+from fplint.profiler.hazards.integers import Casts, Integers
 from fplint.profiler.hazards.ranges import Ranges, RangeWatch
 from fplint.profiler.nested import map_tensors
 from fplint.profiler.reference import Reference
@@ -43,6 +44,7 @@ class Trial:
     formats: Mapping[Site, set[Format]]  # in which each line's products ran
     ranges: Ranges
     flips: Mapping[tuple[Site, str], tuple[int, int]]
+    casts: Mapping[tuple[Site, Format], Integers]
     agreement: tuple[float, float] | None = None
     metric: float | None = None
     failure: str | None = None
@@ -101,11 +103,15 @@ class Stage:
                 if (event.call, place) in entering:
                     taken[event.call, place] = arg.detach().clone()
 
+        before = _stored(task.subject.model)
         with self.under(plan, reference.batch) as (model, batch), no_fast_path():
             locator = Locator(model)
             meter = Meter(model, batch.tensors(), flops_by_site(reference.trace))
-            ranges, flips = RangeWatch([*batch.tensors(), *model.buffers()]), Flips(reference.choices)
-            watch = Watch(locator, (note, meter, ranges, flips), {} if self.native else self.corrections)
+            stored = [(now, before[path]) for path, now in _stored(model).items() if path in before]
+            ranges, flips = RangeWatch([*batch.tensors(), *model.buffers()], stored), Flips(reference.choices)
+            watch = Watch(
+                locator, (note, meter, ranges, flips, casts := Casts()), {} if self.native else self.corrections
+            )
             try:
                 with user_code(f"running {name} under {plan.recipe}"), watch:
                     output = locator.run(lambda: task.run(model, batch))
@@ -113,7 +119,18 @@ class Stage:
                 if must_run:
                     raise
                 failure = str(error.__cause__).strip().partition("\n")[0] or type(error.__cause__).__name__
-                return Trial(math.inf, meter.work, formats, ranges.found, flips.counts, None, None, failure, watch.site)
+                return Trial(
+                    math.inf,
+                    meter.work,
+                    formats,
+                    ranges.found,
+                    flips.counts,
+                    casts.found,
+                    None,
+                    None,
+                    failure,
+                    watch.site,
+                )
             finally:
                 reference.trace.restore()
 
@@ -122,11 +139,12 @@ class Stage:
         if loss_scale != self.task.loss_scale:
             tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]
         return Trial(
-            reference.yardstick.error(tensors),
+            math.inf if _has_broken_summary(taken, reference) else reference.yardstick.error(tensors),
             meter.work,
             formats,
             ranges.found,
             flips.counts,
+            casts.found,
             reference.yardstick.agreement(tensors),
             self._measure(output, reference),
         )
@@ -143,6 +161,16 @@ class Stage:
         takes_one = sum(each.default is each.empty for each in parameters) == 1 and len(parameters) == 1
         with user_code("the metric, called as metric(output, reference) and due to return one number,"), seeded():
             return float(self.metric(output) if takes_one else self.metric(output, _exact_output(reference)))
+
+
+def _stored(model: nn.Module) -> dict[str, Tensor]:
+    return {path: tensor.detach() for path, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def _has_broken_summary(outputs: Mapping[Any, Tensor], reference: Reference) -> bool:
+    """Whether a loss is infinite, though what enters it, which is judged, may be fine."""
+    scalars = [name for name, exact in reference.outputs.items() if exact.numel() == 1 and exact.isfinite().all()]
+    return not all(outputs[name].isfinite().all() for name in scalars if name in outputs)
 
 
 def _exact_output(reference: Reference) -> Any:

@@ -146,12 +146,18 @@ def memory(outcome: Outcome, profile: Profile) -> float | None:
 
 def code(profile: Profile, saved_as: str | None = None) -> list[str]:
     """The lines to paste."""
-    plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
-    dtype = f"torch.{recipe.format.dtype}"
     if profile.checked:
         return []
-    if not plan.meets_budget:
-        return ["model = model.double()  # and cast floating inputs likewise"]
+    if not profile.plan.meets_budget:
+        return [] if profile.from_fp64 else ["model = model.double()  # inputs too, and remove any .float() in it"]
+    return ["model = model.float()  # and cast floating inputs likewise"] * profile.from_fp64 + _for_plan(
+        profile, saved_as
+    )
+
+
+def _for_plan(profile: Profile, saved_as: str | None) -> list[str]:
+    plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
+    dtype = f"torch.{recipe.format.dtype}"
     if profile.training or plan.overrides:
         return [*_applying(plan, saved_as), *(training_words.code(profile) if profile.training else ())]
     if recipe.kind == "flag":
@@ -203,6 +209,8 @@ def remarks(profile: Profile) -> list[str]:
     found = []
     if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
         found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
+    if profile.from_fp64:
+        found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
     if profile.uncovered:
         ops = dict.fromkeys(
             f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered

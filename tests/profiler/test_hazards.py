@@ -32,6 +32,19 @@ class Rotary(Planted):
         return self.layer(x[:1] * angles.cos().to(x.dtype))
 
 
+class Positions(Planted):
+    def forward(self, x):
+        positions = torch.arange(3000).to(torch.float32 if self.repaired else x.dtype)  # planted
+        return self.layer(x[:1] * positions.float().cos()[:, None].to(x.dtype))
+
+
+class Epsilon(Planted):
+    def forward(self, x):
+        h = self.layer(x).relu()
+        logs = torch.log((h.float() if self.repaired else h) + 1e-10)  # planted
+        return self.other(logs.to(x.dtype))
+
+
 class Neighbours(Planted):
     def forward(self, x):
         points = x + 30
@@ -79,6 +92,8 @@ def planted_line(cls):
     [
         (RmsNorm, "FP901", None, "fp16"),
         (Rotary, "FP905", None, "high"),
+        (Positions, "FP905", None, "bf16"),
+        (Epsilon, "FP901", "fp16", "fp16"),
         (Neighbours, "FP906", "tf32", "high"),
         (Residual, "FP901", None, "autocast-fp16"),
         (Tiny, "FP903", None, "fp16"),
@@ -140,6 +155,39 @@ def test_attention_masks_are_no_overflow(value):
     report = fplint.profile(Masked(True), torch.randn(16, 32), torch.full((16, 16), value).triu(1))
     assert report.hazards == ()
     assert report.to_dict()["recipes"]["autocast-fp16"]["verdict"] == "within budget"
+
+
+def test_healthy_models_are_silent_at_a_tight_budget():
+    padded = nn.Sequential(nn.Embedding(9, 32, padding_idx=0), nn.LayerNorm(32, eps=1e-12), nn.Linear(32, 32))
+    assert fplint.profile(padded, torch.arange(9), budget=1e-4).hazards == ()
+
+    scales = torch.logspace(-2, 3, 32)
+    unnormalised = nn.Linear(32, 32)
+    unnormalised.weight.data /= scales
+    assert fplint.profile(unnormalised, torch.randn(64, 32) * scales, budget=1e-4).hazards == ()
+
+    class LayerScale(Planted):
+        def forward(self, x):
+            return self.other(x + 1e-6 * self.layer(x))
+
+    assert fplint.profile(LayerScale(True), torch.randn(64, 32), budget=1e-4).hazards == ()
+
+
+def test_a_buffer_that_overflows_in_the_cast_is_named():
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32))
+    model[1].running_var[0] = 3e5
+    report = fplint.profile(model, torch.randn(8, 32), budget=0.5)
+    assert [(each.code, each.layer, each.value, each.recipes) for each in report.hazards] == [
+        ("FP901", "1", 3e5, ("fp16",))
+    ]
+
+
+def test_an_infinite_loss_is_an_infinite_error():
+    class Summed(Planted):
+        def forward(self, x):
+            return (self.layer(10 * x) ** 2).sum()
+
+    assert fplint.profile(Summed(True), torch.randn(256, 32)).to_dict()["recipes"]["fp16"]["error"] is None
 
 
 def test_a_model_that_returns_only_indices_is_judged_on_its_scores():

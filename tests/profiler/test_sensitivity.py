@@ -188,14 +188,15 @@ def test_a_sample_is_judged_on_its_probabilities():
     assert 1e-4 < report.layers[0].sensitivity["bf16"] < 1e-2
 
 
+@pytest.mark.parametrize("name", ["logits", "scores"])
 @pytest.mark.parametrize("least", [-1e4, -torch.inf, "finfo"])
-def test_masked_logits_do_not_hide_the_error(least):
+def test_masks_do_not_hide_the_error(least, name):
     def forward(self, x):
         logits = self.last(x)
         return {
-            "logits": logits.masked_fill(TARGETS[:32] < 5, torch.finfo(logits.dtype).min if least == "finfo" else least)
+            name: logits.masked_fill(TARGETS[:32] < 5, torch.finfo(logits.dtype).min if least == "finfo" else least)
         }
 
     recipes = fplint.profile(Then(forward), torch.randn(64, 32)).to_dict()["recipes"]
     assert 1e-3 < recipes["bf16"]["error"] < 1e-2
-    assert recipes["fp16"]["kl"] < 1e-6
+    assert name == "scores" or recipes["fp16"]["kl"] < 1e-6

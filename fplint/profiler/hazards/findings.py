@@ -5,15 +5,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fplint.domain import hazards as kinds
-from fplint.domain.formats import FP16, FP32
+from fplint.domain.formats import FP16, FP32, Format
 from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard, HazardKind
-from fplint.domain.recipes import RECIPES
-from fplint.profiler.hazards.ranges import Extreme
+from fplint.domain.recipes import RECIPES, Recipe
+from fplint.profiler.hazards.integers import Integers
+from fplint.profiler.hazards.ranges import STORED, Extreme
 from fplint.profiler.hazards.values import ReferenceValues
 from fplint.profiler.sites import Site
 from fplint.profiler.trial import Trial
+from fplint.profiler.verify import Verified
 
-_FRIENDLY = {"_to_copy": "a cast", "addmm": "a matmul", "mm": "a matmul", "bmm": "a matmul", "matmul": "a matmul"}
+_ROUNDINGS = 8  # an error of this many roundoffs is ordinary
+_FRIENDLY = {
+    STORED: "a weight or buffer",
+    "_to_copy": "a cast",
+    "addmm": "a matmul",
+    "mm": "a matmul",
+    "bmm": "a matmul",
+    "matmul": "a matmul",
+}
 
 
 @dataclass(frozen=True)
@@ -26,13 +36,13 @@ class _Seen:
 
 
 def find_hazards(
-    references: Sequence[ReferenceValues], runs: Mapping[str, Sequence[Trial]], budget: float
+    references: Sequence[ReferenceValues], runs: Mapping[str, Verified], budget: float
 ) -> tuple[Hazard, ...]:
-    """`runs` holds each recipe's trials, one for each reference."""
+    """`runs` holds each recipe, and the plan, under the name to show."""
     merged: dict[tuple[str, Site], _Seen] = {}
-    for recipe, trials in runs.items():
-        for values, trial in zip(references, trials, strict=True):
-            for seen in _in_one_run(recipe, values, trial, budget):
+    for recipe, run in runs.items():
+        for values, trial in zip(references, run.trials, strict=True):
+            for seen in _in_one_run(RECIPES[run.plan.recipe], values, trial, budget):
                 key = (seen.kind.code, seen.site)
                 known = merged.get(key, seen)
                 # A recipe's number is not another's, so the first recipe's stands: the mildest that shows the hazard.
@@ -45,7 +55,7 @@ def find_hazards(
     )
 
 
-def _in_one_run(recipe: str, values: ReferenceValues, trial: Trial, budget: float) -> Iterator[_Seen]:
+def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: float) -> Iterator[_Seen]:
     # The reference knows every product's true range, where a real run is all NaN after its first overflow.
     ranged = {site for site in values.ranges if FP16 in trial.formats.get(site, ()) and not site.backward}
     high = {site: values.ranges[site] for site in values.ranges if site in ranged}
@@ -64,24 +74,31 @@ def _in_one_run(recipe: str, values: ReferenceValues, trial: Trial, budget: floa
         )
     for (site, fmt), integers in values.integers.items():
         if fmt in trial.formats.get(site, ()):
-            yield _Seen(
-                kinds.ROUNDED_INTEGERS,
-                site,
-                integers.largest,
-                f"a matmul in {fmt.name} rounds {_share(integers.changed)} of the whole numbers in an operand: they "
-                f"reach {integers.largest:,.0f}, and {fmt.name} holds them only up to {2 / fmt.epsilon:,.0f}",
-            )
+            yield _rounded_integers(site, f"a matmul in {fmt.name}", fmt, integers)
     for (site, op), (changed, made) in trial.flips.items():
         if changed:
-            message = f"`{op}` chooses otherwise than in FP64 in {changed:,} of {made:,} cases under {recipe}"
+            message = f"`{op}` chooses otherwise than in FP64 in {changed:,} of {made:,} cases in {recipe.format.name}"
             yield _Seen(kinds.FLIPPED_CHOICE, site, changed / made, message)
-    # Small values and cancellation are often harmless, so they count only in a run that has gone wrong.
-    if trial.error > budget and not trial.failure and not trial.ranges.overflow:
-        yield from map(_underflow, trial.ranges.underflows.values())
-        if (nan := trial.ranges.first_nan) and not trial.ranges.underflows:
-            message = f"{_named(nan.op)} makes the first NaN in fp16: a constant or an operand is out of its range"
-            yield _Seen(kinds.OVERFLOW, nan.site, 0.0, message)
-        yield from _cancellations(recipe, values, budget)
+    # The rest are often harmless, so they count only in a run that has gone wrong by more than rounding explains.
+    if trial.failure or trial.ranges.overflow or trial.error <= max(budget, _ROUNDINGS * recipe.format.roundoff):
+        return
+    for (site, fmt), integers in trial.casts.items():
+        if (site, fmt) not in values.integers:
+            yield _rounded_integers(site, f"a cast to {fmt.name}", fmt, integers)
+    yield from map(_underflow, trial.ranges.underflows.values())
+    first = trial.ranges.first_infinity or trial.ranges.first_nan
+    if first and trial.error == math.inf and not trial.ranges.underflows:
+        message = f"{_named(first.op)} gives the first {first.value} in fp16: an epsilon or an operand may round to 0"
+        yield _Seen(kinds.OVERFLOW, first.site, 0.0, message)
+    yield from _cancellations(recipe, values, budget)
+
+
+def _rounded_integers(site: Site, what: str, fmt: Format, integers: Integers) -> _Seen:
+    message = (
+        f"{what} rounds {_share(integers.changed)} of the whole numbers that it is given: they reach "
+        f"{integers.largest:,.0f}, and {fmt.name} holds them only up to {2 / fmt.epsilon:,.0f}"
+    )
+    return _Seen(kinds.ROUNDED_INTEGERS, site, integers.largest, message)
 
 
 def _too_high(site: Site, what: str, value: float) -> _Seen:
@@ -99,9 +116,9 @@ def _underflow(extreme: Extreme) -> _Seen:
     return _Seen(kinds.UNDERFLOW, extreme.site, extreme.value, message)
 
 
-def _cancellations(recipe: str, values: ReferenceValues, budget: float) -> Iterator[_Seen]:
+def _cancellations(recipe: Recipe, values: ReferenceValues, budget: float) -> Iterator[_Seen]:
     for site, seen in values.cancellations.items():
-        fmt = RECIPES[recipe].format if seen.computed or RECIPES[recipe].kind == "cast" else FP32
+        fmt = recipe.format if seen.computed or recipe.kind == "cast" else FP32
         if seen.amplification * fmt.roundoff > budget:
             message = (
                 f"{_named(seen.op)} gives a result {_number(seen.amplification)} times smaller than its terms, "

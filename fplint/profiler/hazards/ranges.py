@@ -1,6 +1,7 @@
 """The range of every fp16 tensor in a real run: overflow, even if it is swallowed later, low headroom and underflow."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,6 +18,8 @@ from fplint.runtime.private import tree_leaves, tree_map
 
 _HIGH = FP16.max / REQUIRED_HEADROOM
 _LOST_TO_UNDERFLOW = 0.01  # twenty times what fp16's rounding loses
+STORED = "stored"  # in place of an op: a weight or buffer that the op takes
+_POLES = frozenset({"log", "log2", "log10", "log1p", "div", "reciprocal", "rsqrt"})
 _ENDS_MASK = ("softmax", "exp", "sigmoid", "attention")
 
 
@@ -34,6 +37,7 @@ class Ranges:
     peak: float = 0.0  # of all fp16 values up to the first overflow, masks aside
     overflow: Extreme | None = None  # the first, after which no value means anything
     first_nan: Extreme | None = None
+    first_infinity: Extreme | None = None  # that is no overflow, such as log(0): the reference may have it too
     high: dict[Site, Extreme] = field(default_factory=dict)  # where values first come close to the limit
     underflows: dict[Site, Extreme] = field(default_factory=dict)
 
@@ -41,20 +45,41 @@ class Ranges:
 class RangeWatch:
     """Observes a real run."""
 
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, inputs: list[Tensor], stored: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """`stored` has each weight and buffer as it is in this run, and as it was before any cast."""
         self.found = Ranges()
         # A mask, and scores with one added, may overflow to -inf on their way to a softmax.
         self._masks = WeakSet(tensor.untyped_storage() for tensor in inputs if _is_mask(tensor))
         self._sources: WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]] = WeakKeyDictionary()
         self._products = 0
+        casts = ((now, before) for now, before in stored if now.dtype == torch.float16 and not peak(now) <= _HIGH)
+        self._high_casts = {
+            now.untyped_storage(): peak(before)
+            for now, before in casts
+            if not _is_mask(before) and peak(before) < math.inf
+        }
 
     def __call__(self, event: Event) -> None:
         if self.found.overflow or self.found.first_nan or "empty" in event.call.name:
             return
         masked, source = self._follow(event)
-        for place, result in enumerate(event.results):
+        for tensor in event.operands if self._high_casts else ():
+            if size := self._high_casts.pop(tensor.untyped_storage(), None):
+                self._note_high(Extreme(event.call.site, STORED, size, event.call.site.layer))
+        # In any dtype, since autocast runs these in FP32 on operands that may have been rounded to 0.
+        if event.call.name in _POLES and not self.found.first_infinity and not masked and event.result.isinf().any():
+            self.found.first_infinity = Extreme(event.call.site, event.call.name, math.inf, source)
+        # The statistics that a norm saves are fp16 only on a CPU.
+        for place, result in enumerate(event.results[: 1 if "_norm" in event.call.name else None]):
             if result.dtype == torch.float16 and result.numel():
                 self._inspect(event, place, _size(result, masked), masked, source)
+
+    def _note_high(self, extreme: Extreme) -> None:
+        if extreme.value > FP16.max:
+            self.found.overflow = self.found.overflow or extreme
+        else:
+            self.found.high[extreme.site] = extreme
+            self.found.peak = max(self.found.peak, extreme.value)
 
     def _follow(self, event: Event) -> tuple[bool, str | None]:
         storages = [tensor.untyped_storage() for tensor in event.operands]
@@ -78,7 +103,7 @@ class RangeWatch:
         if not math.isfinite(size):
             true = _size(_in_fp32(event, place), masked)
             if math.isfinite(true) and true > FP16.max:
-                found.overflow = Extreme(site, name, true, source)
+                self._note_high(Extreme(site, name, true, source))
             elif math.isnan(size) and not _may_hold_garbage(event):
                 found.first_nan = Extreme(site, name, size, source)
         elif site.backward or (not source and _makes_constant(event)):
@@ -86,7 +111,7 @@ class RangeWatch:
         else:
             found.peak = max(found.peak, size)
             if size > _HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
-                found.high[site] = Extreme(site, name, size, source)
+                self._note_high(Extreme(site, name, size, source))
             elif size < 16 * FP16.min_normal and not masked and site not in found.underflows:
                 true_values = _in_fp32(event, place)
                 lost = norm(event.results[place].float() - true_values) / (norm(true_values) or math.inf)

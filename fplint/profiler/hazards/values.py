@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fplint.domain.formats import BF16, LAYER_FORMATS, TF32, Format
-from fplint.numerics.rounding import round_to
+from fplint.domain.formats import BF16, FP16, TF32, Format
 from fplint.profiler.graph import info
+from fplint.profiler.hazards.integers import Integers, are_large_integers, note_rounding
 from fplint.profiler.magnitudes import masked_outputs, norm, peak
 from fplint.profiler.sites import Site
 from fplint.runtime.products import Product
 
 LEAST_AMPLIFICATION = 256.0  # a result this much smaller than its terms has lost all of bf16's digits
+_HOLD_INTEGERS = (TF32, BF16, FP16)
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,6 @@ class Range:
 
     def __or__(self, other: "Range") -> "Range":
         return Range(max(self.operands, other.operands), max(self.result, other.result), min(self.rms, other.rms))
-
-
-@dataclass(frozen=True)
-class Integers:
-    largest: float
-    changed: float  # the share that the format cannot hold
 
 
 @dataclass(frozen=True)
@@ -76,18 +71,15 @@ class ReferenceValues:
         )
         self.ranges[site] = self.ranges.get(site, Range()) | seen
         for operand, largest in zip(operands, peaks, strict=True):
-            if 2 / BF16.epsilon < largest < math.inf and operand.eq(operand.round()).all():
-                self._integers(site, operand, largest, product)
-        if out and not site.backward:  # terms of random signs would sum to left * right * sqrt(terms)
-            self._cancels(node, left * right * math.sqrt(terms) / out)
-
-    def _integers(self, site: Site, operand: Tensor, largest: float, product: Product) -> None:
-        for fmt in LAYER_FORMATS:
-            # Past 2^24 every float is whole, which says nothing.
-            if fmt.bytes > 1 and largest <= 2**24 and (fmt is not TF32 or product.uses_tf32):
-                changed = float(round_to(operand, fmt).ne(operand).double().mean())
-                if changed > self.integers.get((site, fmt), Integers(0, 0)).changed:
-                    self.integers[site, fmt] = Integers(largest, changed)
+            for fmt in _HOLD_INTEGERS if are_large_integers(operand, largest) else ():
+                if fmt is not TF32 or product.uses_tf32:
+                    note_rounding(self.integers, site, fmt, operand)
+        # Terms of random signs would sum to their root sum of squares. That takes a matmul, so it is guessed first.
+        if out and not site.backward and left * right * math.sqrt(terms) / out > math.sqrt(LEAST_AMPLIFICATION):
+            squares = [arg.double().square() if isinstance(arg, Tensor) else arg for arg in args]
+            summed = node.target(*squares, **node.kwargs).abs()  # type: ignore[operator]
+            summed = summed if mask is None else summed.masked_fill(mask, 0)
+            self._cancels(node, math.sqrt(float(summed.mean())) / out)
 
     def _cancels(self, node: fx.Node, amplification: float) -> None:
         site = info(node).site
