@@ -34,15 +34,16 @@ class Locator:
         self.module = module
         self.lines = text.split("\n")
         self.spans: dict[cst.CSTNode, Span] = {}
+        self._statements: dict[int, Span] = {}  # by row
         remaining = set(wanted)
         row = len(module.header)
         for statement in module.body:
             if not remaining:
                 break
             code = module.code_for_node(statement)
-            if not remaining.isdisjoint(_walk(statement)):
+            if found := remaining.intersection(_walk(statement)):
                 self._locate(statement, code.split("\n"), row)
-                remaining -= self.spans.keys()
+                remaining -= found
             row += code.count("\n")
 
     def _locate(self, statement: cst.CSTNode, printed: list[str], rows_above: int) -> None:
@@ -57,6 +58,9 @@ class Locator:
         for node, span in cst.MetadataWrapper(alone, unsafe_skip_copy=True).resolve(PositionProvider).items():
             if not isinstance(node, _TRIVIA):
                 self.spans[node] = Span(position(span.start), position(span.end))
+            if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1:
+                start, end = self.spans[node]
+                self._statements.update(dict.fromkeys(range(start.row, end.row + 1), self.spans[node]))
 
     def text_of(self, node: cst.CSTNode) -> str:
         start, end = self.spans[node]
@@ -66,8 +70,4 @@ class Locator:
 
     def line_of(self, node: cst.CSTNode) -> Span | None:
         """The statement that holds the node, if it has its lines to itself."""
-        start, end = self.spans[node]
-        for line, span in self.spans.items():
-            if isinstance(line, cst.SimpleStatementLine) and span.start <= start and end <= span.end:
-                return span if len(line.body) == 1 else None
-        return None
+        return self._statements.get(self.spans[node].start.row)

@@ -1,5 +1,6 @@
 """A file's trace, indexed for the rules."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -7,6 +8,8 @@ from pathlib import PurePath
 
 from fplint.lint.flow.dtypes import FLOAT64
 from fplint.lint.flow.values import Seq, Value
+
+_NEAR = 32  # of each kind, on each side; so that a long script costs no more than its length
 
 
 class Program:
@@ -23,6 +26,14 @@ class Program:
         """The operations and events with these names, in the order in which they run."""
         found = [value for op in ops for value in self._by_op.get(op, ())]
         return sorted(found, key=lambda value: value.order) if len(ops) > 1 else found
+
+    def near(self, value: Value, *ops: str) -> list[Value]:
+        """Those of the same root that run shortly before or after the value."""
+        found = []
+        for values in (self._by_op.get(op, []) for op in ops):
+            index = bisect(values, value.order, key=lambda each: each.order)
+            found += values[max(index - _NEAR, 0) : index + _NEAR]
+        return sorted((each for each in found if each.context.root is value.context.root), key=lambda each: each.order)
 
     def has(self, *ops: str) -> bool:
         return any(op in self._by_op for op in ops)

@@ -195,7 +195,7 @@ def variance_data(difference: Value) -> Value | None:
 
 
 def is_reduced_across_ranks(program: Program, value: Value) -> bool:
-    return any(event.context.root is value.context.root for event in program.find("all_reduce"))
+    return bool(program.near(value, "all_reduce"))
 
 
 def needs_gradient(value: Value) -> bool:

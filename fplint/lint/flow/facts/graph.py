@@ -101,9 +101,9 @@ def is_setting(value: Value) -> bool:
 
 
 def is_torch(program: Program, value: Value) -> bool:
-    return value.library == "torch" or (
-        isinstance(value, Tensor | Obj) and not value.library and not program.may_use_numpy
-    )
+    if value.library or not isinstance(value, Tensor | Obj):
+        return value.library == "torch"
+    return not program.may_use_numpy or any(user.library == "torch" for user in program.users(value))
 
 
 def may_be_double(program: Program, value: Value) -> bool:

@@ -35,7 +35,7 @@ def half_trainings(program: Program) -> Iterator[Training]:
     for event in (*steps, *(each for each in program.find("left") if each.args[0] not in stepped)):
         optimizer = event.args[0]
         if event.precision and isinstance(optimizer, Obj) and optimizer not in wrapped:
-            unscale = next((each for each in program.users(optimizer) if each.op == "scaler.unscale"), None)
+            unscale = next((each for each in program.near(event, "scaler.unscale") if each.args[1] is optimizer), None)
             yield Training(optimizer, event.precision, event.argument(1), unscale or event)
 
 

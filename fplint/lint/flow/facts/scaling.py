@@ -27,7 +27,6 @@ _EVENTS = [
     "skipped",
 ]
 BACKWARDS = ("backward", "scaled.backward", "managed.backward")
-_WINDOW = 64  # events either side
 _STEPS = ("optimizer.step", "scaler.step")
 
 
@@ -46,15 +45,15 @@ class Around(NamedTuple):
 
 
 def _around(program: Program, op: str) -> Iterator[Around]:
-    events = program.find(*_EVENTS) if program.has(op) else []
-    for index, event in enumerate(events):
-        if event.op == op:
-            near = events[max(index - _WINDOW, 0) : index + _WINDOW]
-            near = [each for each in near if each.context.root is event.context.root and each is not event]
-            along = [each for each in near if each.context.may_accompany(event.context)]
-            before = [each for each in reversed(along) if each.order < event.order]
-            after = [each for each in along if each.order > event.order]
-            yield Around(event, before, after, [each for each in near if each not in along])
+    for event in program.find(op):
+        around = Around(event, [], [], [])
+        for each in program.near(event, *_EVENTS):
+            if not each.context.may_accompany(event.context):
+                around.elsewhere.append(each)
+            elif each is not event:
+                (around.before if each.order < event.order else around.after).append(each)
+        around.before.reverse()
+        yield around
 
 
 def _first(events: Sequence[Value], *ops: str) -> Value | None:
@@ -76,7 +75,7 @@ def _is_hidden(event: Value) -> bool:
 
 
 def _rescales_by_hand(program: Program, near: Value) -> bool:
-    writes = (each for each in program.find("div", "mul", "set_grad") if each.context.root is near.context.root)
+    writes = program.near(near, "div", "mul", "set_grad")
     return any(
         each.op == "set_grad" or (isinstance(each, Tensor) and each.in_place and origin(each.args[0]).op == "grad")
         for each in writes
@@ -182,11 +181,13 @@ def steps_without_update(program: Program) -> Iterator[Value]:
             continue
         shared = [loop for loop in event.context.loops if backward and loop in backward.context.loops and loop.repeats]
         shared = [loop for loop in shared if loop.order > event.args[1].order]  # not over the optimizers themselves
-        updates = [each for each in program.find("scaler.update") if each.context.may_accompany(event.context)]
         if shared:
-            if not any(shared[-1] in each.context.loops for each in updates):
-                yield event
-        elif (not updates and _is_own(program, scaler)) or _is_second_step(event, before):
+            is_missing = not any(
+                each.op == "scaler.update" and shared[-1] in each.context.loops for each in (*before, *after)
+            )
+        else:
+            is_missing = not program.has("scaler.update") and _is_own(program, scaler)
+        if is_missing or _is_second_step(event, before):
             yield event
 
 
@@ -235,7 +236,7 @@ def unscaled_before_step(program: Program) -> Iterator[Pair]:
         step = _first(after, *_STEPS)
         if step is None or step.op != "scaler.step" or len(event.args) > 1 or _may_be_scaled(program, event.args[0]):
             continue
-        is_discarded = any(event.order < each.order < step.order for each in program.find("zero_grad"))
+        is_discarded = any(event.order < each.order < step.order for each in program.near(event, "zero_grad"))
         is_certain = _go_together(step, event)
         has_own_step = any(each.op == "optimizer.step" and is_optimizer(program, each.args[0]) for each in after)
         if is_certain and not is_discarded and not has_own_step and not _first(elsewhere, "scaled.backward"):
@@ -244,10 +245,11 @@ def unscaled_before_step(program: Program) -> Iterator[Pair]:
 
 def recreated_scalers(program: Program) -> Iterator[Pair]:
     """Each scaler that is built more often than the optimizer that it steps, and that step."""
+    restored = {event.args[0] for event in program.find("scaler.restore")}
     for step in program.find("scaler.step"):
         scaler, optimizer = step.args
         made = scaler.context
-        is_restored = any(user.op == "scaler.restore" for user in program.users(scaler))
+        is_restored = scaler in restored
         start = scaler.kwargs.get("init_scale")
         if scaler.op != "scaler" or is_restored or (start is not None and start.number is None):
             continue
@@ -280,7 +282,9 @@ def loops_inside_autocast(program: Program) -> Iterator[Pair]:
             continue
         loops = [loop for loop in step.context.loops if loop.repeats and loop.order > region.order]
         losses = [
-            each for each in program.find("backward", "scaled.backward") if loops and loops[0] in each.context.loops
+            each
+            for each in program.near(step, "backward", "scaled.backward")
+            if loops and loops[0] in each.context.loops
         ]
         if any(each.args[-1 if each.op == "scaled.backward" else 0].mixed for each in losses):
             yield Pair(region, step)

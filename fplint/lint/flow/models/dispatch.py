@@ -15,6 +15,7 @@ from fplint.lint.flow.models import (  # noqa: F401 (they register on import)
     parameters,
     python,
     scopes,
+    table,
     tensors,
 )
 from fplint.lint.flow.models.registry import FUNCTIONS, METHODS
@@ -27,6 +28,13 @@ _TENSOR_NAMESPACES = {
 }
 # Methods of strings, sets, loggers and so on too, which say nothing about an unknown receiver.
 _AMBIGUOUS = frozenset({"split", "index", "copy", "add", "sub", "sort", "select", "pad", "normalize", "embedding"})
+# NumPy's arrays have no such methods.
+_TORCH_ONLY = {name for name, result in table.RESULTS.items() if result is table.Result.FLOATING} - {
+    "mean",
+    "var",
+    "std",
+}
+_TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
 _ROLES_OF_BASES = {"Module": "module", "Optimizer": "optimizer", "GradScaler": "scaler", "TestCase": "testcase"}
 
 
@@ -105,7 +113,7 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
     if role == "?" and (call.op == "where" or (call.op == "view" and isinstance(call.argument(0, "dtype"), DType))):
         return _call_on_tensor(m, tensors.make(m, Call("clone", (receiver,), {}, None), None, ""), call)
     if role == "?" and call.op not in _AMBIGUOUS and tensors.knows(call.op) and not (call.op == "log" and call.args):
-        return tensors.apply(m, Call(call.op, (receiver, *call.args), call.kwargs, call.node))
+        return _apply_method(m, receiver, call)
     return None
 
 
@@ -117,7 +125,12 @@ def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
     if call.op == "where" and len(call.args) == 2:
         return tensors.apply(m, Call("where", (call.args[0], tensor, call.args[1]), {}, call.node))
     if tensors.knows(call.op):
-        return tensors.apply(m, Call(call.op, (tensor, *call.args), call.kwargs, call.node))
+        return _apply_method(m, tensor, call)
     if tensor.holder and tensor.op != "forward":
         return m.call_method(tensor.holder, call)
     return None
+
+
+def _apply_method(m: Machine, receiver: Value, call: Call) -> Value:
+    library = "torch" if call.op in _TORCH_ONLY else ""
+    return tensors.apply(m, Call(call.op, (receiver, *call.args), call.kwargs, call.node), library)

@@ -14,9 +14,6 @@ from fplint.lint.flow.values import Call, Const, DType, Number, Obj, Seq, Slots,
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
 _ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result.DIVIDE)
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
-# NumPy's arrays have no such methods.
-_TORCH_ONLY = {name for name, result in table.RESULTS.items() if result is Result.FLOATING} - {"mean", "var", "std"}
-_TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
 
 
 def default_float(m: Machine, library: str = "torch") -> Precision:
@@ -63,7 +60,7 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
     for operand in operands:
         library = library or operand.library
         tensor.mixed = tensor.mixed or operand.mixed
-    tensor.library = library or ("torch" if in_place or op in _TORCH_ONLY or "dim" in kwargs else "")
+    tensor.library = library or ("torch" if in_place or "dim" in kwargs else "")
     if in_place:
         tensor.precision, tensor.in_place, tensor.base = first.precision, True, storage(first)
         if tensor.half and op in _ADDITIONS:
