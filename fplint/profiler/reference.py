@@ -14,10 +14,13 @@ from fplint.profiler.graph import Trace, info
 from fplint.profiler.hazards.choices import ReferenceChoices
 from fplint.profiler.hazards.values import ReferenceValues
 from fplint.profiler.judge import Judged, Yardstick, choose
+from fplint.profiler.magnitudes import norm
 from fplint.profiler.replay import Observe, Replay
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task
 from fplint.profiler.usercode import user_code
+
+_NOISE = 1e6  # an output that is this many times larger in FP32 than in FP64 is zero but for rounding
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,12 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
 
     replay = Replay(trace, [*(each.node for each in judged), *trace.outputs.values()])
     tensors = replay.run(observe=observe)
-    yardstick = Yardstick(judged, tensors[: len(judged)], pooled=task.train)
     outputs = dict(zip(trace.outputs, tensors[len(judged) :], strict=True))
+    # A mean after centring, say, is all rounding in any format, and has no relative error.
+    floats = () if task.train else [item for item in named_tensors(trace.output) if item[1].is_floating_point()]
+    noise = {name for name, rounded in floats if norm(rounded) > _NOISE * norm(outputs[name])}
+    kept = [at for at, each in enumerate(judged) if each.name not in noise] or range(len(judged))
+    yardstick = Yardstick([judged[at] for at in kept], [tensors[at] for at in kept], pooled=task.train)
     return Reference(batch, trace, yardstick, outputs, values, choices, frozenset(replay.unpromoted))
 
 

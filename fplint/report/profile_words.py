@@ -194,9 +194,10 @@ def by_sensitivity(profile: Profile) -> list[Layer]:
 
 def hazards_by_line(profile: Profile) -> list[list[Hazard]]:
     """Those of one kind on one line of source together, the worst first."""
-    lines: dict[tuple[str, str | None, int | None], list[Hazard]] = {}
+    lines: dict[tuple[str, str, int | None], list[Hazard]] = {}
     for hazard in profile.hazards:
-        lines.setdefault((hazard.code, hazard.file, hazard.line), []).append(hazard)
+        where = hazard.file or re.sub(r"\d[\d,.]*", "", hazard.message)  # with no line, those that read alike
+        lines.setdefault((hazard.code, where, hazard.line), []).append(hazard)
     return [sorted(group, key=lambda hazard: -hazard.value) for group in lines.values()]
 
 
@@ -209,6 +210,8 @@ def remarks(profile: Profile) -> list[str]:
     found = []
     if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
         found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
+    if profile.plan.meets_budget and not profile.checked and (profile.outcome.speedup or 1) < 0.97:
+        found.append("The plan is slower than highest, which is over budget. Under highest cuDNN still uses TF32.")
     if profile.from_fp64:
         found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
     if profile.uncovered:

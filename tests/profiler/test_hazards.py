@@ -182,6 +182,35 @@ def test_a_buffer_that_overflows_in_the_cast_is_named():
     ]
 
 
+def test_a_harmless_nan_does_not_hide_what_follows():
+    class Guarded(Planted):
+        def forward(self, x):
+            h = self.layer(x)
+            roots = torch.where(h > 0, h.sqrt(), h)
+            return (roots * -1e5).tanh()  # planted
+
+    (hazard,) = fplint.profile(Guarded(True), torch.randn(64, 32)).hazards
+    assert (hazard.code, hazard.line) == ("FP901", planted_line(Guarded))
+
+
+def test_only_the_used_end_of_a_sort_counts():
+    class Nearest(Planted):
+        def forward(self, x):
+            scores = self.layer(x) + 20 * torch.eye(32)[:1].to(x.dtype)
+            return self.other(x).gather(1, scores.argsort(1, descending=True)[:, :1])
+
+    assert fplint.profile(Nearest(True), torch.randn(64, 32)).hazards == ()
+
+
+def test_an_output_that_is_zero_but_for_rounding_is_not_judged():
+    class Centred(Planted):
+        def forward(self, x):
+            return {"y": self.layer(x), "mean": F.layer_norm(self.other(x), [32]).mean()}
+
+    report = fplint.profile(Centred(True), torch.randn(64, 32))
+    assert (report.to_dict()["judged"], report.plan.meets_budget) == ("y", True)
+
+
 def test_an_infinite_loss_is_an_infinite_error():
     class Summed(Planted):
         def forward(self, x):

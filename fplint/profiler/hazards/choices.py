@@ -21,12 +21,14 @@ class _Choice:
     scores: Tensor  # with the axis of the choice last
     axis: int | None
     picked: Tensor
+    used: slice | None  # of a sort's positions, if the model takes only some
 
     def scores_at(self, indices: Tensor, *, ordered: bool) -> Tensor:
         """Scores stand for the elements, so that an exact tie may break either way."""
         if self.axis is not None and indices.dim() == self.scores.dim():
             indices = indices.movedim(self.axis, -1)
         scores = self.scores.gather(-1, indices.to(self.scores.device).reshape(*self.scores.shape[:-1], -1))
+        scores = scores if self.used is None else scores[..., self.used]
         return scores if ordered else scores.sort(-1).values
 
 
@@ -46,7 +48,17 @@ class ReferenceChoices:
         if node in self._nodes and args[0].is_floating_point() and args[0].dim() and args[0].numel():
             axis = named_arguments(node.target, args, node.kwargs)["dim"]  # type: ignore[arg-type]
             scores = args[0].flatten() if axis is None else args[0].movedim(axis, -1)
-            self.made[info(node).call] = _Choice(scores, axis, _indices(result))
+            self.made[info(node).call] = _Choice(scores, axis, _indices(result), _used(node, axis, args[0].dim()))
+
+
+def _used(node: fx.Node, axis: int | None, dims: int) -> slice | None:
+    users = [user for part in node.users if part.args[1:] == (1,) for user in part.users]
+    if info(node).name != "sort" or axis is None or len(users) != 1 or users[0].op == "output":
+        return None
+    taking: Any = users[0].args
+    if info(users[0]).name not in ("slice", "select") or taking[1] % dims != axis % dims:
+        return None
+    return slice(*taking[2:]) if info(users[0]).name == "slice" else slice(taking[2], taking[2] + 1 or None)
 
 
 def _uses_indices(node: fx.Node) -> bool:
@@ -70,7 +82,7 @@ class Flips:
         choice = self.reference.made.get(event.call)
         if choice is None or event.args[0].numel() != choice.scores.numel() or event.args[0].isnan().any():
             return
-        indices, ordered = _indices(event.result), event.call.name == "sort"
+        indices, ordered = _indices(event.result), event.call.name == "sort" and choice.used is None
         if indices.shape == choice.picked.shape:
             differs = choice.scores_at(indices, ordered=ordered) != choice.scores_at(choice.picked, ordered=ordered)
             differs = differs if ordered else differs.any(-1)

@@ -76,7 +76,8 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: f
         if fmt in trial.formats.get(site, ()):
             yield _rounded_integers(site, f"a matmul in {fmt.name}", fmt, integers)
     for (site, op), (changed, made) in trial.flips.items():
-        if changed:
+        # A long sort always has near ties that FP32 cannot order either. Those are in the tail, and harmless.
+        if changed and (op != "sort" or changed > 0.01 * made):
             message = f"`{op}` chooses otherwise than in FP64 in {changed:,} of {made:,} cases in {recipe.format.name}"
             yield _Seen(kinds.FLIPPED_CHOICE, site, changed / made, message)
     # The rest are often harmless, so they count only in a run that has gone wrong by more than rounding explains.

@@ -60,7 +60,7 @@ class RangeWatch:
         }
 
     def __call__(self, event: Event) -> None:
-        if self.found.overflow or self.found.first_nan or "empty" in event.call.name:
+        if self.found.overflow or "empty" in event.call.name:
             return
         masked, source = self._follow(event)
         for tensor in event.operands if self._high_casts else ():
@@ -72,7 +72,7 @@ class RangeWatch:
         # The statistics that a norm saves are fp16 only on a CPU.
         for place, result in enumerate(event.results[: 1 if "_norm" in event.call.name else None]):
             if result.dtype == torch.float16 and result.numel():
-                self._inspect(event, place, _size(result, masked), masked, source)
+                self._inspect(event, place, masked, source)
 
     def _note_high(self, extreme: Extreme) -> None:
         if extreme.value > FP16.max:
@@ -84,9 +84,7 @@ class RangeWatch:
     def _follow(self, event: Event) -> tuple[bool, str | None]:
         storages = [tensor.untyped_storage() for tensor in event.operands]
         masked = not any(word in event.call.name for word in _ENDS_MASK) and (
-            any(storage in self._masks for storage in storages)
-            or any(_is_mask_value(arg) for arg in (*event.args, *event.kwargs.values()))
-            or any(tensor.dim() == 0 and _is_mask(tensor) for tensor in event.operands)
+            any(storage in self._masks for storage in storages) or _makes_mask(event)
         )
         self._products += event.format is not None
         fed = [self._sources[storage] for storage in storages if storage in self._sources]
@@ -98,35 +96,48 @@ class RangeWatch:
                 self._sources[result.untyped_storage()] = source
         return masked, source[1] if source else None
 
-    def _inspect(self, event: Event, place: int, size: float, masked: bool, source: str | None) -> None:
-        site, name, found = event.call.site, event.call.name, self.found
-        if not math.isfinite(size):
-            true = _size(_in_fp32(event, place), masked)
-            if math.isfinite(true) and true > FP16.max:
-                self._note_high(Extreme(site, name, true, source))
-            elif math.isnan(size) and not _may_hold_garbage(event):
-                found.first_nan = Extreme(site, name, size, source)
-        elif site.backward or (not source and _makes_constant(event)):
-            return  # the loss scaler sees to the range of the backward pass
-        else:
-            found.peak = max(found.peak, size)
-            if size > _HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
+    def _inspect(self, event: Event, place: int, masked: bool, source: str | None) -> None:
+        site, name, found, result = event.call.site, event.call.name, self.found, event.results[place]
+        if not math.isfinite(size := _size(result, masked)):
+            # A NaN or an infinity may be meant, and be replaced later. The other elements still count.
+            true = _in_fp32(event, place)
+            size = _size(_finite(true), masked)
+            if size > FP16.max:
                 self._note_high(Extreme(site, name, size, source))
-            elif size < 16 * FP16.min_normal and not masked and site not in found.underflows:
-                true_values = _in_fp32(event, place)
-                lost = norm(event.results[place].float() - true_values) / (norm(true_values) or math.inf)
-                if lost > _LOST_TO_UNDERFLOW:
-                    found.underflows[site] = Extreme(site, name, peak(true_values), source, lost)
+            elif not found.first_nan and result.isnan().any() and not _is_given_nan(event):
+                found.first_nan = Extreme(site, name, math.nan, source)
+        if found.overflow or site.backward or (not source and _makes_constant(event)):
+            return  # the loss scaler sees to the range of the backward pass
+        found.peak = max(found.peak, size)
+        if size > _HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
+            self._note_high(Extreme(site, name, size, source))
+        elif size < 16 * FP16.min_normal and not masked and site not in found.underflows:
+            true = _in_fp32(event, place)
+            lost = norm(result.float() - true) / (norm(true) or math.inf)
+            if lost > _LOST_TO_UNDERFLOW:
+                found.underflows[site] = Extreme(site, name, peak(true), source, lost)
 
 
 def _arriving(event: Event, masked: bool) -> float:
     """Infinite if the op only passes on values that were high already, so that their first op alone is blamed."""
     halves = [arg for arg in tree_leaves(event.args) if isinstance(arg, Tensor) and arg.dtype == torch.float16]
-    return math.inf if any(_size(tensor, masked) > _HIGH for tensor in halves) else 0.0
+    return math.inf if any(_size(_finite(tensor), masked) > _HIGH for tensor in halves) else 0.0
 
 
 def _size(tensor: Tensor, masked: bool) -> float:
     return peak(tensor.clamp(min=0) if masked else tensor)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0, 0, 0)
+
+
+def _makes_mask(event: Event) -> bool:
+    """Whether a hugely negative constant is written or added, and not used as a bound or a scale."""
+    scalars = [float(tensor) for tensor in event.operands if tensor.dim() == 0 and tensor.is_floating_point()]
+    if not any(map(_is_mask_value, (*event.args, *event.kwargs.values(), *scalars))) or "clamp" in event.call.name:
+        return False
+    return event.call.name not in ("mul", "div") or _is_mask(event.result)
 
 
 def _is_mask_value(value: Any) -> bool:
@@ -146,8 +157,7 @@ def _makes_constant(event: Event) -> bool:
     return all(result.dim() == 0 for result in event.results) or not event.operands or "full" in event.call.name
 
 
-def _may_hold_garbage(event: Event) -> bool:
-    """Whether the NaN may be in memory that is not written yet."""
+def _is_given_nan(event: Event) -> bool:
     return any(isinstance(arg, Tensor) and bool(arg.isnan().any()) for arg in tree_leaves(event.args))
 
 
