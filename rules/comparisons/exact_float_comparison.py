@@ -66,7 +66,7 @@ def _one_way(program: Program, comparison: Value, index: int) -> Violation | Non
             comparison, f"no float32 value is exactly {other.number}, so .item() never equals it", _TOLERANCE
         )
     if literals is not None:
-        if comparisons.is_worked_example(program, value, literals):
+        if comparisons.is_worked_example(program, value, literals) or comparisons.is_an_end(value, literals):
             return None
         is_rounded = comparisons.is_computed(value) or (
             comparisons.is_arithmetic(value) and any(map(comparisons.is_inexact, literals))

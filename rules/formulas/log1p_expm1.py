@@ -54,7 +54,7 @@ def check(program: Program) -> Iterator[Violation]:
             continue
         # A ratio that is used as such too is a quantity of its own, not a step of this formula.
         is_step = len({user.node for user in program.users(exp)}) == 1
-        if is_step and formulas.may_be_tiny(exp.args[0]) and not formulas.is_rounded_next(program, difference):
+        if is_step and formulas.may_be_tiny(exp.args[0]) and not formulas.leaves_log_space(program, exp, difference):
             yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
 
 

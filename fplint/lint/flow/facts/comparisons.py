@@ -135,6 +135,13 @@ def is_worked_example(program: Program, value: Value, expected: list[float]) -> 
     return program.is_test and is_from_layer and is_round
 
 
+def is_an_end(value: Value, expected: list[float]) -> bool:
+    """A range holds its ends exactly."""
+    source = origin(value)
+    ends = source.args[: {"linspace": 2, "arange": 1}.get(source.op, 0)]
+    return any([end.number] == expected for end in ends)
+
+
 def is_arithmetic(value: Value) -> bool:
     value = origin(value)
     return bool(value.library) and value.op in _COMBINE and not all(is_whole(arg) for arg in value.args[:2])

@@ -18,9 +18,11 @@ from fplint.lint.flow.facts.graph import (
     squared,
     unshaped,
 )
-from fplint.lint.flow.program import Program
+from fplint.lint.flow.models.modules import TRAINABLE
+from fplint.lint.flow.program import Program, operands
 from fplint.lint.flow.values import Obj, Tensor, Value
 
+_WITHOUT_GRADIENT = ("detach", "buffer", "arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn")
 ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
 ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1", "acos", "asin"}
 
@@ -35,10 +37,15 @@ def may_overflow(exp: Value, any_shift: bool = False) -> bool:
     """With `any_shift`, whatever is subtracted from the exponent counts as its maximum."""
     if exp.op != "exp" or not _is_narrow(exp) or bounds(exp.args[0]).high <= largest_exponent(exp):
         return False
-    if any(each.op in ("log", "log_softmax", "logsigmoid") for each in _linear_parts(exp.args[0])):
+    if any(map(_is_logarithm, _linear_parts(exp.args[0]))):
         return False  # back from log space
     shifts = (each for each in _linear_parts(exp.args[0]) if each.op == "sub")
     return not (any_shift and any(len(each.args) > 1 and each.args[1].number is None for each in shifts))
+
+
+def _is_logarithm(value: Value) -> bool:
+    is_log_density = value.op == "call" and getattr(value.args[0], "name", "") == "log_prob"
+    return is_log_density or value.op in ("log", "log_softmax", "logsigmoid")
 
 
 def largest_exponent(exp: Value) -> float:
@@ -142,8 +149,10 @@ def may_be_tiny(value: Value) -> bool:
     return not is_count and not is_whole(value) and bounds(value).low < 0.01
 
 
-def is_rounded_next(program: Program, value: Value) -> bool:
-    return any(is_whole(user) for user in consumers(program, value, {"clamp"}))
+def leaves_log_space(program: Program, exp: Value, difference: Value) -> bool:
+    """Whether `exp(x) - 1` turns a model's prediction of `log(1 + n)` back into a count."""
+    is_rounded = any(is_whole(user) for user in consumers(program, difference, {"clamp"}))
+    return is_rounded or origin(exp.args[0]).op in ("call", "forward")
 
 
 def _averaged(value: Value, depth: int = 3) -> Value | None:
@@ -200,17 +209,29 @@ def is_reduced_across_ranks(program: Program, value: Value) -> bool:
 
 def needs_gradient(value: Value) -> bool:
     """Whether a gradient may flow through it: something in it is an input or a parameter."""
-
-    def carries(each: Value) -> bool:
-        is_constant = each.op in ("arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn")
-        return each.op not in ("detach", "buffer") and each.dtype not in (INT, BOOL) and not is_constant
-
-    for each in ancestors(value, lambda each: isinstance(each, Tensor) and carries(each)):
-        is_input = (isinstance(each, Obj) and not each.is_scalar) or each.op in ("input", "parameter", "forward")
-        if "requires_grad" in each.kwargs or (is_input and carries(each) and not _is_only_a_setting(each)):
+    pending, seen = [value], {value}
+    for each in pending:
+        if "requires_grad" in each.kwargs or TRAINABLE in (getattr(each, "slots", None) or ()):
             return True
+        if each.is_scalar or each.op in _WITHOUT_GRADIENT or each.dtype in (INT, BOOL):
+            continue
+        if each.op in ("input", "parameter", "forward") or (isinstance(each, Obj) and not _is_not_an_input(each)):
+            return True
+        if isinstance(each, Tensor) and len(pending) < 200:
+            sources = [arg for arg in (each.args[:1] if each.op in CARRIERS else operands(each)) if arg not in seen]
+            seen.update(sources)
+            pending += sources
     return False
 
 
-def _is_only_a_setting(value: Value) -> bool:
+def _is_not_an_input(value: Value) -> bool:
+    """An attribute of something, or the result of one of torch's functions that the table lacks."""
+    while (
+        value.op == "call" and isinstance(callee := value.args[0], Obj) and callee.parent and callee.parent.op == "call"
+    ):
+        value = callee.parent
+    if isinstance(value, Obj) and value.name.startswith("[") and value.parent:  # an item
+        return _is_not_an_input(value.parent)
+    if value.op == "call":
+        return getattr(value.args[0], "name", "").startswith("torch.")
     return isinstance(value, Obj) and value.op == "attribute" and value.parent is not None and not value.mixed

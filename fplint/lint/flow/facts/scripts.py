@@ -6,10 +6,10 @@ from fplint.lint.flow.dtypes import FLOAT32, FLOAT64, HALF, HALVES
 from fplint.lint.flow.facts.neighbours import mentions
 from fplint.lint.flow.facts.scaling import BACKWARDS, is_optimizer
 from fplint.lint.flow.models.flags import BENCHMARK, DETERMINISTIC
-from fplint.lint.flow.models.layers import RECURRENT, is_convolutional
+from fplint.lint.flow.models.layers import RECURRENT, has_weights, is_convolutional
 from fplint.lint.flow.models.table import CONVOLUTIONS, MATMULS
 from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Const, Obj, Value
+from fplint.lint.flow.values import Const, Obj, Seq, Tensor, Value
 
 _CHOOSES_POLICY = re.compile(r"\b(?:set_float32_matmul_precision|allow_tf32|fp32_precision)\b|[(,]\s*tf32\s*=")
 _OVERRIDE = re.compile(r"environ.*(?:TF32_OVERRIDE|TF32_CUBLAS_OVERRIDE)")
@@ -37,7 +37,7 @@ def first_gpu_use(program: Program) -> Value | None:
 
 def runs_in_float32(program: Program) -> bool:
     """Whether the matmuls of training run in float32: some are seen to, or nothing suggests otherwise."""
-    if program.has("reduced", "masters") or program.defaults_to_double:
+    if program.has("reduced", "masters") or program.defaults_to_double or _fits_plain_tensors(program):
         return False
     work = program.find("forward", "call", *MATMULS, *CONVOLUTIONS)
     usual = [each for each in work if each.context.root.entry and each.context.doubt is None and not _is_optional(each)]
@@ -45,9 +45,26 @@ def runs_in_float32(program: Program) -> bool:
     if any(each.context.autocast.enabled is not False for each in trained):
         return False
     dtypes = {each.dtype for each in (*trained, *program.find("stepped", "left"))}
+    last = max((each.order for each in trained), default=0)
+    casts = [each for each in program.find("module.cast") if each.order < last and not _is_optional(each)]
+    dtypes |= {each.dtype for each in casts if each.half and each.context.doubt is None}
     if not program.has(*BACKWARDS):  # in training, what is loaded in half precision may be a frozen helper
         dtypes |= {HALF if each.op != "compile" else each.dtype for each in program.find("compile", "loaded.reduced")}
-    return FLOAT32 in dtypes or not dtypes & {*HALVES, FLOAT64}
+    has_float32_layers = any(
+        each.dtype == FLOAT32 and ("layer" in each.kwargs or each.op == "forward") for each in trained
+    )
+    return has_float32_layers or not dtypes & {*HALVES, FLOAT64}
+
+
+def _fits_plain_tensors(program: Program) -> bool:
+    """Whether what is optimized is a few tensors, such as a pose or an image, with no layer or matmul in sight."""
+    if program.has("zoo", *MATMULS, *CONVOLUTIONS) or any(
+        isinstance(each, Obj) and has_weights(each) for each in program.find("layer")
+    ):
+        return False
+    given = [each.argument(0, "params") for each in program.find("optimizer")]
+    tensors = [item for each in given if isinstance(each, Seq) for item in each.items if isinstance(item, Tensor)]
+    return any(each.args for each in program.find("parameter")) or any(each.owner is None for each in tensors)
 
 
 def _is_optional(step: Value) -> bool:

@@ -30,8 +30,11 @@ def updates(program: Program) -> Iterator[Update]:
     events = program.find("update")
     runs = Counter(event.node for event in events)
     compensated = {_place(event) for event in events if _is_compensated(program, event)}
+    first_stores = {event.args[1]: event for event in reversed(events)}
     for event in events:
-        if _place(event) not in compensated and not _copies_a_master(event) and not _is_a_loss(program, event):
+        if _place(event) in compensated or first_stores[event.args[1]] is not event:  # or only copied on
+            continue
+        if not _copies_a_master(event) and not _is_a_loss(program, event):
             yield from filter(None, [_classify(event, is_rerun=runs[event.node] > 1)])
 
 
@@ -99,8 +102,12 @@ def _added(new: Value, old: Value) -> list[Value]:
 
 
 def _is_blend(new: Value) -> bool:
-    linear = {"add", "mul", *_COPIES}
-    return any(each.op in ("lerp", "sub") for each in ancestors(new, lambda each: each.op in linear))
+    """With shares that add up to one, by a decay that is a setting. One that is computed may well be small."""
+    steps = list(ancestors(new, lambda each: each.op in {"add", "mul", *_COPIES}))
+    shares = [each.args[-1] for each in steps if each.op in ("lerp", "sub")]
+    return bool(shares) and not any(
+        step.op == "item" for share in shares for step in ancestors(share, lambda each: each.is_scalar)
+    )
 
 
 def _is_scaled(new: Value, added: list[Value]) -> bool:

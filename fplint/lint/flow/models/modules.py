@@ -74,6 +74,13 @@ def parts(m: Machine, module: Obj) -> list[Obj]:
 
 def cast(m: Machine, module: Obj, precision: Precision | None, node: cst.CSTNode | None, buffers: bool = True) -> None:
     dtype = DType(precision)
+    if module.role == "module" or module.name == DESCENDANT:
+        m.event("module.cast", node).precision = precision
+    if module.name == DESCENDANT and module.parent:  # it may be any of the parts
+        for part in parts(m, module.parent):
+            if WEIGHTS in part.slots and part is not module:
+                blurred = DType(dtypes.either(weights_of(m, part), precision))
+                m.store_for_now(part.slots, WEIGHTS, blurred, part.slots[WEIGHTS])
     for part in parts(m, module):
         m.store_for_now(part.slots, WEIGHTS, dtype, part.slots.get(WEIGHTS, UNSET))
         if ESCAPED in part.slots:
