@@ -1,7 +1,8 @@
 """From source and rules to findings and fixes. Rules import from here and from nowhere else in fplint."""
 
-from fplint.lint import rewrites
 from fplint.lint.engine import lint_source
+from fplint.lint.fixing import rewrites
+from fplint.lint.fixing.rewrites import Rewrite
 from fplint.lint.flow import dtypes
 from fplint.lint.flow.facts import (
     bounds,
@@ -20,7 +21,6 @@ from fplint.lint.flow.facts import (
 )
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Value
-from fplint.lint.rewrites import Rewrite
 from fplint.lint.rule import Rule, Violation
 from fplint.lint.source import MAX_DEPTH, SourceError, TooDeep
 

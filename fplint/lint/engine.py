@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import libcst as cst
 
 from fplint.domain.findings import Cause, Finding
-from fplint.lint.fixes import Fixer
+from fplint.lint.fixing.edits import Fixer
 from fplint.lint.flow.interpreter import interpret
 from fplint.lint.flow.program import Program
-from fplint.lint.positions import Locator
+from fplint.lint.locator import Locator
 from fplint.lint.rule import Rule, Violation
 from fplint.lint.source import MAX_DEPTH, TooDeep, parse, with_line_feeds
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fplint.lint.fixing.rewrites import Rewrite
 from fplint.lint.flow.dtypes import Precision
 from fplint.lint.flow.program import Program
 from fplint.lint.flow.values import Value
-from fplint.lint.rewrites import Rewrite
 
 
 @dataclass(frozen=True)

@@ -127,3 +127,13 @@ def test_fix_repairs_the_example(rule, fixed):
 def test_the_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs/generate_rules.py"))
     assert (ROOT / "docs/rules.md").read_text() == script["render"](), "run python docs/generate_rules.py"
+
+
+def test_the_rule_in_the_contributing_guide_works():
+    source = re.search(r"````python\n(.*?)````", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1]
+    namespace = {}
+    exec(source, namespace)
+    rule = namespace["RULE"]
+    bad, good = examples(rule)
+    assert [len(lint_source(text, [rule], filename="example.py")) for text in (bad, good)] == [1, 0]
+    assert [is_finite(result_of(text)) for text in (bad, good)] == [False, True]

@@ -19,6 +19,7 @@ from fplint.lint.flow.facts.graph import (
     unshaped,
 )
 from fplint.lint.flow.models.modules import TRAINABLE
+from fplint.lint.flow.models.tensors import reduces_all
 from fplint.lint.flow.program import Program, operands
 from fplint.lint.flow.values import Obj, Tensor, Value
 
@@ -116,11 +117,19 @@ def _unshifted(at: Value) -> Unshifted | None:
     summed = _summed_exp(inner)
     if summed and at.op == "log":
         return Unshifted("logsumexp", at, (at, inner, summed))
-    if summed and at.op == "div":
+    if summed and at.op == "div" and not _is_sinkhorn(inner, summed):
         above = origin(at.args[0])
         if _exp_in(above.args[0] if above.op == "sum" else above).op == "exp":
             return Unshifted("softmax", at, (at, inner, summed))
     return None
+
+
+def _is_sinkhorn(total: Value, exp: Value) -> bool:
+    """A caller's whole matrix over a temperature, normalised as one. Such scores are cosines."""
+    exponent = origin(exp.args[0])
+    scores = origin(exponent.args[0]) if exponent.op == "div" else exponent
+    is_given = scores is not exponent and (isinstance(scores, Obj) or scores.op == "input")
+    return is_given and total.op == "sum" and reduces_all(total) and not exp.half
 
 
 def probability_behind(value: Value) -> Value | None:

@@ -81,6 +81,8 @@ def beside(value: Value, op: str, number: float) -> int | None:
 def constant_of(value: Value) -> float | None:
     """The number that this is, or that fills it."""
     value = origin(value)
+    if "requires_grad" in value.kwargs:  # a variable, which only starts there
+        return None
     if value.op in ("tensor", "full") and value.args:
         value = value.argument(0 if value.op == "tensor" else 1, "fill_value") or value
     if isinstance(value, Seq) and value.exact and len(value.items) == 1:

@@ -179,7 +179,7 @@ def deep_copy(m: Machine, call: Call) -> Value | None:
             tensors.slots_of(twin).update(value.slots or {})
             return twin
         part = modules.as_module(value)
-        return copies.get(part, value)
+        return copies.get(part, value) if part else value
 
     for part, twin in copies.items():
         twin.order, twin.context, twin.slots = m.tick(), m.context, Slots(m.clock)

@@ -109,7 +109,7 @@ def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequ
         return None
     if result is Result.MATCH:
         floats = [each.precision for each in operands if each.precision and each.dtype in FLOATS]
-        whole = INTEGER if all(each.dtype == INT for each in operands) else None
+        whole = operands[-1].precision if all(each.dtype in (INT, BOOL) for each in operands) else None
         return min(floats, key=lambda each: (each.assumed, each.dtype == dtypes.FLOAT), default=whole)
     precision = _promote(m, operands, tensor.library)
     if result is Result.SUM and precision and precision.dtype == BOOL:

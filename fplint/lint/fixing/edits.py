@@ -9,8 +9,8 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from fplint.domain.findings import Edit, Fix, Position
-from fplint.lint.positions import Locator, Span
-from fplint.lint.rewrites import Change, Rewrite
+from fplint.lint.fixing.rewrites import Change, Rewrite
+from fplint.lint.locator import Locator, Span
 
 _NEED_PARENTHESES = (cst.Tuple, cst.NamedExpr, cst.GeneratorExp, cst.Yield)
 

@@ -1,0 +1,1 @@
+"""Fixes: how rules describe them, and how they become edits."""
