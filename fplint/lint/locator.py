@@ -8,6 +8,7 @@ from libcst.metadata import CodePosition, PositionProvider
 
 from fplint.domain.findings import Position
 
+_BLOCKS = (cst.IndentedBlock, cst.If, cst.Else)
 _TRIVIA = (cst.BaseParenthesizableWhitespace, cst.TrailingWhitespace, cst.EmptyLine, cst.Comma)
 
 
@@ -40,11 +41,30 @@ class Locator:
         for statement in module.body:
             if not remaining:
                 break
-            code = module.code_for_node(statement)
-            if found := remaining.intersection(_walk(statement)):
-                self._locate(statement, code.split("\n"), row)
+            found = remaining.intersection(_walk(statement))
+            pruned = self._pruned(statement, found) if found else statement
+            code = module.code_for_node(pruned)
+            if found:
+                self._locate(pruned, code.split("\n"), row)
                 remaining -= found
             row += code.count("\n")
+
+    def _pruned(self, node: cst.CSTNode, wanted: set[cst.CSTNode]) -> cst.CSTNode:
+        """With as many empty lines in place of each inner statement that holds nothing wanted."""
+        if not isinstance(node, cst.IndentedBlock):
+            blocks = {name: getattr(node, name, None) for name in ("body", "orelse")}
+            changes = {
+                name: self._pruned(block, wanted) for name, block in blocks.items() if isinstance(block, _BLOCKS)
+            }
+            return node.with_changes(**changes) if changes else node
+        body: list[cst.CSTNode] = []
+        for statement in node.body:
+            if wanted.isdisjoint(_walk(statement)):
+                rows = self.module.code_for_node(statement).count("\n")
+                body.append(cst.SimpleStatementLine([cst.Pass()], leading_lines=[cst.EmptyLine()] * (rows - 1)))
+            else:
+                body.append(self._pruned(statement, wanted))
+        return node.with_changes(body=body)
 
     def _locate(self, statement: cst.CSTNode, printed: list[str], rows_above: int) -> None:
         def position(at: CodePosition) -> Position:
