@@ -74,7 +74,7 @@ def _by_rows(dot: Callable[[Tensor, Tensor, Tensor], Tensor], *arguments: Any) -
         raise mismatch from error
     result: Tensor = c.flatten().float()
     if a.numel() and b.numel():
-        a, b = (x.reshape(-1, x.shape[-1]) for x in (a, b))
+        a, b = ((x.float() if x.itemsize == 1 else x).reshape(-1, x.shape[-1]) for x in (a, b))  # FP8 cannot be indexed
         a_rows, b_rows, starts = a_rows.flatten(), b_rows.flatten(), c.flatten()
         for first in range(0, len(result), _TILE_ROWS):
             rows = slice(first, first + _TILE_ROWS)

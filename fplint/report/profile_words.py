@@ -62,7 +62,8 @@ def _runs(numbers: Sequence[int]) -> str:
         return "".join(map(str, numbers))
     starts = [number for number in numbers if number - 1 not in numbers]
     ends = [number for number in numbers if number + 1 not in numbers]
-    return "{" + ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)) + "}"
+    runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
+    return "{" + ",".join(runs if len(runs) <= 8 else [*runs[:6], "...", runs[-1]]) + "}"
 
 
 def plan_name(plan: Plan) -> str:

@@ -89,7 +89,9 @@ ARGUMENTS = {name: args for names, args in ARGUMENTS.items() for name in names.s
 # CUDA refuses the first, the next have no CPU kernel, and fake tensors cannot run the last three.
 NOT_RUN = """binary_cross_entropy _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell
     _cudnn_rnn cudnn_convolution cudnn_convolution_transpose grid_sampler gru_cell lstm_cell"""
+NOT_RUN += " _convolution" * (torch.__version__ < "2.10")  # nor could they run this one
 LISTED = sorted((op for op in aten_ops_with_kernel("AutocastCUDA") if base_name(op) not in NOT_RUN.split()), key=str)
+LISTED = [op for op in LISTED if "name" not in op.name().lower()]  # older releases have overloads for named tensors
 
 
 def filled(shapes, first, others):

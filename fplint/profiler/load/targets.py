@@ -28,6 +28,7 @@ from fplint.profiler.load.settings import environment_restored, settings_restore
 from fplint.profiler.load.source import Source
 from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
+from fplint.runtime.private import forget_default_device
 
 _FILE = re.compile(r"(?P<place>.+?\.py)(?::(?P<name>.*))?", re.DOTALL)
 _MODULE = re.compile(r"(?P<place>[^\W\d]\w*(?:\.\w+)*):(?P<name>.+)", re.DOTALL)
@@ -41,7 +42,7 @@ def load(request: Request) -> Iterator[tuple[Subject, ...]]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for scope in (project_scope(), environment_restored(), seeded(), cuda_on_cpu()):
             stack.enter_context(scope)
-        stack.callback(torch.set_default_device, None)
+        stack.callback(forget_default_device)
         yield _subjects(request)
 
 

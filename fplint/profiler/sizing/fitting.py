@@ -23,6 +23,7 @@ _FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
 _QUICK_SECONDS, _MOST_SECONDS = 30, 3600
 _QUICK_BYTES = 1e9
 _SAMPLES_FOR_NOISE = 4
+_SLOW = 4  # times what is quick
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def fit(subject: Subject, train: bool) -> Subject:
         with user_code(f"calling {subject.name}", subject.input_advice):
             cost = cost or trials.run(batch).cost
         _refuse_if_over(cost, limits, subject, batch, "fplint found no smaller batch to cut from it")
-        return subject
+        return _few_batches(subject, cost, limits)
 
     cut, smallest = found
     _refuse_if_over(smallest, limits, subject, cut.keep(batch, slice(fewest)), "that is the smallest batch")
@@ -64,18 +65,27 @@ def fit(subject: Subject, train: bool) -> Subject:
     if train and (each * _SAMPLES_FOR_NOISE).share_of(limits.quick) <= _TRAINING_FACTOR:
         size = max(size, _SAMPLES_FOR_NOISE)
     if size >= full:
-        return subject
+        return _few_batches(subject, cost, limits)
     note = (
         f"The batch was cut from {full} to {size} (dimension {cut.dim}): in full it makes about "
         f"{cost.bytes / 1e9:.3g} GB of FP64 activations and would take about {_duration(cost, limits)}."
     )
-    return replace(
+    subject = replace(
         subject,
         batches=tuple(cut.keep(other, slice(size)) for other in subject.batches if cut.suits(other)),
         full_batch=full,
         batch=size,
         assumptions=(*subject.assumptions, note),
     )
+    return _few_batches(subject, each * size, limits)
+
+
+def _few_batches(subject: Subject, cost: Cost, limits: _Limits) -> Subject:
+    """Where one batch is slow however it is cut, keep one to plan on and one to check."""
+    if len(subject.batches) <= 2 or cost.flops <= _SLOW * limits.quick.flops:
+        return subject
+    note = f"Only 2 of the {len(subject.batches)} batches are used, since each is slow."
+    return replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
 
 
 def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
