@@ -31,17 +31,21 @@ def lint_source(
     `imports` gives the source of a first-party module by the name that this file would import it by, and is called
     only when a finding depends on it. Raises `SourceError` for text that does not parse or is nested too deeply.
     """
-    source = with_line_feeds(text)
     with _room_to_work():
-        module = parse(source)
-        program = Program(interpret(module), source, filename, imports)
-        violations: dict[tuple[str, cst.CSTNode], Violation] = {}
-        for rule in rules:
-            for violation in filter(_holds, rule.check(program)):
-                assert violation.at.node is not None
-                violations.setdefault((rule.code, violation.at.node), violation)
-        line_end = re.search(r"\r\n?|\n", text)
-        return _findings(source, module, violations, line_end[0] if line_end else "\n") if violations else []
+        return _lint(text, rules, filename, imports)  # its tree is garbage by the time that the collector is back
+
+
+def _lint(text: str, rules: Sequence[Rule], filename: str, imports: Callable[[str], str | None]) -> list[Finding]:
+    source = with_line_feeds(text)
+    module = parse(source)
+    program = Program(interpret(module), source, filename, imports)
+    violations: dict[tuple[str, cst.CSTNode], Violation] = {}
+    for rule in rules:
+        for violation in filter(_holds, rule.check(program)):
+            assert violation.at.node is not None
+            violations.setdefault((rule.code, violation.at.node), violation)
+    line_end = re.search(r"\r\n?|\n", text)
+    return _findings(source, module, violations, line_end[0] if line_end else "\n") if violations else []
 
 
 @contextmanager
