@@ -3,6 +3,7 @@
 python benchmarks/lint_scaling.py
 """
 
+import re
 import time
 from collections.abc import Callable
 from importlib.metadata import distribution
@@ -23,8 +24,17 @@ for x in batches:
     scaler.update()
 """
 SETUP = "import torch\nscaler, total = torch.amp.GradScaler(), torch.zeros(1).half()\n"
+
+
+def copies(count: int) -> str:
+    """Each with names of its own. With the same names, every copy would also run the last one's layers."""
+    text = MODEL.read_text(encoding="utf-8")
+    defined = re.compile(r"\b(" + "|".join(re.findall(r"^(?:class|def) (\w+)", text, re.MULTILINE)) + r")\b")
+    return "".join(defined.sub(rf"\1_{index}", text) for index in range(count))
+
+
 FILES: dict[str, Callable[[int], str]] = {
-    "Llama's modeling file, repeated": lambda n: MODEL.read_text(encoding="utf-8") * n,
+    "Llama's modeling file, repeated": copies,
     "one script, with findings all through it": lambda n: SETUP + STEP * 50 * n,
     "a chain of functions": lambda n: (
         "import torch\n" + "".join(f"def f{i + 1}(x):\n    return f{i}(x.half()) + f{i}(x)\n" for i in range(50 * n))
@@ -38,7 +48,7 @@ def seconds(text: str) -> float:
         lint_source(text, all_rules(), filename="model.py")
         return time.process_time() - start
 
-    return min(once() for _ in range(3))
+    return min(once() for _ in range(2))
 
 
 if __name__ == "__main__":
