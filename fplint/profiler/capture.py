@@ -58,7 +58,7 @@ def named_tensors(output: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]
         if "past_key_values" in name or "cache" in f"{name} {type(value).__name__}".lower():
             continue
         if isinstance(value, Tensor):
-            yield name or "output", value.to_dense()
+            yield name if name[:1].isalpha() else f"output{name}", value.to_dense()
         elif hasattr(value, "__dict__") and not callable(value) and name.count(".") < 4:  # a distribution, say
             yield from named_tensors({key: item for key, item in vars(value).items() if key[0] != "_"}, name)
 

@@ -72,7 +72,10 @@ def plan_name(plan: Plan) -> str:
 
 def answer(profile: Profile) -> str:
     """The verdict in a few sentences."""
-    return f"{_about_the_plan(profile)} {training_words.answer(profile)}".rstrip()
+    about_training = training_words.answer(profile)
+    if profile.current_recipe and not profile.training and RECIPES[profile.plan.recipe].kind == "cast":
+        about_training = "That is for inference: if this script trains, add --train."
+    return f"{_about_the_plan(profile)} {about_training}".rstrip()
 
 
 def _about_the_plan(profile: Profile) -> str:
