@@ -3,7 +3,7 @@
 ## What it does
 
 Finds `log(1 + x)` and `exp(x) - 1` on tensors. Python floats, NumPy arrays, whole numbers and tests are left
-alone.
+alone, and so is a softplus, such as `log(1 + exp(-x.abs()))`, which a loss adds to larger terms.
 
 ## Why it matters
 
@@ -46,7 +46,7 @@ def check(program: Program) -> Iterator[Violation]:
         index = graph.beside(total, "add", 1)
         if index is None or log.library != "torch" or not formulas.may_be_tiny(total.args[index]):
             continue
-        if not formulas.may_overflow(graph.origin(total.args[index])):  # that is FP502's
+        if not formulas.is_loss_term(total.args[index]):
             yield _violation(log, total, index, "log(1 + x)", "log1p")
     for difference in program.find("sub") if program.has("exp") else ():
         exp = graph.unshaped(difference.args[0])

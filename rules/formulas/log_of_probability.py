@@ -3,7 +3,8 @@
 ## What it does
 
 Finds `log` of the output of a softmax or a sigmoid, or of one minus a sigmoid, through variables, helpers,
-`nn.Sequential` and `forward`. A mixture of probabilities, an added `eps` and a clamp are left alone.
+`nn.Sequential` and `forward`. A mixture of probabilities, an added `eps`, a clamp before or after the log, and
+`p[p > 0]` are left alone.
 
 ## Why it matters
 
@@ -41,7 +42,7 @@ from fplint.lint import Program, Rule, Violation, formulas, rewrites
 def check(program: Program) -> Iterator[Violation]:
     for log in () if program.is_test else program.find("log", "log2", "log10", "log1p"):
         probability = formulas.probability_under(log)
-        if probability is None or not formulas.may_underflow(probability):
+        if probability is None or not formulas.may_underflow(probability) or formulas.handles_zero(program, log):
             continue
         better = "log_softmax" if probability.op == "softmax" else "logsigmoid"
         is_nested = log.op == "log" and rewrites.is_nested(log, probability)

@@ -41,7 +41,7 @@ from fplint.lint import Program, Rewrite, Rule, Value, Violation, formulas, grap
 def check(program: Program) -> Iterator[Violation]:
     for difference in () if program.is_test else program.find("sub"):
         data = formulas.variance_data(difference)
-        if data is None or graph.may_be_double(program, difference):
+        if data is None or formulas.cannot_cancel(difference, data) or graph.may_be_double(program, difference):
             continue
         if not formulas.is_reduced_across_ranks(program, difference):
             yield Violation(

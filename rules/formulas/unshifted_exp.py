@@ -4,7 +4,8 @@
 
 Finds `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `log(1 + exp(x))` and `1 / (1 + exp(-x))` on tensors and float32
 arrays. Inputs that have had their maximum subtracted, or that are bounded, as cosine similarities are, are left
-alone.
+alone. So are float64, a product of parameters, and a gain times `x @ x.T`, which is taken for cosines unless a layer in
+sight made `x`.
 
 ## Why it matters
 

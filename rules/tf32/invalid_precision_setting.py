@@ -46,7 +46,8 @@ def check(program: Program) -> Iterator[Violation]:
         name, allowed = flag.rpartition(".")[2], policy.allowed_values(flag)
         target, written = rewrites.assigned(write)
         if allowed is not None:
-            yield from _bad_literal(write, allowed)
+            for each in value.args if value.op == "either" else [value]:
+                yield from _bad_literal(write, each, allowed)
         elif name.endswith("float32_matmul_precision") and (value.text is not None or flag != f"torch.{name}"):
             change = rewrites.replace(write.node, "{torch}.set_float32_matmul_precision({0})", written)
             yield _no_effect(write, flag, "call torch.set_float32_matmul_precision(...)", change)
@@ -61,8 +62,7 @@ def _no_effect(write: Value, flag: str, advice: str, change: rewrites.Change | N
     )
 
 
-def _bad_literal(write: Value, allowed: tuple[object, ...]) -> Iterator[Violation]:
-    value = write.args[1]
+def _bad_literal(write: Value, value: Value, allowed: tuple[object, ...]) -> Iterator[Violation]:
     given = value.text if value.text is not None else value.number
     if given is None or any(given == each and type(given) is type(each) for each in allowed):
         return

@@ -68,7 +68,10 @@ def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | Non
         if container.cls.find("__getitem__"):
             return m.call_method(container, Call("__getitem__", (index,), {}, node))
         return m.unknown()
-    if isinstance(container, Obj) and not isinstance(index, Seq) and index.op != "slice" and not index.library:
+    is_for_arrays = (
+        isinstance(index, Seq) or index.library or index.op in ("slice", "gt", "ge", "lt", "le", "bitwise_not")
+    )
+    if isinstance(container, Obj) and not is_for_arrays:
         name = f"[{key_of(index)}]"
         return container.slots.get(name) or child_of(m, container, name)
     if isinstance(container, Tensor | Obj):

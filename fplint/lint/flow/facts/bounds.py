@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fplint.lint.flow.dtypes import BOOL
-from fplint.lint.flow.facts.graph import CARRIERS, ancestors, is_setting, origin, same, squared
+from fplint.lint.flow.facts.graph import CARRIERS, ancestors, is_setting, origin, same, selecting_test, squared
 from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.values import Seq, Value, is_none
 
@@ -52,6 +52,11 @@ def bounds(value: Value, depth: int = 9) -> Bounds:
     if _is_cosine(value):
         return SIGNED_UNIT
     first = bounds(args[0], depth - 1)
+    if test := selecting_test(value):
+        relation, limit = test
+        return Bounds(
+            limit if relation in ("gt", "ge") else first.low, limit if relation in ("lt", "le") else first.high
+        )
     if op in _SAME and not (value.is_scalar and len(args) > 1):
         return first
     if squared(value):
@@ -104,7 +109,8 @@ def _of_pair(value: Value, a: Bounds, b: Bounds) -> Bounds:
     op, (left, right) = value.op, value.args
     if op == "sub" and is_maximum(right):
         return Bounds(-INF, 0)
-    if op == "mul" and left.op == "neg" and same(left.args[0], right):
+    is_opposite = any(x.op == "neg" and same(x.args[0], y) for x, y in ((left, right), (right, left)))
+    if op in ("mul", "minimum") and is_opposite:
         return Bounds(-INF, 0)
     if op in ("add", "sub"):
         b = b if op == "add" else Bounds(-b.high, -b.low)

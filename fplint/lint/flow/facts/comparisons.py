@@ -39,7 +39,7 @@ _DEFAULT_TOLERANCES = {
     "assert_allclose": (1e-7, 0.0),
     "assert_close": (None, None),  # they follow the dtype
 }
-_UNCHANGED = frozenset({"clone", "detach", "contiguous", "cast", "cpu", "numpy", "item", "copy"})
+_UNCHANGED = frozenset({"clone", "detach", "contiguous", "cast", "cpu", "numpy", "item", "copy", "dropout"})
 
 
 def is_inexact(number: float | None) -> bool:
@@ -103,6 +103,8 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     if is_normalised and not is_whole(value.args[0]):
         return True
     data = origin(value.args[0])
+    if value.op in ("norm", "vector_norm") and len(value.args) == 1 and not {"p", "ord"} & {*value.kwargs}:
+        return data.op == "input" or isinstance(data, Obj) or _is_real(data, depth - 1)  # a square root
     if value.op in ("sum", "cumsum", "mean") and data.op == "tensor" and data.dtype in FLOATS and not is_whole(data):
         return literals(data) is None or _is_real(data, depth - 1)  # a total of a caller's numbers
     return any(_is_real(arg, depth - 1) or _is_shares(arg) for arg in value.args)
@@ -136,8 +138,10 @@ def is_worked_example(program: Program, value: Value, expected: list[float]) -> 
 
 
 def is_an_end(value: Value, expected: list[float]) -> bool:
-    """A range holds its ends exactly."""
+    """A range holds its ends exactly, and a saturated activation reaches its own."""
     source = origin(value)
+    if source.op in ("sigmoid", "tanh"):
+        return expected in ([1], [-1])
     ends = source.args[: {"linspace": 2, "arange": 1}.get(source.op, 0)]
     return any([end.number] == expected for end in ends)
 
@@ -176,7 +180,7 @@ def is_same_computation(a: Value, b: Value, depth: int = 6) -> bool:
         return True
     if a.op in (*RANDOM, "parameter", "tensor", "input") and b.op in (*RANDOM, "parameter", "tensor", "input"):
         return True
-    if a.op != b.op:
+    if a.op != b.op or {a.library, b.library} == {"torch", "numpy"}:
         return False
     return all(is_same_computation(x, y, depth - 1) for x, y in zip(a.args, b.args, strict=False))
 

@@ -15,15 +15,18 @@ from fplint.lint.flow.facts.graph import (
     is_whole,
     origin,
     same,
+    selecting_test,
     squared,
     unshaped,
 )
 from fplint.lint.flow.models.modules import TRAINABLE
+from fplint.lint.flow.models.table import MATMULS
 from fplint.lint.flow.models.tensors import reduces_all
 from fplint.lint.flow.program import Program, operands
-from fplint.lint.flow.values import Obj, Tensor, Value
+from fplint.lint.flow.values import Obj, Seq, Tensor, Value
 
-_WITHOUT_GRADIENT = ("detach", "buffer", "arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn")
+_WITHOUT_GRADIENT = {"detach", "buffer", "arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn"}
+_WITHOUT_GRADIENT |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
 ARITHMETIC = CARRIERS | {"add", "sub", "mul", "div", "neg", "pow", "abs", "log", "log1p", "sqrt", "exp", "square"}
 ARITHMETIC |= {"log2", "log10", "rsqrt", "reciprocal", "expm1", "acos", "asin"}
 
@@ -40,8 +43,24 @@ def may_overflow(exp: Value, any_shift: bool = False) -> bool:
         return False
     if any(map(_is_logarithm, _linear_parts(exp.args[0]))):
         return False  # back from log space
+    if _is_of_similarities(exp.args[0]) or _is_of_weights(exp.args[0]):
+        return False
     shifts = (each for each in _linear_parts(exp.args[0]) if each.op == "sub")
     return not (any_shift and any(len(each.args) > 1 and each.args[1].number is None for each in shifts))
+
+
+def _is_of_similarities(exponent: Value) -> bool:
+    """A gain times elements of `x @ x.T`, where no layer in sight made `x`. Such losses are given unit vectors."""
+    steps = list(ancestors(exponent, lambda each: each.op in CARRIERS | {"add", "sub", "mul", "neg", "sort", "either"}))
+    grams = [each for each in steps if each.op in MATMULS and len(each.args) == 2 and same(*each.args)]
+    is_given = any(origin(each.args[0]).op not in ("forward", "linear", "embedding", "parameter") for each in grams)
+    return is_given and origin(exponent).op == "mul"
+
+
+def _is_of_weights(exponent: Value) -> bool:
+    """A product of parameters, as in a planar flow's constraint. No data is in it to make it large."""
+    product = origin(exponent)
+    return product.op in MATMULS and all(origin(each).op == "parameter" for each in product.args)
 
 
 def _is_logarithm(value: Value) -> bool:
@@ -56,7 +75,7 @@ def largest_exponent(exp: Value) -> float:
 def _is_narrow(exp: Value) -> bool:
     """A tensor, or an array that is float32 or came from a tensor."""
     if exp.library != "numpy":
-        return exp.library == "torch"
+        return exp.library == "torch" and exp.dtype != FLOAT64
     return exp.dtype in (FLOAT16, FLOAT32) or (exp.dtype != FLOAT64 and comes_from(exp, "numpy"))
 
 
@@ -135,6 +154,9 @@ def _is_sinkhorn(total: Value, exp: Value) -> bool:
 def probability_behind(value: Value) -> Value | None:
     """The softmax or sigmoid that this is the output of."""
     source = origin(value)
+    if source.op in ("cat", "stack") and isinstance(parts := source.args[0], Seq):
+        sources = [origin(part) for part in parts.items]
+        source = sources[0] if len({each.op for each in sources}) == 1 else source
     return source if source.op in ("softmax", "sigmoid") and source.library == "torch" else None
 
 
@@ -148,6 +170,16 @@ def probability_under(log: Value) -> Value | None:
     return behind if behind and behind.op == "sigmoid" else None
 
 
+def handles_zero(program: Program, log: Value) -> bool:
+    """Whether zeros are left out before the log, or its infinities are replaced after it."""
+    if any(map(selecting_test, ancestors(log.args[0], lambda each: each.op in CARRIERS))):
+        return True
+    is_clamped = any(user.op == "clamp" for user in consumers(program, log, CARRIERS | {"neg"}))
+    # These repair the value only, which is enough without a gradient.
+    repairs = ("nan_to_num", *(() if log.context.grad else ("where", "masked_fill", "nansum")))
+    return is_clamped or any(user.op in repairs for user in consumers(program, log, CARRIERS | {"neg", "mul"}))
+
+
 def may_underflow(probability: Value) -> bool:
     return bounds(probability.args[0]).magnitude > 15
 
@@ -156,6 +188,13 @@ def may_be_tiny(value: Value) -> bool:
     """Whether it may be close to 0 without being 0. What has to be cast to float first is usually a count."""
     is_count = value.op == "cast" and value.args[0].dtype is None
     return not is_count and not is_whole(value) and bounds(value).low < 0.01
+
+
+def is_loss_term(value: Value) -> bool:
+    """Whether `log(1 + value)` is a softplus. Losses add those up, so only their absolute error counts."""
+    value = origin(value)
+    exp = _exp_in(value.args[0]) if value.op == "sum" else value
+    return exp.op == "exp" and (exp is value or not may_overflow(exp))
 
 
 def leaves_log_space(program: Program, exp: Value, difference: Value) -> bool:
@@ -210,6 +249,16 @@ def variance_data(difference: Value) -> Value | None:
             if any(same(base, each) for each in (_unweighted(data) if index else [data])):
                 return base
     return None
+
+
+def cannot_cancel(difference: Value, data: Value) -> bool:
+    """Integer arithmetic is exact, and the mean of `x - x.mean()` or `x - x[0]` is small."""
+    if difference.dtype == INT:
+        return True
+    data = origin(data)
+    if data.op != "sub" or len(data.args) != 2:
+        return False
+    return same(data.args[0], origin(data.args[1], CARRIERS | {"mean", "median", "min", "amin", "attribute"}))
 
 
 def is_reduced_across_ranks(program: Program, value: Value) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container, Iterator
 from fplint.lint.flow.dtypes import BOOL, FLOAT, FLOAT64, INT
 from fplint.lint.flow.models.table import SELECTIONS, VIEWS
 from fplint.lint.flow.program import Program, operands
-from fplint.lint.flow.values import Const, Number, Obj, Seq, Tensor, Value
+from fplint.lint.flow.values import Const, Number, Obj, Ref, Seq, Tensor, Value
 
 CARRIERS = SELECTIONS | {"cast", "buffer", "item"}  # each element of the result is one of the operand's
 _RESHAPES = (VIEWS - {"index", "select", "narrow"}) | {"cast", "clone"}
 _ALIKE = ("softmax", "sigmoid")  # what either side of a branch may compute in its own way
+_OPPOSITES = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
 _FARTHEST = 200  # values that one search looks at
 
 
@@ -71,6 +72,18 @@ def same(a: Value, b: Value, depth: int = 5) -> bool:
     return all(same(x, y, depth - 1) for x, y in zip(left, right, strict=True))
 
 
+def selecting_test(value: Value) -> tuple[str, float] | None:
+    """For `x[x > 0]`, what its elements are known to be: `("gt", 0)`."""
+    if value.op not in ("index", "masked_select") or len(value.args) != 2:
+        return None
+    mask = value.args[1]
+    is_negated = mask.op in ("bitwise_not", "logical_not")
+    test = mask.args[0] if is_negated else mask
+    if test.op not in _OPPOSITES or not same(test.args[0], value.args[0]) or (limit := test.args[-1].number) is None:
+        return None
+    return _OPPOSITES[test.op] if is_negated else test.op, limit
+
+
 def beside(value: Value, op: str, number: float) -> int | None:
     """For `x + 1` or `1 + x`, with `op` "add" and `number` 1: the index of `x` among the operands."""
     if value.op != op or len(value.args) != 2 or "alpha" in value.kwargs:
@@ -98,8 +111,8 @@ def squared(value: Value) -> Value | None:
 
 
 def is_setting(value: Value) -> bool:
-    """A Python number, or an unknown thing that was not computed here."""
-    return value.is_scalar or (isinstance(value, Obj) and value.op != "call")
+    """A Python number, or an imported or unknown thing that was not computed here."""
+    return value.is_scalar or isinstance(value, Ref) or (isinstance(value, Obj) and value.op != "call")
 
 
 def is_torch(program: Program, value: Value) -> bool:

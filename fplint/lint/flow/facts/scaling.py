@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from fplint.lint.flow.dtypes import FLOAT16
 from fplint.lint.flow.facts.graph import ancestors, comes_from, origin
+from fplint.lint.flow.models.modules import TRAINABLE
 from fplint.lint.flow.models.optimizers import owners_of
-from fplint.lint.flow.program import Program
+from fplint.lint.flow.models.table import AUTOCAST_NARROWS
+from fplint.lint.flow.program import Program, operands
 from fplint.lint.flow.values import Obj, Tensor, Value
 
 _EVENTS = [
@@ -89,6 +91,8 @@ def unscaled_fp16_backwards(program: Program) -> Iterator[Value]:
         loss = event.args[0]
         if loss.mixed is None or loss.mixed.dtype != FLOAT16 or len(event.args) > 1:
             continue
+        if not _returns_through_autocast(loss):
+            continue
         if _first(elsewhere, "scaled.backward", "managed.backward") or _first(after, "scaler.step"):
             continue
         if (
@@ -97,6 +101,34 @@ def unscaled_fp16_backwards(program: Program) -> Iterator[Value]:
             and not any(map(_is_hidden, before))
         ):
             yield event
+
+
+def _returns_through_autocast(loss: Value) -> bool:
+    """Not so for features that were detached, made under `no_grad`, or made by a frozen model for a float32 head."""
+    steps = list(ancestors(loss, _carries_autocast_gradient))
+    has_wide_head = any(
+        each.mixed and _layer_of(each) and each.context.autocast.enabled is False for each in steps if each is not loss
+    )
+    return any(_starts_autocast_gradient(each) and not (has_wide_head and _is_frozen(each)) for each in steps)
+
+
+def _layer_of(step: Value) -> Value | None:
+    return step.args[0] if step.op == "forward" else step.kwargs.get("layer") if step.op in AUTOCAST_NARROWS else None
+
+
+def _is_frozen(step: Value) -> bool:
+    layer = _layer_of(step)
+    return isinstance(layer, Obj) and TRAINABLE in layer.slots and layer.slots[TRAINABLE].number == 0
+
+
+def _carries_autocast_gradient(value: Value) -> bool:
+    return value.mixed is not None and value.context.grad and value.op != "detach"
+
+
+def _starts_autocast_gradient(value: Value) -> bool:
+    """Whether autocast narrowed this step itself, and recorded it for the backward pass."""
+    is_narrowed = value.context.autocast.enabled and value.op in ("call", "forward", *AUTOCAST_NARROWS)
+    return _carries_autocast_gradient(value) and bool(is_narrowed or not any(arg.mixed for arg in operands(value)))
 
 
 def _may_be_scaled(program: Program, loss: Value) -> bool:
@@ -258,7 +290,7 @@ def recreated_scalers(program: Program) -> Iterator[Pair]:
         serves_one_step = (
             made.call is not None
             and made.root is step.context.root
-            and not step.context.loops
+            and not any(user.context.loops for user in program.users(scaler))
             and made.call.name != "__init__"
             and _is_older(optimizer, made.call.order)
             and made.call.site is None

@@ -102,6 +102,11 @@ def _type(m: Machine, receiver: Value, call: Call) -> Value | None:
     return dtype and _cast(m, receiver, dtype_argument(dtype), call)
 
 
+@function("torch", "promote_types")
+def _promote_types(m: Machine, call: Call) -> Value:
+    return DType(dtypes.promote(dtype_argument(call.argument(0, "type1")), dtype_argument(call.argument(1, "type2"))))
+
+
 @function("torch", "device")
 def _device(m: Machine, call: Call) -> Value:
     name = call.argument(0, "type", "device")

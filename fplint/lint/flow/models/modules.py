@@ -88,7 +88,10 @@ def cast(m: Machine, module: Obj, precision: Precision | None, node: cst.CSTNode
         for name, member in members(m, part):
             follows = member.op == "parameter" or (buffers and member.op == "buffer" and member.dtype in FLOATS)
             if isinstance(member, Tensor) and follows and name != "<children>":
-                recast = tensors.make(m, Call(member.op, (member,), {}, member.node), precision)
+                is_intercepted = member.op == "buffer" and part.cls is not None and part.cls.find("_apply")
+                recast = tensors.make(
+                    m, Call(member.op, (member,), {}, member.node), None if is_intercepted else precision
+                )
                 recast.slots, recast.zero_dim = member.slots, member.zero_dim
                 m.store_for_now(part.slots, name, recast, part.slots[name])
 

@@ -14,6 +14,7 @@ from fplint.lint.flow.models.tensors import named
 from fplint.lint.flow.values import Call, Const, DType, Function, Number, Obj, Ref, Seq, Value, is_none
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
+_CHOSEN_DTYPE = "<autocast dtype>"
 _HARMLESS = "nullcontext suppress open record_function profile sdpa_kernel sdp_kernel catch_warnings"
 
 
@@ -36,6 +37,8 @@ def autocast(m: Machine, call: Call, name: str) -> Obj:
     dtype = call.argument(1, "dtype")
     usual = {"cuda": dtypes.FLOAT16, "cpu": dtypes.BFLOAT16}.get(device or "", dtypes.HALF)
     precision = Precision(usual, doubt=m.context.doubt) if is_none(dtype) and not call.is_open else named(dtype)
+    if is_none(dtype) and (chosen := m.load(m.globals.slots, _CHOSEN_DTYPE)):
+        precision = named(chosen)
     if precision and precision.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         enabled = Const(False)
     elif precision and not precision.is_half:
@@ -65,6 +68,12 @@ def _is_enabled(m: Machine, call: Call) -> Value:
 @function("torch", "get_autocast_dtype get_autocast_gpu_dtype")
 def _autocast_dtype(m: Machine, call: Call) -> Value:
     return DType(m.context.autocast.precision)
+
+
+@function("torch", "set_autocast_dtype set_autocast_gpu_dtype")
+def _set_autocast_dtype(m: Machine, call: Call) -> Value:
+    m.store(m.globals.slots, _CHOSEN_DTYPE, call.kwargs.get("dtype") or (m.unknown(), *call.args)[-1])
+    return Const(None)
 
 
 @function("torch", "clear_autocast_cache")

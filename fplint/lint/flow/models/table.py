@@ -53,7 +53,7 @@ _GROUPS = {
         "vector_norm normalize layer_norm group_norm batch_norm instance_norm rms_norm interpolate "
         "adaptive_avg_pool1d adaptive_avg_pool2d"
     ),
-    Result.SUM: _names("sum cumsum prod cumprod square clamp"),
+    Result.SUM: _names("sum nansum cumsum prod cumprod square clamp"),
     Result.PROMOTE: _names(
         "add sub mul pow mod floor_divide maximum minimum outer where addcmul addcdiv lerp bitwise_and "
         "bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
