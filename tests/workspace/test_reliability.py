@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,7 +120,9 @@ def test_a_full_disk_loses_no_source_and_no_baseline(project, monkeypatch):
 def test_ctrl_c_ends_the_run_and_its_workers_quietly(project):
     text = project.BUG + "x = f(1, 2)\n" * 500
     paths = [project.write(f"m{number}.py", text) for number in range(200)]
-    process = project.start("--fix", "--jobs", "2", start_new_session=True)
+    # A run in the background of a shell inherits an ignored SIGINT.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = project.start("--fix", "--jobs", "2", start_new_session=True, preexec_fn=listen)
     while process.poll() is None and not (project.root / ".fplint_cache").exists():
         time.sleep(0.01)
     os.killpg(process.pid, signal.SIGINT)

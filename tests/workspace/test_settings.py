@@ -47,12 +47,12 @@ def test_the_nearest_table_governs_a_file_from_any_directory(project, monkeypatc
 
 
 def test_per_file_ignores(project):
-    for name in ("src/a.py", "src/test_a.py", "tests/deep/b.py"):
+    for name in ("src/a.py", "src/old_a.py", "scripts/deep/b.py"):
         project.write(name)
-    project.settings('per-file-ignores = { "tests/*" = ["FP5"], "test_*.py" = ["FP503"] }')
+    project.settings('per-file-ignores = { "scripts/*" = ["FP5"], "old_*.py" = ["FP503"] }')
     assert project.found() == ["src/a.py:2 FP503"]
     project.settings('per-file-ignores = { "!src/**" = ["FP503"] }')
-    assert project.found() == ["src/a.py:2 FP503", "src/test_a.py:2 FP503"]
+    assert project.found() == ["src/a.py:2 FP503", "src/old_a.py:2 FP503"]
 
 
 def test_settings_saved_on_windows(project):

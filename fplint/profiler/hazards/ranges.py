@@ -134,7 +134,7 @@ def _finite(tensor: Tensor) -> Tensor:
 
 def _makes_mask(event: Event) -> bool:
     """Whether a hugely negative constant is written or added, and not used as a bound or a scale."""
-    scalars = [float(tensor) for tensor in event.operands if tensor.dim() == 0 and tensor.is_floating_point()]
+    scalars = [tensor.item() for tensor in event.operands if tensor.dim() == 0 and tensor.is_floating_point()]
     if not any(map(_is_mask_value, (*event.args, *event.kwargs.values(), *scalars))) or "clamp" in event.call.name:
         return False
     return event.call.name not in ("mul", "div") or _is_mask(event.result)
@@ -149,7 +149,7 @@ def _is_mask(tensor: Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.layout != torch.strided or not tensor.numel():
         return False
     least = tensor.min()
-    return _is_mask_value(float(least)) and bool(((tensor == least) | (tensor == 0)).all())
+    return _is_mask_value(least.item()) and bool(((tensor == least) | (tensor == 0)).all())
 
 
 def _makes_constant(event: Event) -> bool:
