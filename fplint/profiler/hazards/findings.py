@@ -66,7 +66,7 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: f
         if extreme and not (extreme.site in high and high[extreme.site].peak >= extreme.value / 1.1):
             found = _too_high(extreme.site, _named(extreme.op), extreme.value)
             hidden = extreme is trial.ranges.overflow and trial.error < math.inf
-            aside = f"; later ops hide the infinity, and the error is {trial.error:.2g}" if hidden else ""
+            aside = f"; later ops hide the infinity, and that run errs by {trial.error:.2g}" if hidden else ""
             yield replace(found, message=found.message + aside)
     if trial.failure and trial.failure_site and "overflow" in trial.failure:
         yield _Seen(
