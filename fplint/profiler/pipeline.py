@@ -34,8 +34,8 @@ from fplint.profiler.trial import Stage
 from fplint.profiler.verify import Verified, Verifier
 from fplint.runtime.apply import apply, fingerprint, model_name
 from fplint.runtime.flags import exact_host
+from fplint.runtime.halves import HALVES
 
-_HALVES = (torch.float16, torch.bfloat16)
 _SAME_AS = {"medium": "high"}  # on CUDA
 _SURVEYED_BATCHES = 2
 _GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
@@ -59,10 +59,10 @@ def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
         seeded(),
         borrowed(subject.model, train=train) as model,
     ):
-        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in _HALVES]
+        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in HALVES]
         for tensor in weights:
             tensor.data = tensor.data.float()
-        if weights or any(tensor.dtype in _HALVES for batch in subject.batches for tensor in batch.tensors()):
+        if weights or any(tensor.dtype in HALVES for batch in subject.batches for tensor in batch.tensors()):
             note = f"The 16-bit {'weights' if weights else 'inputs'} were widened to FP32, and are taken as exact."
             batches = tuple(batch.map(_widened) for batch in subject.batches)
             subject = replace(subject, batches=batches, assumptions=(*subject.assumptions, note))
@@ -79,7 +79,7 @@ def _on_its_device(subject: Subject) -> Subject:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in _HALVES else tensor
+    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in HALVES else tensor
 
 
 def _profile(task: Task, options: Options, team: Team) -> Profile:
@@ -217,7 +217,7 @@ def _caveats(surveys: Sequence[Survey], references: Sequence[Reference], options
     if reason := next((each.sensitivity.why_direct for each in surveys if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
     trace = references[0].trace
-    if own := next((info(node) for node in trace.steps if info(node).dtype in _HALVES), None):
+    if own := next((info(node) for node in trace.steps if info(node).dtype in HALVES), None):
         where = f"{Path(own.site.file).name}:{own.site.line}" if own.site.file else repr(own.site.layer)
         yield f"The model's own code rounds to {own.dtype} under every recipe, first at {where}."
     if ops := sorted({op for each in references for op in each.unpromoted}):

@@ -116,7 +116,7 @@ class _Draft:
         self._scale = min(max(self._measured_over_estimated(twin), 0.5), 100.0)
         added = self._scale * self._estimated(base)
         measured = base.planning_error**2 if self._recipe.kind == "cast" and base.planning_error < math.inf else 0.0
-        self._limit = (0.95 * MARGIN * planner.budget) ** 2 - (max(0.0, measured - added) if measured else 0.0)
+        self._limit = (0.95 * MARGIN * planner.budget) ** 2 - max(0.0, measured - added)
         self._propose()
 
     def learn(self, result: Verified) -> None:

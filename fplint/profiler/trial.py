@@ -126,10 +126,8 @@ class Stage:
                     ranges.found,
                     flips.counts,
                     casts.found,
-                    None,
-                    None,
-                    failure,
-                    watch.site,
+                    failure=failure,
+                    failure_site=watch.site,
                 )
             finally:
                 reference.trace.restore()

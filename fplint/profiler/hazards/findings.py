@@ -57,9 +57,11 @@ def find_hazards(
 
 def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: float) -> Iterator[_Seen]:
     # The reference knows every product's true range, where a real run is all NaN after its first overflow.
-    ranged = {site for site in values.ranges if FP16 in trial.formats.get(site, ()) and not site.backward}
-    high = {site: values.ranges[site] for site in values.ranges if site in ranged}
-    high = {site: seen for site, seen in high.items() if seen.peak > FP16.max / REQUIRED_HEADROOM}
+    high = {
+        site: seen
+        for site, seen in values.ranges.items()
+        if FP16 in trial.formats.get(site, ()) and not site.backward and seen.peak > FP16.max / REQUIRED_HEADROOM
+    }
     for site, seen in high.items():
         yield _too_high(site, f"a matmul's {'result' if seen.result >= seen.operands else 'operand'}", seen.peak)
     for extreme in (trial.ranges.overflow, *trial.ranges.high.values()):

@@ -9,8 +9,7 @@ from fplint.domain.formats import BF16, Format
 from fplint.numerics.rounding import format_of, round_to
 from fplint.profiler.sites import Site
 from fplint.profiler.watch import Event
-
-_HALVES = (torch.float16, torch.bfloat16)
+from fplint.runtime.halves import HALVES
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Casts:
     found: dict[tuple[Site, Format], Integers] = field(default_factory=dict)
 
     def __call__(self, event: Event) -> None:
-        if event.call.name not in ("_to_copy", "arange") or event.result.dtype not in _HALVES:
+        if event.call.name not in ("_to_copy", "arange") or event.result.dtype not in HALVES:
             return
         if event.call.name == "arange":
             values = event.op(*event.args, **event.kwargs | {"dtype": torch.float32})
