@@ -13,6 +13,7 @@ import click
 
 from fplint.cli.output import emit, note
 from fplint.domain.errors import FplintError
+from fplint.domain.files import check_output
 from fplint.domain.located import Located
 from fplint.report.findings import FORMATS, STATISTICS, counted, summary
 from fplint.report.findings_text import diff
@@ -80,6 +81,8 @@ def command(**arguments: Any) -> None:
     """
     options = _Options(**arguments)
     _refuse_conflicts(options)
+    if options.write_baseline:
+        check_output("--write-baseline", options.write_baseline, map(Path, options.paths))
     atexit.register(gc.freeze)  # Python's last collection would take a tenth of a one-file run
     problems: list[str] = []
 

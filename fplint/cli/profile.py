@@ -1,25 +1,32 @@
 """`fplint profile`."""
 
+import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fplint.cli.output import emit, note
-from fplint.cli.progress import prints_to_stderr, progress_bar
+from fplint.cli.progress import progress_bar
 from fplint.domain.errors import FplintError
-from fplint.domain.files import write_atomically
+from fplint.domain.files import check_output, is_stream, write_atomically
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import HAZARDS
 from fplint.domain.plans import Plan
 from fplint.domain.results import Profile
+from fplint.targets.sandbox.supervisor import run_sandboxed
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 _ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", "train", "lr", "steps")
+_MODEL_FILES = (
+    *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz"),
+)
 
 
 @click.command("profile")
@@ -36,6 +43,14 @@ _ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", 
 @click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
 @click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
 @click.option("--model", metavar="NAME", help="Which of a script's models to profile.")
+@click.option(
+    "--writable", multiple=True, type=click.Path(path_type=Path, file_okay=False), metavar="DIR",
+    help="A folder that your code may really change, such as a data set's. All else that it writes is thrown away.",
+)  # fmt: skip
+@click.option(
+    "--allow-processes", is_flag=True,
+    help="Let the commands that your code starts, and its native code, really change your files.",
+)  # fmt: skip
 @click.option(
     "--budget",
     type=float,
@@ -59,17 +74,24 @@ _ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", 
     help="concise and sarif list the hazards.  [default: text]",
 )  # fmt: skip
 @click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
-def command(output_format: str, output: Path | None, save_plan: Path | None, **given: Any) -> None:
+def command(
+    output_format: str,
+    output: Path | None,
+    save_plan: Path | None,
+    writable: tuple[Path, ...],
+    allow_processes: bool,
+    **given: Any,
+) -> None:
     """Find the precision that each layer of a model can afford, and what to type.
 
     TARGET is file.py, file.py:name, package.module:name or hf:owner/model. A script is run as far as its first few
-    model calls. Exits with 1 if nothing meets the budget.
+    model calls, on a copy-on-write view of your files. Exits with 1 if nothing meets the budget.
     """
-    for path in filter(None, (output, save_plan)):
-        if not path.parent.is_dir():
-            raise FplintError(f"cannot write {path}: there is no folder {path.parent}")
-    with prints_to_stderr():
-        profiles = _profiles(one_model=save_plan is not None, **given)
+    _check_outputs(output, save_plan, list(_inputs(given)))
+    job = partial(_profiles, one_model=save_plan is not None, **given)
+    code = [Path(_file_of(given["target"]))]
+    profiles, notes = run_sandboxed(job, writable=writable, allow_processes=allow_processes, code=code)
+    profiles = [replace(profile, notes=(*profile.notes, *notes)) for profile in profiles]
     if not profiles:  # under torchrun, rank 0 reports
         return
     if save_plan and not profiles[0].plan.meets_budget:
@@ -87,7 +109,32 @@ def command(output_format: str, output: Path | None, save_plan: Path | None, **g
 
         for profile in profiles:
             note(f"{profile.model}: {answer(profile)}")
+        for line in notes:
+            note(line)
     sys.exit(0 if all(profile.plan.meets_budget for profile in profiles) else 1)
+
+
+def _file_of(target: str) -> str:
+    return target.partition(".py:")[0] + ".py" if ".py:" in target else target
+
+
+def _inputs(given: dict[str, Any]) -> Iterator[Path]:
+    """Yield the files that the command line names, and a model folder's own files."""
+    named = [Path(given["target"].removeprefix("hf:")), given["weights"], given["inputs_file"], given["check"]]
+    for path in filter(None, (*named, *given["images"], *given["audio"])):
+        yield path
+        if os.path.isdir(path):  # noqa: PTH112
+            yield from (file for pattern in _MODEL_FILES for file in path.glob(pattern))
+    for argument in given["script_args"]:
+        yield from (Path(argument), Path(argument.partition("=")[2]))
+
+
+def _check_outputs(output: Path | None, save_plan: Path | None, inputs: list[Path]) -> None:
+    for option, path in (("-o", output), ("--save-plan", save_plan)):
+        if path:
+            check_output(option, path, inputs)
+    if output and save_plan and os.path.realpath(output) == os.path.realpath(save_plan) and not is_stream(output):
+        raise FplintError(f"-o and --save-plan both name {output}: give each its own file")
 
 
 def _profiles(
@@ -126,6 +173,5 @@ def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save
     if output_format == "json":
         data = [profile_data.as_dict(each) for each in profiles]
         return strict_json.dumps(data[0] if len(data) == 1 else data) + "\n"
-    file = target.partition(".py:")[0] + ".py" if ".py:" in target else target
-    findings = [finding for each in profiles for finding in profile_data.as_findings(each, file)]
+    findings = [finding for each in profiles for finding in profile_data.as_findings(each, _file_of(target))]
     return findings_text.concise(findings) if output_format == "concise" else findings_sarif.sarif(findings, HAZARDS)

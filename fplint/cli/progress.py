@@ -1,24 +1,8 @@
-"""Keeping stdout for results while the user's code runs, and a progress bar on a terminal."""
+"""A progress bar on a terminal."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-
-
-@contextmanager
-def prints_to_stderr() -> Iterator[None]:
-    """The descriptor is moved too, since extensions and child processes write to it directly."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+from contextlib import contextmanager
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from fplint.domain.errors import FplintError
+from fplint.targets.sandbox.notes import about_failure
 
 _MOST_FRAMES = 8
 _ABOUT_INPUTS = re.compile(
@@ -51,7 +52,7 @@ def user_code(doing: str, input_help: str = "") -> Iterator[None]:
 
 
 def failure(doing: str, error: BaseException, input_help: str = "") -> str:
-    lines = [f"{doing} failed:", *_frames(error), _summary(error), _advice(error, input_help)]
+    lines = [f"{doing} failed:", *_frames(error), _summary(error), _advice(error, input_help), about_failure(error)]
     return "\n".join(filter(None, lines))
 
 

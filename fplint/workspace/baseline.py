@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from fplint.domain.errors import FplintError
-from fplint.domain.files import write_atomically
+from fplint.domain.files import is_stream, write_atomically
 from fplint.domain.located import Located
 from fplint.workspace.rewriting import locked
 
@@ -76,7 +76,8 @@ class Baseline:
 def record(file: Path, checked: Iterable[tuple[Path, Collection[str], Sequence[Located]]]) -> None:
     """Take in each file's findings, given with the codes that ran on it. Other entries stay while their file does."""
     with locked(file):
-        old = Baseline.load(file).entries if os.path.exists(file) and file.stat().st_size else {}  # noqa: PTH110
+        has_entries = os.path.exists(file) and file.stat().st_size and not is_stream(file)  # noqa: PTH110
+        old = Baseline.load(file).entries if has_entries else {}
         entries = {name: items for name, items in old.items() if os.path.lexists(file.parent / name)}
         for path, codes, findings in checked:
             kept = (entry for entry in entries.get(_name(path, file), ()) if entry.code not in codes)

@@ -70,40 +70,22 @@ def test_arguments_reach_the_script(write, subject, refusal):
 @pytest.mark.parametrize(
     "ending",
     [
-        "train()\nsave()",
         "try: train()\nfinally: save()",
         "try: train()\nexcept BaseException: save()",
         "while True:\n    try: train()\n    except: save()",
         "import atexit\natexit.register(save)\ntrain()",
-        "save()\ntrain()",
         "with torch.no_grad():\n    for step in range(9): model(batch(step)[0])\nsave()\ntrain()",
         "while True:\n    model(batch(0)[0]).sum().backward()\n    save()",
         "train(1)\nsave()",
+        "torch.jit.save(torch.jit.script(model), 'model.pt')\ntorch.onnx.export(model, (), 'model.onnx')\ntrain()",
     ],
 )
-def test_a_checkpoint_is_never_written_or_removed(write, subject, monkeypatch, ending):
-    saving = """
-        import os, pickle, shutil, safetensors.torch
-        def save():
-            torch.save(model.state_dict(), "new")
-            safetensors.torch.save_file(model.state_dict(), "new.safetensors")
-            with open("best.pt", "wb") as stream: torch.save(model.state_dict(), stream)
-            with open("state.pkl", "wb") as stream: pickle.dump(model.state_dict(), stream)
-            os.replace("new", "best.pt")
-            assert torch.load("best.pt").keys() == model.state_dict().keys()
-            shutil.rmtree("older")
-    """
-    write(SETUP, saving, ending)
-    Path("older").mkdir()
-    for name in ("best.pt", "older/1.pt"):
-        Path(name).write_text("precious")
+def test_a_script_is_stopped_however_it_saves(write, subject, monkeypatch, ending):
+    write(SETUP, "def save(): torch.save(model.state_dict(), 'last.pt')\n", ending)
     exit_hooks = []
     monkeypatch.setattr(atexit, "register", exit_hooks.append)
-    found = subject("model.py")
-    assert not found.assumptions
+    assert not subject("model.py").assumptions
     assert not [hook for hook in exit_hooks if hook.__name__ == "save"]
-    assert sorted(map(str, Path().iterdir())) == ["best.pt", "model.py", "older"]
-    assert Path("best.pt").read_text() == Path("older/1.pt").read_text() == "precious"
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -119,11 +101,6 @@ def test_a_thread_that_would_save_later_is_ended(write, subject):
     model.due.set()
     model.saver.join()
     assert not Path("late.pt").exists()
-
-
-def test_what_a_script_does_first_it_really_does(write, subject):
-    subject(write(SETUP, "open('log.txt', 'w').write('started')\ntrain()"))
-    assert Path("log.txt").read_text() == "started"
 
 
 def test_a_script_without_a_model_is_stopped_too(write, refusal):

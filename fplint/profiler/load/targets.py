@@ -18,7 +18,6 @@ from fplint.profiler.borrow import seeded
 from fplint.profiler.load.building import Builder, look_up
 from fplint.profiler.load.cuda import cuda_on_cpu
 from fplint.profiler.load.definitions import defined_subject
-from fplint.profiler.load.guard import files_guarded
 from fplint.profiler.load.hub import hub_subject
 from fplint.profiler.load.importing import import_file, project_scope
 from fplint.profiler.load.randomness import Draws
@@ -51,7 +50,7 @@ def load_callable(spec: str) -> Callable[..., Any]:
     place, name = _split(spec)
     if not name:
         raise FplintError(f"name the function in {place}, as {place}:NAME")
-    with settings_restored(), files_guarded():
+    with settings_restored():
         function = look_up(_import(place)[0], name, place)
     if not callable(function):
         raise FplintError(f"{spec} is a {type(function).__name__}, not a function")
@@ -71,8 +70,8 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
             return _defined(request, place, name, draws)
         request.allow_only("model", "script_args")
         try:
-            with settings_restored(), files_guarded() as guard:
-                return script_subjects(request, source, guard, draws)
+            with settings_restored():
+                return script_subjects(request, source, draws)
         except NoModelCall as error:
             return _instead_of_script(error, request, source, draws)
 
@@ -98,7 +97,7 @@ def _runs_as_script(request: Request, source: Source) -> bool:
 
 def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:
     request.allow_only(*_INPUTS)
-    with settings_restored(), files_guarded():
+    with settings_restored():
         return (defined_subject(Builder(request, place, *_import(place)), name, draws),)
 
 

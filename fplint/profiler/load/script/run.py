@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 
 from fplint.domain.errors import FplintError
-from fplint.profiler.load.guard import Guard, Stage
 from fplint.profiler.load.importing import make_importable, new_module
 from fplint.profiler.load.patches import Patches, nothing
 from fplint.profiler.load.randomness import Draws
@@ -19,14 +18,15 @@ from fplint.profiler.load.weights import load_weights
 from fplint.profiler.load.wrappers import method_call, subject_of
 from fplint.profiler.subject import Batch, Subject, Training
 from fplint.profiler.usercode import UserCodeError, user_code
+from fplint.targets.sandbox.notes import about_failure
 
 
 class NoModelCall(FplintError):
     """The script ended, or failed, before it called a model."""
 
 
-def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws) -> tuple[Subject, ...]:
-    watcher, notes = _run(request, source, guard)
+def script_subjects(request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
+    watcher, notes = _run(request, source)
     called = watcher.models() if source.trains or request.model else _without_blocks(watcher.models())
     models = _picked(request, called)
     trained = [sighting for sighting in models if sighting.chosen()[0].reached_backward]
@@ -50,7 +50,7 @@ def script_subjects(request: Request, source: Source, guard: Guard, draws: Draws
     return tuple(subjects)
 
 
-def _run(request: Request, source: Source, guard: Guard) -> tuple[Watcher, tuple[str, ...]]:
+def _run(request: Request, source: Source) -> tuple[Watcher, tuple[str, ...]]:
     path = source.path.absolute()
     module = new_module("__main__", path, make_importable(source))
     code = compile(source.tree, path, "exec", dont_inherit=True)
@@ -59,14 +59,12 @@ def _run(request: Request, source: Source, guard: Guard) -> tuple[Watcher, tuple
         patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         sys.modules["__main__"] = module
         confine(patches, ast.unparse(source.tree))
-        watcher = Watcher(request, patches, guard, trains=source.trains)
+        watcher = Watcher(request, patches, trains=source.trains)
         try:
             with user_code(f"running {source.path}"):
                 watcher.run(lambda: exec(code, vars(module)))
         except UserCodeError as error:
             return watcher, _after_failure(error, watcher, source)
-        finally:
-            guard.reach(Stage.STOPPED)
     if not watcher.models():
         raise NoModelCall(_no_call(source))
     return watcher, ()
@@ -77,7 +75,11 @@ def _after_failure(error: UserCodeError, watcher: Watcher, source: Source) -> tu
     cause = error.__cause__
     ended = isinstance(cause, SystemExit) and not cause.code
     if any(sighting.first_state for sighting in watcher.models()) and not watcher.failed_in_model:
-        return () if ended else (f"{source.path} later failed, with {type(cause).__name__}: {cause}",)
+        if ended or cause is None:
+            return ()
+        return tuple(
+            filter(None, (f"{source.path} later failed, with {type(cause).__name__}: {cause}", about_failure(cause)))
+        )
     if ended:
         raise NoModelCall(_no_call(source)) from cause
     hint = f"\nThe script's own arguments go after --, as in `fplint profile {source.path} -- --epochs 1`."

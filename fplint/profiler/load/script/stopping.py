@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NoReturn
 
-from fplint.profiler.load.guard import Guard, Stage
 from fplint.profiler.usercode import origin
 
 
@@ -14,8 +13,7 @@ class Stop(BaseException):
 
 
 class Stopper:
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self) -> None:
         self._outside: FrameType | None = None
         self.has_stopped = False
 
@@ -31,7 +29,6 @@ class Stopper:
             sys.settrace(tracer)
 
     def stop(self) -> NoReturn:
-        self._guard.reach(Stage.STOPPED)
         self.has_stopped = True
         raise Stop
 

@@ -19,22 +19,35 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fplint.profiler.load.construction import signature_of
 from fplint.profiler.load.cuda import has_cuda
-from fplint.profiler.load.patches import Patches
+from fplint.profiler.load.patches import Patches, nothing
 from fplint.profiler.usercode import origin
 
 _LAUNCHER = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 def confine(patches: Patches, text: str) -> None:
-    _leave_nothing_behind(patches)
+    _end_with_the_script(patches)
     _run_as_only_process(patches, text)
     _keep_lightning_on_one_device(patches, text)
     _adjust_arguments(patches, DataLoader, _without_workers)
+    _keep_models_eager(patches)
+
+
+def _keep_models_eager(patches: Patches) -> None:
+    """TorchScript hides a model's ops. An export needs it, or a tracer whose calls would be taken for batches."""
+    save = torch.jit.save
+
+    def save_if_compiled(m: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(m, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            save(m, *args, **kwargs)
+
     patches.set(torch.jit, "script", lambda model, *args, **kwargs: model)
+    patches.set(torch.jit, "save", save_if_compiled)
+    patches.set(torch.onnx, "export", nothing)
 
 
-def _leave_nothing_behind(patches: Patches) -> None:
-    """Exit hooks, signal handlers and background threads are where scripts save a last checkpoint."""
+def _end_with_the_script(patches: Patches) -> None:
+    """Its exit hooks, signal handlers and threads would go on using the model while it is profiled."""
     register, start = atexit.register, threading.Thread.start
 
     def register_unless_users(function: Any, /, *args: Any, **kwargs: Any) -> Any:

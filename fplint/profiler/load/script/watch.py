@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fplint.profiler.load.guard import Guard, Stage
 from fplint.profiler.load.patches import Patches
 from fplint.profiler.load.request import Request
 from fplint.profiler.load.script.losses import OtherModel, Tape
@@ -46,13 +45,13 @@ class _Method:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, request: Request, patches: Patches, guard: Guard, *, trains: bool) -> None:
+    def __init__(self, request: Request, patches: Patches, *, trains: bool) -> None:
         super().__init__()
         self.optimizers = Optimizers(patches)
         self.scales_loss = self.failed_in_model = False
-        self._request, self._patches, self._guard = request, patches, guard
+        self._request, self._patches = request, patches
         self._waits_for_training = trains or request.train
-        self._stopper = Stopper(guard)
+        self._stopper = Stopper()
         self._sightings: dict[int, Sighting] = {}
         self._shortcuts: dict[int, Shortcuts] = {}
         self._wrapped: set[type] = set()
@@ -183,7 +182,6 @@ class Watcher(TorchFunctionMode):
     def _sight(self, model: nn.Module, call: Call) -> Sighting:
         if id(model) not in self._sightings:
             self._sightings[id(model)] = Sighting(model, variable_names(model))
-        self._guard.reach(Stage.MODEL_CALLED)
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
         self._sightings[id(model)].note(call)
         self._stop_if_done()

@@ -1,0 +1,1 @@
+"""The code that runs a command line's TARGET."""

@@ -1,0 +1,132 @@
+"""Libraries that open a path in native code, pointed at the view as they are imported."""
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce, wraps
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+from fplint.targets.sandbox.view import View
+
+
+def _to_read(view: View, path: str) -> str:
+    entry = view.find(path)
+    return path if entry.lower == os.path.abspath(path) or not entry.mode else entry.location
+
+
+def _to_replace(view: View, path: str) -> str:
+    entry = view.find(path)
+    return path if entry.mode and not stat.S_ISREG(entry.mode) else view.copy_up(entry, contents=False)
+
+
+def _database(view: View, name: str) -> str:
+    """Even a query may write to a database's journal, so the database and its journals are copied when it is opened."""
+    is_uri = name.startswith("file:")
+    uri = urlsplit(name if is_uri else quote(os.fsencode(name)))
+    path = unquote(uri.path) if is_uri else name
+    if path in ("", ":memory:") or "mode=memory" in uri.query:
+        return name
+    entry = view.find(path)
+    for suffix in ("-wal", "-journal"):
+        view.copy_up(view.find(entry.path + suffix))
+    copy = view.copy_up(entry)
+    return f"file:{quote(copy)}?{uri.query}" if is_uri else copy
+
+
+class _Opener(NamedTuple):
+    name: str  # in its module
+    position: int
+    keyword: str
+    redirect: Callable[[View, str], str]
+
+
+# Each is listed under the module that defines it, so that it is replaced before another module imports it.
+_OPENERS = {
+    "_sqlite3": [_Opener("connect", 0, "database", _database)],
+    "safetensors": [
+        _Opener("serialize_file", 1, "filename", _to_replace),
+        _Opener("safe_open", 0, "filename", _to_read),
+    ],
+    "tokenizers": [
+        _Opener("Tokenizer.save", 1, "path", _to_replace),
+        _Opener("Tokenizer.from_file", 0, "path", _to_read),
+    ],
+    "torch.export": [_Opener("save", 1, "f", _to_replace), _Opener("load", 0, "f", _to_read)],
+    "torch.jit._script": [
+        _Opener("ScriptModule.save", 1, "f", _to_replace),
+        _Opener("RecursiveScriptModule.save", 1, "f", _to_replace),
+    ],
+    "torch.jit._serialization": [_Opener("save", 1, "f", _to_replace), _Opener("load", 0, "f", _to_read)],
+    "torch.serialization": [_Opener("save", 1, "f", _to_replace), _Opener("load", 0, "f", _to_read)],
+}
+
+
+def install(view: View) -> None:
+    sys.meta_path.insert(0, _Finder(view))
+    for name in _OPENERS.keys() & sys.modules.keys():
+        _redirect_module(view, sys.modules[name])
+    # With this marker TensorBoard writes through Python even if TensorFlow is installed.
+    sys.modules["tensorboard.compat.notf"] = ModuleType("notf")
+
+
+def _redirect_module(view: View, module: ModuleType) -> None:
+    for opener in _OPENERS[module.__name__]:
+        *outer, name = opener.name.split(".")
+        owner = reduce(getattr, outer, module)
+        if real := getattr(owner, name, None):
+            is_static = isinstance(vars(owner).get(name), staticmethod)
+            redirected = _redirected(view, real, opener)
+            setattr(owner, name, staticmethod(redirected) if is_static else redirected)
+
+
+def _redirected(view: View, real: Any, opener: _Opener) -> Any:
+    def moved(file: Any) -> Any:
+        if not isinstance(file, str | bytes | os.PathLike):
+            return file
+        try:
+            return opener.redirect(view, os.fsdecode(file))
+        except OSError as failure:
+            failure.filename = os.fspath(file)
+            raise
+
+    @wraps(real, updated=())
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if opener.keyword in kwargs:
+            kwargs[opener.keyword] = moved(kwargs[opener.keyword])
+        return real(*(moved(arg) if place == opener.position else arg for place, arg in enumerate(args)), **kwargs)
+
+    if not isinstance(real, type):
+        return redirected
+    # A class stays a class, for annotations and `isinstance`, though a native one cannot be subclassed.
+    behaviour = {"__call__": staticmethod(redirected), "__instancecheck__": lambda _, value: isinstance(value, real)}
+    return type("Redirected", (type,), behaviour)(real.__name__, (), {})
+
+
+class _Finder:
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _OPENERS:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(self._view, spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, view: View, loader: Any) -> None:
+        self._view, self._loader = view, loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _redirect_module(self._view, module)

@@ -1,0 +1,150 @@
+"""Child processes, which must be no way round the view.
+
+Python programs and the commands in `commands` get the same view. Under Landlock any other program runs, and the kernel
+refuses its writes. Without Landlock it runs only if it is known to only read, and is held back otherwise.
+"""
+
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any
+
+from fplint.targets.sandbox import commands
+from fplint.targets.sandbox.notes import record_command
+from fplint.targets.sandbox.rebinding import replace_everywhere
+from fplint.targets.sandbox.redirects import native_folder
+from fplint.targets.sandbox.settings import VARIABLE, Settings
+from fplint.targets.sandbox.view import View
+
+_READERS = frozenset(
+    "basename cat cd clear cut date df dirname du echo false free grep head hostname id ldd ls lscpu md5sum nproc "  # noqa: SIM905
+    "nvidia-smi printf ps pwd readlink realpath rocm-smi sha256sum sleep stat sw_vers tail test tr true uname ver wc "
+    "which whoami".split()
+)
+_READING_CALLS = re.compile(
+    r"\S+ (--version|-V)|ldconfig -p|file -b .*|sysctl -n \S+|git( -C \S+| --no-pager)* "
+    r"((rev-parse|rev-list|status|describe|diff|diff-index|log|show|ls-files|version|config --get|remote get-url)"
+    r"( (?!--output)\S+)*|branch( --show-current)?|remote -v)"
+)
+_HARMLESS_REDIRECTIONS = re.compile(r"\d?>&\d\b|[\d&]?>>? ?/dev/null\b")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+
+
+def install(view: View, settings: Settings) -> None:
+    popen = subprocess.Popen.__init__
+    signature = inspect.signature(popen)
+
+    @wraps(popen)
+    def start(*args: Any, **kwargs: Any) -> None:
+        given = signature.bind(*args, **kwargs).arguments
+        if not _is_path(given["args"]):
+            given["args"] = list(given["args"])
+        words = [os.fsdecode(word) for word in ([given["args"]] if _is_path(given["args"]) else given["args"])]
+        if given.get("shell"):
+            words = ["sh", "-c", *words]
+        elif given.get("executable"):
+            words[0] = os.fsdecode(given["executable"])
+        if not _admit(settings, words):
+            given |= {"args": [sys.executable, "-c", ""], "shell": False, "executable": None}
+        if given.get("cwd") is not None:
+            given["cwd"] = native_folder(view, view.find(os.fsdecode(given["cwd"])))
+        given["env"] = environment(settings, given.get("env"))
+        popen(given.pop("self"), **given)
+
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
+    subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc]  # it would be admitted twice
+    launchers = (getattr(os, name) for name in ("execv", "execve", "posix_spawn", "posix_spawnp") if hasattr(os, name))
+    replace_everywhere({os.system: _system, **dict.fromkeys(launchers, partial(_launch, settings))})
+
+
+def environment(settings: Settings, given: Mapping[Any, Any] | None) -> dict[str, str]:
+    """Return the environment that puts a child in the sandbox, or that leaves it out if processes are allowed."""
+    own = {os.fsdecode(name): os.fsdecode(value) for name, value in (os.environ if given is None else given).items()}
+    if settings.allow_processes:
+        return {name: value for name, value in own.items() if name != VARIABLE}
+    return (
+        own | inherited_variables(settings, own) | {"PATH": _first(settings.path("bin"), own.get("PATH", os.defpath))}
+    )
+
+
+def inherited_variables(settings: Settings, own: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that give a Python process the view, and keep `git status` from writing its index."""
+    return {
+        VARIABLE: settings.to_json(),
+        "PYTHONPATH": _first(settings.path("site"), own.get("PYTHONPATH", "")),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "GIT_OPTIONAL_LOCKS": "0",
+    }
+
+
+def _first(folder: str, folders: str) -> str:
+    return os.pathsep.join([folder, *(other for other in folders.split(os.pathsep) if other and other != folder)])
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _system(_: Callable[..., int], command: str) -> int:
+    status = subprocess.call(command, shell=True)
+    return status if os.name == "nt" else -status if status < 0 else status << 8
+
+
+def _launch(settings: Settings, real: Callable[..., Any], path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
+    if not _admit(settings, [os.fsdecode(word) for word in (path, *argv[1:])]):
+        path, argv = sys.executable, [sys.executable, "-c", ""]
+    launch = inspect.unwrap(os.execve) if real.__name__ == "execv" else real
+    return launch(path, argv, environment(settings, env), **options)
+
+
+def _admit(settings: Settings, words: Sequence[str]) -> bool:
+    """Decide whether a command runs, and record it for the report unless it works as it would outside."""
+    if settings.allow_processes or _keeps_to_the_view(words):
+        return True
+    record_command(settings, words, ran=settings.landlock)
+    return settings.landlock
+
+
+def _keeps_to_the_view(words: Sequence[str]) -> bool:
+    if not words:
+        return True
+    name, arguments = os.path.basename(words[0]), words[1:]
+    if name in _SHELLS and len(arguments) == 2 and arguments[0] == "-c":
+        return all(map(_keeps_to_the_view, _simple_commands(arguments[1])))
+    if words[0] in commands.NAMES:
+        return os.name == "posix"
+    if words[0] == sys.executable or re.fullmatch(r"python3?", words[0]):
+        return _runs_sitecustomize(words)
+    return name in _READERS or bool(_READING_CALLS.fullmatch(" ".join([name, *arguments])))
+
+
+def _runs_sitecustomize(words: Sequence[str]) -> bool:
+    is_this_python = os.path.dirname(shutil.which(words[0]) or "") == os.path.dirname(sys.executable)
+    return is_this_python and not any(re.fullmatch(r"-\w*[IES]\w*", word) for word in words[1:])
+
+
+def _simple_commands(line: str) -> Iterator[list[str]]:
+    """Split a shell line at `;`, `&` and `|`. A line with any other syntax is given whole, as an unknown command."""
+    plain = _HARMLESS_REDIRECTIONS.sub(" ", line)
+    lexer = shlex.shlex(plain, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        tokens = list(lexer)
+    except ValueError:
+        tokens = ["("]
+    if re.search(r"`|\$\(|\n", plain) or any(re.fullmatch(r"[;&|]*[<>()][;&|<>()]*", token) for token in tokens):
+        yield ["(", line]
+        return
+    words: list[str] = []
+    for token in [*tokens, ";"]:
+        if token.strip(";&|"):
+            words.append(token)
+        else:
+            yield words
+            words = []

@@ -1,0 +1,110 @@
+"""Running a function in a sandboxed worker process, and reporting how that went."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, TypeVar, cast
+
+from fplint.domain.errors import FplintError
+from fplint.targets.sandbox import folders, janitor, landlock, notes
+from fplint.targets.sandbox.settings import Settings
+from fplint.targets.sandbox.view import View
+from fplint.targets.sandbox.worker import JOB, RESULT
+
+T = TypeVar("T")
+
+_WORKER = (
+    "import sys, pathlib; _, scratch, *sys.path = sys.argv; "
+    "from fplint.targets.sandbox.worker import main; main(pathlib.Path(scratch))"
+)
+_SECONDS_TO_STOP = 1
+
+
+def run_sandboxed(
+    job: Callable[[], T], *, writable: Sequence[Path] = (), allow_processes: bool = False, code: Sequence[Path] = ()
+) -> tuple[T, list[str]]:
+    """Return the job's result, and notes for the user about what was held back or thrown away.
+
+    The job and its result are pickled. A cache that holds the current folder or any of `code` is not made writable.
+    """
+    compilers = folders.compiler_caches()
+    own = [Path(os.path.realpath(path)) for path in (Path(), *code)]
+    caches = [
+        Path(os.path.realpath(cache)) for cache in (*folders.download_caches(), *filter(None, compilers.values()))
+    ]
+    real = [cache for cache in caches if not any(path.is_relative_to(cache) for path in own)]
+    real += [Path(os.path.realpath(folder)) for folder in writable]
+    with _scratch_folder(real) as (scratch, pids):
+        for folder in writable:
+            if not folder.is_dir():
+                raise FplintError(f"--writable {folder} is not a folder, and fplint cannot make it")
+        # Landlock is inherited and cannot be lifted, so no process could be allowed under it.
+        use_landlock = not allow_processes and landlock.version() > 0
+        settings = Settings(scratch, [str(folder) for folder in real], allow_processes, use_landlock)
+        Path(scratch, JOB).write_bytes(pickle.dumps(settings) + pickle.dumps(job))
+        variables = {name: settings.path("compilers", name) for name, cache in compilers.items() if cache is None}
+        status = _run_worker(scratch, variables, pids)
+        pickled = Path(scratch, RESULT).read_bytes() if Path(scratch, RESULT).exists() else b""
+        outcome = pickle.loads(pickled) if pickled and status == 0 else _ended_early(status)
+        said = [*notes.about_commands(settings), *notes.about_discarded_files(View(scratch, ()))]
+    if isinstance(outcome, FplintError):
+        raise FplintError("\n".join([str(outcome), *said]))
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return cast(T, outcome), said
+
+
+@contextmanager
+def _scratch_folder(real: Sequence[Path]) -> Iterator[tuple[str, IO[bytes]]]:
+    """Yield a new folder, and the janitor's input. Landlock can only allow a folder that exists, so `real` is made."""
+    missing = list(dict.fromkeys(path for folder in real for path in (*folder.parents[::-1], folder)))
+    missing = [path for path in missing if not os.path.lexists(path)]
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="fpl"))  # short, since a socket in it must fit 104 bytes
+    command = [sys.executable, "-IS", janitor.__file__, scratch, *map(str, missing)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as process:
+        for path in missing:
+            with suppress(OSError):
+                path.mkdir()
+        yield scratch, cast(IO[bytes], process.stdin)
+
+
+def _run_worker(scratch: str, variables: dict[str, str], pids: IO[bytes]) -> int:
+    is_captured = sys.stderr is not sys.__stderr__  # as by click's CliRunner, which a child cannot write to
+    worker = subprocess.Popen(
+        [sys.executable, "-BP", *(f"-W{option}" for option in sys.warnoptions), "-c", _WORKER, scratch, *sys.path],
+        env=os.environ | variables,
+        stderr=subprocess.PIPE if is_captured else None,
+        close_fds=False,  # for `--inputs <(...)`
+        text=True,
+        errors="backslashreplace",
+    )
+    try:
+        pids.write(b"%d\n" % worker.pid)
+        if is_captured:
+            sys.stderr.write(worker.communicate()[1])
+        return worker.wait()
+    except KeyboardInterrupt:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(_SECONDS_TO_STOP)  # it had the Ctrl-C too, and is putting the terminal's cursor back
+        raise
+    finally:
+        worker.kill()
+        worker.wait()
+        pids.write(b"\n")
+
+
+def _ended_early(status: int) -> BaseException:
+    if status >= 0:
+        return FplintError(f"the process that ran your code exited with status {status} before the profile was done")
+    if -status == signal.SIGINT:
+        return KeyboardInterrupt()
+    message = f"the process that ran your code was killed by {signal.Signals(-status).name}. "
+    if -status == signal.SIGKILL:
+        return FplintError(message + "That is usually the system, out of memory: try a smaller batch or model")
+    return FplintError(message + notes.NATIVE_CODE)
