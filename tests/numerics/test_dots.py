@@ -1,4 +1,4 @@
-"""The vectorised dot products against the same definitions in exact rational arithmetic."""
+"""The vectorised dot products against the same definitions in exact rational arithmetic, and against worked cases."""
 
 import math
 import random
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import fplint
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FORMATS, FP16, FP32, TF32
 from fplint.domain.gpus import GPUS
@@ -70,6 +71,95 @@ def test_tensor_cores_match_exact_arithmetic(gpu, name, accumulate):
             core = GPUS[gpu].tensor_cores[name]
             expected = [exact_model(*case, core, fmt, FORMATS[accumulate]) for case in zip(a, b, c, strict=True)]
             assert tensor_core_dot(a, b, c, gpu=gpu, fmt=name, accumulate=accumulate).tolist() == expected
+
+
+# Each GPU's results for the three dot products below, worked out by hand from the parameters in Khattak and Mikaitis,
+# "Accurate Models of NVIDIA Tensor Cores". Each column shows one parameter. A new GPU needs a row here.
+#
+# With these parameters, `exact_model` matches those authors' captures from a V100, an A100, an Ada card, an H100 and a
+# B200 bit for bit. A card of the same architecture is taken to be alike. Only Ada's FP8 captures are longer than one
+# block, so the others rule out a smaller block but not a larger one, and the TF32 captures have just four terms.
+# tests/gpu/test_tensor_cores.py tries long sums, and has done so on an H100.
+WORKED_RESULTS = [
+    # GPUs, formats, and the results that show block, aligned_bits and sum_bits
+    ("v100 titanv", "fp16", 60 / 4096, 1 - 2**-15, 10 - 2**-20),
+    ("a100 ada l4 rtx4090", "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    ("a100 ada l4 rtx4090", "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
+    ("ada l4 rtx4090", "e4m3 e5m2", 48 / 4096, 1 - 2**-5, 10 - 2**-10),
+    ("h100 h200 b200", "fp16 bf16", 48 / 4096, 1 - 2**-17, 10 - 2**-20),
+    ("h100 h200", "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
+    ("h100 h200", "e4m3 e5m2", 32 / 4096, 1 - 2**-5, 10 - 2**-10),
+    # Only read from the paper or taken from a related card. Captures confirm just the last two columns of B200 TF32.
+    ("t4", "fp16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    ("a10 rtx3090", "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    ("a10 rtx3090", "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
+    ("b200", "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
+    ("b200", "e4m3 e5m2", 32 / 4096, 1 - 2**-17, 10 - 2**-20),
+]
+WORKED = {
+    (gpu, name): {"block": block, "aligned_bits": aligned_bits, "sum_bits": sum_bits}
+    for gpus, names, block, aligned_bits, sum_bits in WORKED_RESULTS
+    for gpu in gpus.split()
+    for name in names.split()
+}
+
+
+def test_every_tensor_core_has_worked_results():
+    assert set(WORKED) == {(gpu.name, name) for gpu in GPUS.values() for name in gpu.tensor_cores}
+
+
+@pytest.mark.parametrize(("gpu", "name"), WORKED)
+def test_small_products_are_lost_only_in_the_block_of_a_large_one(gpu, name):
+    # The first two products, 2^16 and -2^16, cancel, and the other 62 are 1/4096 each. Those that share the first
+    # step are cut to zero and the rest add exactly, which leaves (64 - block) / 4096.
+    a, b = [256, -256] + [1 / 64] * 62, [256, 256] + [1 / 64] * 62
+    assert tensor_core_dot(a, b, 0, gpu, name).item() == WORKED[gpu, name]["block"]
+
+
+@pytest.mark.parametrize(("gpu", "name"), WORKED)
+def test_a_term_keeps_a_fixed_number_of_bits_below_the_largest(gpu, name):
+    # The products, 2^8 and -2^8, cancel. That leaves c, cut down to 1 - 2^(8 - aligned_bits).
+    assert tensor_core_dot([16, -16], [16, 16], 1 - 2**-24, gpu, name).item() == WORKED[gpu, name]["aligned_bits"]
+
+
+@pytest.mark.parametrize(("gpu", "name"), WORKED)
+def test_a_sum_that_carries_is_cut_toward_zero(gpu, name):
+    # Four products of 2.25 and c add up to just under 10, whose exponent is 3. That is cut to 10 - 2^(3 - sum_bits).
+    assert tensor_core_dot([1.5] * 4, [1.5] * 4, 1 - 2**-24, gpu, name).item() == WORKED[gpu, name]["sum_bits"]
+
+
+@pytest.mark.parametrize(("gpu", "name"), WORKED)
+def test_no_sum_keeps_more_bits_than_its_fp32_accumulator(gpu, name):
+    # The result is FP32, so no dot product need show a larger value.
+    assert GPUS[gpu].tensor_cores[name].sum_bits <= 23
+
+
+# What each GPU makes of 1 + 3/4096, which lies three quarters of the way from 1 to the next TF32 value. The captures do
+# not test this conversion: it is read from published reports, and tests/gpu/test_tensor_cores.py tries it on a device.
+TF32_OPERAND = {
+    "a100": 1 + 1 / 1024,
+    "a10": 1 + 1 / 1024,
+    "rtx3090": 1 + 1 / 1024,
+    "l4": 1 + 1 / 1024,
+    "rtx4090": 1 + 1 / 1024,
+    "ada": 1 + 1 / 1024,
+    "h100": 1 + 1 / 1024,
+    "h200": 1 + 1 / 1024,
+    "b200": 1 + 1 / 1024,
+    "mi300x": 1,
+}
+
+
+@pytest.mark.parametrize("gpu", [name for name, gpu in GPUS.items() if gpu.has(TF32)])
+def test_only_the_mi300x_truncates_tf32_operands(gpu):
+    operand, identity = torch.full((64, 64), 1 + 3 / 4096), torch.eye(64)
+    with fplint.emulate("high", gpu=gpu):
+        result = operand @ identity
+    assert result.unique().tolist() == [TF32_OPERAND[gpu]]
+
+
+def test_a_gpu_without_tf32_does_not_truncate_to_it():
+    assert [gpu.name for gpu in GPUS.values() if gpu.truncates_tf32 and not gpu.has(TF32)] == []
 
 
 @pytest.mark.parametrize("gpu", ["h100", "b200"])
