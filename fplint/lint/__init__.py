@@ -3,8 +3,7 @@
 from fplint.lint.engine import lint_source
 from fplint.lint.fixing import rewrites
 from fplint.lint.fixing.rewrites import Rewrite
-from fplint.lint.flow import dtypes
-from fplint.lint.flow.facts import (
+from fplint.lint.query import (
     bounds,
     casting,
     comparisons,
@@ -12,17 +11,18 @@ from fplint.lint.flow.facts import (
     gradients,
     graph,
     optimizers,
-    policy,
     positions,
     ranges,
     scaling,
     scripts,
+    tf32,
     updates,
 )
-from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Value
+from fplint.lint.query.program import Program
 from fplint.lint.rule import Rule, Violation
 from fplint.lint.source import MAX_DEPTH, SourceError, TooDeep
+from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.values import Value
 
 __all__ = [
     "MAX_DEPTH",
@@ -42,11 +42,11 @@ __all__ = [
     "graph",
     "lint_source",
     "optimizers",
-    "policy",
     "positions",
     "ranges",
     "rewrites",
     "scaling",
     "scripts",
+    "tf32",
     "updates",
 ]

@@ -10,9 +10,9 @@ import libcst as cst
 
 from fplint.domain.findings import Cause, Finding
 from fplint.lint.fixing.edits import Fixer
-from fplint.lint.flow.interpreter import interpret
-from fplint.lint.flow.program import Program
+from fplint.lint.interpreter.driver import interpret
 from fplint.lint.locator import Locator
+from fplint.lint.query.program import Program
 from fplint.lint.rule import Rule, Violation
 from fplint.lint.source import MAX_DEPTH, TooDeep, parse, with_line_feeds
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fplint.lint.fixing.rewrites import Rewrite
-from fplint.lint.flow.dtypes import Precision
-from fplint.lint.flow.program import Program
-from fplint.lint.flow.values import Value
+from fplint.lint.query.program import Program
+from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.values import Value
 
 
 @dataclass(frozen=True)

@@ -37,11 +37,11 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy
+from fplint.lint import Program, Rule, Violation, tf32
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for first, second in policy.contradictions(program):
+    for first, second in tf32.contradictions(program):
         yield Violation(
             second.at,
             f"{second} contradicts the earlier {first}",

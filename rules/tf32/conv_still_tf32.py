@@ -40,11 +40,11 @@ Unsafe: convolutions get slower.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy, rewrites, scripts
+from fplint.lint import Program, Rule, Violation, rewrites, scripts, tf32
 
 
 def check(program: Program) -> Iterator[Violation]:
-    writes = [setting for setting in policy.settings(program) if setting.value is not None]
+    writes = [setting for setting in tf32.settings(program) if setting.value is not None]
     if program.is_test or not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
         return
     layer = scripts.convolution(program, recurrent=True)

@@ -35,7 +35,7 @@ Unsafe: the setting starts to take effect. Offered where the intent is plain.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, policy, rewrites
+from fplint.lint import Program, Rule, Value, Violation, rewrites, tf32
 
 _MEANT = {"allow_tf32": "backends.cuda.matmul.allow_tf32", "fp32_precision": "backends.cuda.matmul.fp32_precision"}
 
@@ -43,7 +43,7 @@ _MEANT = {"allow_tf32": "backends.cuda.matmul.allow_tf32", "fp32_precision": "ba
 def check(program: Program) -> Iterator[Violation]:
     for write in program.find("flag.write"):
         flag, value = write.args[0].text or "", write.args[1]
-        name, allowed = flag.rpartition(".")[2], policy.allowed_values(flag)
+        name, allowed = flag.rpartition(".")[2], tf32.allowed_values(flag)
         target, written = rewrites.assigned(write)
         if allowed is not None:
             for each in value.args if value.op == "either" else [value]:

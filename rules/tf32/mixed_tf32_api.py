@@ -35,11 +35,11 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy
+from fplint.lint import Program, Rule, Violation, tf32
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for first, second in policy.mixed_apis(program):
+    for first, second in tf32.mixed_apis(program):
         if second.value is None:
             message = f"reading {second} raises after {first}"
         else:

@@ -52,15 +52,15 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, policy
+from fplint.lint import Program, Rule, Violation, tf32
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for setting in () if program.is_test else policy.settings(program):
-        if setting.value is None or policy.is_restored(program, setting):
+    for setting in () if program.is_test else tf32.settings(program):
+        if setting.value is None or tf32.is_restored(program, setting):
             continue
-        method = policy.module_method(setting)
-        if method or policy.runs_on_import(program, setting):
+        method = tf32.module_method(setting)
+        if method or tf32.runs_on_import(program, setting):
             when = f"this module's {method}" if method else "importing this file"
             yield Violation(
                 setting.at,

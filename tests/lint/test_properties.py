@@ -6,7 +6,7 @@ import builtins
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fplint.lint.flow.models import registry, table
+from fplint.lint.stubs import registry, table
 
 HEAD = "import torch, numpy, copy, argparse, math, functools, lightning, accelerate, transformers, peft, pytest\n"
 NAMES = st.sampled_from("abcd")

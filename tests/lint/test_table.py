@@ -7,8 +7,8 @@ import libcst as cst
 import pytest
 
 import fplint
-from fplint.lint.flow.interpreter import interpret
-from fplint.lint.flow.models import table
+from fplint.lint.interpreter.driver import interpret
+from fplint.lint.stubs import table
 
 SETUP = """\
 import torch

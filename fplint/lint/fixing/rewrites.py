@@ -11,7 +11,7 @@ from typing import Literal
 
 import libcst as cst
 
-from fplint.lint.flow.values import Value
+from fplint.lint.symbolic.values import Value
 
 Node = cst.CSTNode | None
 

@@ -1,0 +1,122 @@
+"""Reading from and writing to sequences, dicts and unknown things."""
+
+from collections.abc import Hashable
+
+import libcst as cst
+
+from fplint.lint.stubs import tensors
+from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.values import OTHERS, Call, Const, DType, Map, Number, Obj, Seq, Tensor, Value
+
+CHILDREN = "<children>"  # the slot of a container module
+
+
+def key_of(value: Value) -> Hashable:
+    if isinstance(value, DType) and value.named and not value.named.assumed:
+        return ("dtype", value.named.dtype)
+    return value.value if isinstance(value, Const) else OTHERS
+
+
+def child_of(m: Machine, parent: Obj, name: str) -> Obj:
+    """An attribute or item of an unknown thing: unknown too, but the same one each time."""
+    child = m.unknown()
+    child.op, child.args, child.parent, child.name, child.mixed = "attribute", (parent,), parent, name, parent.mixed
+    child.order = child.slots.born = parent.order
+    parent.slots[name] = child
+    return child
+
+
+def contents(m: Machine, value: Value) -> Value:
+    """The sequence or dict inside a container module, else the value itself."""
+    return (m.load(value.slots, CHILDREN) or value) if isinstance(value, Obj) else value
+
+
+def element_of(m: Machine, iterable: Value | None) -> Value:
+    """What iterating gives."""
+    iterable = contents(m, iterable) if iterable else None
+    if isinstance(iterable, Seq):
+        if iterable.op == "shape":
+            return Number(integral=True)
+        return m.merge_all(iterable.items if len(iterable.items) <= 16 else ())
+    if isinstance(iterable, Tensor) and iterable.library:
+        return tensors.apply(m, Call("index", (iterable, Number(integral=True)), {}, None))
+    item = m.unknown()
+    if iterable:
+        item.op, item.args, item.mixed = "item of", (iterable,), iterable.mixed
+    if isinstance(iterable, Obj) and iterable.parent and not iterable.cls:  # perhaps a list of a model's layers
+        item.parent, iterable.slots[item.order] = iterable, item
+    return item
+
+
+def entry_of(m: Machine, mapping: Map, key: Hashable) -> Value | None:
+    if key == OTHERS:
+        return m.merge_all(mapping.slots.values()) if 0 < len(mapping.slots) <= 16 else None
+    return mapping.slots.get(key) or mapping.slots.get(OTHERS)
+
+
+def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | None) -> Value:
+    if isinstance(container, Obj) and CHILDREN in container.slots and index.number is None and m.context.loops:
+        m.context.loops[-1].repeats = False  # `for i in range(n): self.layers[i]` is a loop over the layers
+    container = contents(m, container)
+    if isinstance(container, Seq):
+        return _item_of_sequence(m, container, index)
+    if isinstance(container, Map):
+        return entry_of(m, container, key_of(index)) or m.unknown()
+    if index.text is not None:
+        return m.attribute(container, index.text, node)
+    if isinstance(container, Obj) and container.cls:
+        if container.cls.find("__getitem__"):
+            return m.call_method(container, Call("__getitem__", (index,), {}, node))
+        return m.unknown()
+    is_for_arrays = (
+        isinstance(index, Seq) or index.library or index.op in ("slice", "gt", "ge", "lt", "le", "bitwise_not")
+    )
+    if isinstance(container, Obj) and not is_for_arrays:
+        name = f"[{key_of(index)}]"
+        return container.slots.get(name) or child_of(m, container, name)
+    if isinstance(container, Tensor | Obj):
+        return tensors.apply(m, Call("index", (container, index), {}, node))
+    return m.unknown()
+
+
+def _item_of_sequence(m: Machine, sequence: Seq, index: Value) -> Value:
+    if index.op == "slice":
+        bounds = [bound.value for bound in index.args if isinstance(bound, Const)]
+        if sequence.exact and len(bounds) == 3 and all(type(b) in (int, type(None)) for b in bounds) and bounds[2] != 0:
+            return Seq(sequence.items[slice(*bounds)])
+        part = Seq(sequence.items, exact=False, repeats=sequence.repeats)
+        part.op = sequence.op
+        return part
+    position = index.number
+    if sequence.exact and isinstance(position, int) and -len(sequence.items) <= position < len(sequence.items):
+        return sequence.items[position]
+    return element_of(m, sequence)
+
+
+def set_item(m: Machine, container: Value, index: Value, value: Value, node: cst.CSTNode | None) -> Value | None:
+    """Returns the container's new value if it is a tensor."""
+    container = contents(m, container)
+    if isinstance(container, Map):
+        m.store(container.slots, key_of(index), value)
+    elif isinstance(container, Seq):
+        container.items, container.exact = [m.merge_all([*container.items[:16], value])], False
+    elif index.text is not None:
+        m.set_attribute(container, index.text, value, node)
+    elif isinstance(container, Tensor):
+        return tensors.apply(m, Call("setitem", (container, index, m.resolve(value)), {}, node))
+    elif isinstance(container, Obj):
+        m.store(container.slots, f"[{key_of(index)}]", value)
+    return None
+
+
+def unpack(m: Machine, value: Value, count: int) -> list[Value]:
+    if isinstance(value, Seq):
+        if value.exact and len(value.items) == count:
+            return value.items
+        if len(value.items) == 1 and isinstance(part := value.items[0], Tensor) and part.op == "split":
+            return [tensors.apply(m, Call("index", (part, Const(index)), {}, part.node)) for index in range(count)]
+        if value.op != "shape" and len(value.items) != 1:
+            return [m.unknown() for _ in range(count)]
+    if isinstance(value, Tensor) and value.op == "forward":
+        value = value.holder or value
+    return [element_of(m, value) for _ in range(count)]

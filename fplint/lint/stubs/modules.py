@@ -1,0 +1,149 @@
+"""Modules: their parts, and what a cast or a freeze does to them."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fplint.lint.stubs import tensors
+from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.dtypes import FLOATS, Precision
+from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.values import UNSET, Call, Const, DType, Map, Obj, Seq, Tensor, Value, is_none, is_opaque
+
+# Slots that no attribute can be named.
+WEIGHTS = "<weights>"
+TRAINABLE = "<trainable>"
+ESCAPED = "<escaped>"  # passed to unknown code since its last cast
+AUTOCAST = "<autocast>"  # a framework runs its forward pass under this region
+LEARNS = "<learns>"  # whether any of its forward passes so far recorded gradients
+DESCENDANT = "<descendant>"  # whichever part a loop over `modules()` is at
+
+
+def as_module(value: Value) -> Obj | None:
+    thing = value.holder if isinstance(value, Tensor) and value.op != "forward" else value
+    return thing if isinstance(thing, Obj) else None
+
+
+def is_module(value: Value) -> bool:
+    thing = as_module(value)
+    return thing is not None and thing.role == "module"
+
+
+def inherited(m: Machine, module: Obj, slot: str) -> Value | None:
+    """A slot of the module or, for an unknown part, of what it is a part of."""
+    for _ in range(8):
+        if (found := m.load(module.slots, slot)) is not None or module.parent is None:
+            return found
+        module = module.parent
+    return None
+
+
+def weights_of(m: Machine, module: Obj) -> Precision | None:
+    return tensors.named(inherited(m, module, WEIGHTS))
+
+
+def members(m: Machine, module: Obj) -> Iterator[tuple[object, Value]]:
+    for name, slot in list(module.slots.items()):
+        value = m.resolve(slot)
+        if name == "<children>":
+            items = value.items if isinstance(value, Seq) else value.slots.values() if isinstance(value, Map) else ()
+            yield from ((name, m.resolve(item)) for item in items)
+        elif name != AUTOCAST:
+            yield name, value
+
+
+def parts(m: Machine, module: Obj) -> list[Obj]:
+    """The module and all that are known to be in it."""
+    found, pending = {module: None}, [module]
+    while pending:
+        parent = pending.pop()
+        for _, member in members(m, parent):
+            child = as_module(member)
+            if child is None or child in found:
+                continue
+            if child.role == "module" or WEIGHTS in child.slots or TRAINABLE in child.slots:
+                found[child] = None
+                pending.append(child)
+            elif is_opaque(child) and not child.role:
+                if child.parent is parent:
+                    pending.append(child)
+                elif child.parent is None and child.op == "call":
+                    child.parent = parent
+    return list(found)
+
+
+def cast(m: Machine, module: Obj, precision: Precision | None, node: cst.CSTNode | None, buffers: bool = True) -> None:
+    dtype = DType(precision)
+    if module.role == "module" or module.name == DESCENDANT:
+        m.event("module.cast", node).precision = precision
+    if module.name == DESCENDANT and module.parent:  # it may be any of the parts
+        for part in parts(m, module.parent):
+            if WEIGHTS in part.slots and part is not module:
+                blurred = DType(dtypes.either(weights_of(m, part), precision))
+                m.store_for_now(part.slots, WEIGHTS, blurred, part.slots[WEIGHTS])
+    for part in parts(m, module):
+        m.store_for_now(part.slots, WEIGHTS, dtype, part.slots.get(WEIGHTS, UNSET))
+        if ESCAPED in part.slots:
+            m.store(part.slots, ESCAPED, Const(False))
+        for name, member in members(m, part):
+            follows = member.op == "parameter" or (buffers and member.op == "buffer" and member.dtype in FLOATS)
+            if isinstance(member, Tensor) and follows and name != "<children>":
+                is_intercepted = member.op == "buffer" and part.cls is not None and part.cls.find("_apply")
+                recast = tensors.make(
+                    m, Call(member.op, (member,), {}, member.node), None if is_intercepted else precision
+                )
+                recast.slots, recast.zero_dim = member.slots, member.zero_dim
+                m.store_for_now(part.slots, name, recast, part.slots[name])
+
+
+def set_trainable(m: Machine, module: Obj, trainable: Value) -> None:
+    for part in parts(m, module):
+        for slots in (part.slots, *(tensors.slots_of(p) for p in own_parameters(m, part))):
+            # So that a freeze on one side of a branch merges with something.
+            slots.setdefault(TRAINABLE, inherited(m, part, TRAINABLE) or Const(True))
+            m.store(slots, TRAINABLE, trainable)
+
+
+def own_parameters(m: Machine, module: Obj) -> list[Tensor]:
+    return [each for _, each in members(m, module) if isinstance(each, Tensor) and each.op == "parameter"]
+
+
+def parameter_of(m: Machine, module: Obj, node: cst.CSTNode | None, op: str = "parameter") -> Tensor:
+    """One tensor that stands for the module's parameters."""
+    precision = weights_of(m, module)
+    if precision is None and module.cls:
+        found = [weights_of(m, part) for part in parts(m, module) if WEIGHTS in part.slots]
+        precision = found[0] if found else None
+        for other in found[1:]:
+            precision = dtypes.either(precision, other)
+    tensor = tensors.make(m, Call(op, (), {}, node), precision)
+    tensor.owner = module
+    return tensor
+
+
+def attribute(m: Machine, thing: Obj, name: str, node: cst.CSTNode | None) -> Value | None:
+    if name in ("weight", "bias") and (thing.role == "module" or weights_of(m, thing)) and not thing.cls:
+        tensor = parameter_of(m, thing, node)
+        tensor.selected = name == "bias"
+        return tensor
+    if thing.role != "module":
+        return None
+    if name == "dtype":
+        return DType(weights_of(m, thing))
+    return thing if name in ("module", "_orig_mod") else None  # of a wrapper, which is taken for what it wraps
+
+
+def load_pretrained(m: Machine, call: Call) -> Obj:
+    module = m.unknown()
+    module.op, module.node = "call", call.node
+    dtype = call.kwargs.get("dtype") or call.kwargs.get("torch_dtype")
+    if not is_none(dtype) and not any("quantiz" in name or name.startswith("load_in") for name in call.kwargs):
+        name = dtype.text if dtype else None
+        precision = Precision(dtypes.NAMED[name]) if name in dtypes.NAMED else tensors.named(dtype)
+        module.role = "module"
+        module.slots[WEIGHTS] = DType(precision and precision.at(call.node, "loaded in"))
+    if not is_none(dtype) and getattr(tensors.named(dtype), "dtype", None) != dtypes.FLOAT32:
+        m.event("loaded.reduced", call.node)
+    if (device := call.kwargs.get("device_map")) and (device.text or "").startswith(("cuda", "auto")):
+        m.event("gpu", call.node)
+    return module

@@ -1,0 +1,287 @@
+"""Python's built-in functions and containers, and a little of its library."""
+
+import builtins
+import math
+
+from fplint.lint.stubs import arithmetic, layers, tensors
+from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of
+from fplint.lint.stubs.registry import function, method
+from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.values import (
+    NONE,
+    OTHERS,
+    Call,
+    Class,
+    Const,
+    Function,
+    Map,
+    Number,
+    Obj,
+    Partial,
+    Ref,
+    Seq,
+    Super,
+    Tensor,
+    Value,
+)
+
+_SHORT_LOOP = 32  # passes; fewer cannot lose much of a total
+_LONGEST_LIST = 64
+
+
+@function("builtins", "super")
+def _super(m: Machine, call: Call) -> Value | None:
+    running, activation = m.frame.function, m.context.call
+    return (
+        Super(activation.receiver, running.cls)
+        if running and running.cls and activation and activation.receiver
+        else None
+    )
+
+
+@function("builtins", "len int round id ord")
+def _integer(m: Machine, call: Call) -> Value:
+    given = contents(m, call.args[0]) if call.args else NONE
+    if call.op == "int" and given.number is not None:
+        return arithmetic.fold("int", int, (given,), call.node)
+    return Number(call.op, call.args, integral=len(call.args) == 1)
+
+
+@function("builtins", "float")
+def _float(m: Machine, call: Call) -> Value:
+    given = call.argument(0) or NONE
+    if isinstance(given, Const):
+        try:
+            return Const(float(given.value), call.node, given.default)
+        except (TypeError, ValueError):
+            return Number()
+    return item(m, given, call) if given.library else Number("float", call.args)
+
+
+@method("tensor ?", "item")
+def item(m: Machine, tensor: Value, call: Call) -> Value:
+    return m.record(Number(integral=tensor.dtype in (dtypes.INT, dtypes.BOOL)), "item", (tensor,), call.node)
+
+
+@method("tensor ?", "size numel dim nelement")
+def _size(m: Machine, tensor: Tensor | Obj, call: Call) -> Value | None:
+    is_whole_shape = call.op == "size" and not call.args and not call.kwargs
+    return tensors.attribute(m, tensor, "shape", call.node) if is_whole_shape else Number(integral=True)
+
+
+@function("builtins", "bool")
+def _bool(m: Machine, call: Call) -> Value:
+    return Number("not", (Number("not", call.args[:1]),)) if call.args else Const(False)
+
+
+@function("builtins", "isinstance hasattr callable issubclass any all")
+def _predicate(m: Machine, call: Call) -> Value:
+    if call.op == "isinstance" and len(call.args) == 2 and isinstance(kind := call.args[1], Ref):
+        given = call.args[0]
+        if kind.name == "builtins.str" and (given.text is not None or given.op == "dtype"):
+            return Const(given.text is not None)
+        if kind.name == "torch.Tensor" and given.library:
+            return Const(given.library == "torch", default=True)
+    return Number(call.op, call.args)
+
+
+@function("builtins", "abs min max")
+def _extreme(m: Machine, call: Call) -> Value:
+    if call.args and all(arg.is_scalar for arg in call.args):
+        return arithmetic.fold(call.op, getattr(builtins, call.op), call.args, call.node)
+    if call.op == "abs":
+        return tensors.apply(m, call)
+    return Number(call.op, call.args) if any(arg.is_scalar for arg in call.args) else m.unknown()
+
+
+@function("builtins", "sum")
+def _sum(m: Machine, call: Call) -> Value:
+    term = element_of(m, call.argument(0))
+    if isinstance(term, Tensor):
+        return tensors.apply(m, Call("add", (term, m.unknown() if not term.library else term), {}, call.node))
+    total = m.unknown()
+    total.mixed = term.mixed
+    return total
+
+
+@function("math", "sqrt log log2 log10 exp pow sin cos tan floor ceil isnan")
+def call_math(m: Machine, call: Call) -> Value:
+    return (
+        arithmetic.fold(call.op, getattr(math, call.op), call.args, call.node) if hasattr(math, call.op) else Number()
+    )
+
+
+@function("builtins", "print repr str type")
+def _inspect(m: Machine, call: Call) -> Value:
+    given = call.argument(0)
+    if call.op == "type" and isinstance(given, Obj) and given.cls:
+        return given.cls
+    return given if call.op == "str" and given is not None and given.text is not None else m.unknown()
+
+
+@function("builtins", "getattr")
+def _getattr(m: Machine, call: Call) -> Value | None:
+    if len(call.args) < 2:
+        return None
+    owner, name = call.args[:2]
+    if name.text is None:
+        return m.attribute(owner, OTHERS, call.node) if isinstance(owner, Obj) else m.unknown()
+    return m.attribute(owner, name.text, call.node)
+
+
+@function("builtins", "setattr")
+def _setattr(m: Machine, call: Call) -> Value:
+    if len(call.args) == 3:
+        m.set_attribute(call.args[0], call.args[1].text or OTHERS, call.args[2], call.node)
+    return NONE
+
+
+@function("builtins tqdm", "range trange")
+def _range(m: Machine, call: Call) -> Value:
+    is_short = all(
+        isinstance(arg, Const) and not arg.default and abs(arg.number or 0) <= _SHORT_LOOP for arg in call.args
+    )
+    steps = Seq([Number(integral=True)], exact=False, repeats=True)
+    steps.op = "short range" if is_short else steps.op
+    return steps
+
+
+@function("builtins tqdm itertools", "list tuple set iter reversed sorted tqdm cycle islice")
+def _listed(m: Machine, call: Call) -> Value | None:
+    given = contents(m, call.args[0]) if call.args else Seq([])
+    if isinstance(given, Seq):
+        same_order = call.op in ("list", "tuple", "iter", "tqdm")
+        result = Seq(given.items, given.exact and same_order, given.repeats or call.op == "cycle")
+        result.op = given.op
+        return result
+    return given if isinstance(given, Obj) and not given.cls else None
+
+
+@function("builtins", "next")
+def _next(m: Machine, call: Call) -> Value:
+    return element_of(m, call.argument(0))
+
+
+def _repeats(iterable: Value) -> bool:
+    return iterable.repeats if isinstance(iterable, Seq) else not isinstance(iterable, Map)
+
+
+@function("builtins", "zip enumerate")
+def _zip(m: Machine, call: Call) -> Value | None:
+    columns = [contents(m, arg) for arg in call.args[: 1 if call.op == "enumerate" else None]]
+    if not columns or call.is_open:
+        return None
+    lists = [column.items for column in columns if isinstance(column, Seq) and column.exact]
+    exact = len(lists) == len(columns)
+    rows = [*zip(*lists, strict=False)] if exact else [tuple(element_of(m, column) for column in columns)]
+    counted = [(Number(integral=True), *row) if call.op == "enumerate" else row for row in rows]
+    return Seq([Seq(row) for row in counted], exact, repeats=all(map(_repeats, columns)))
+
+
+@function("itertools", "chain")
+def _chain(m: Machine, call: Call) -> Value:
+    items = [item for arg in call.args for item in (arg.items if isinstance(arg, Seq) else [m.unknown()])]
+    return Seq(items[:_LONGEST_LIST], exact=False, repeats=any(map(_repeats, call.args)))
+
+
+@function("builtins", "filter map")
+def _filter(m: Machine, call: Call) -> Value | None:
+    if len(call.args) != 2 or not isinstance(source := call.args[1], Seq):
+        return None
+    items = source.items[:8]
+    results = [m.resolve(m.call(call.args[0], Call("", (each,), {}, call.node))) for each in items]
+    if call.op == "map":
+        return Seq(results, source.exact and len(items) == len(source.items), source.repeats)
+    for each, kept in zip(items, results, strict=True):
+        if isinstance(each, Tensor) and kept.op != "requires_grad":
+            each.selected = True
+    return Seq(items, exact=False, repeats=source.repeats)
+
+
+@function("builtins collections", "dict OrderedDict")
+def _dict(m: Machine, call: Call) -> Value:
+    mapping, given = Map(m.tick()), call.argument(0)
+    if isinstance(given, Map):
+        mapping.slots.update(given.slots)
+    elif given is not None:
+        for pair in given.items if isinstance(given, Seq) else [m.unknown()]:
+            key, value = pair.items if isinstance(pair, Seq) and len(pair.items) == 2 else (pair, m.unknown())
+            mapping.slots[key_of(key)] = value
+    mapping.slots.update(call.kwargs.items())
+    if call.is_open:
+        mapping.slots[OTHERS] = m.unknown()
+    return mapping
+
+
+@function("functools", "partial")
+def _partial(m: Machine, call: Call) -> Value | None:
+    return Partial(call.args[0], call.args[1:], call.kwargs) if call.args and not call.is_open else None
+
+
+@function("typing", "cast")
+def _typed(m: Machine, call: Call) -> Value | None:
+    return call.argument(1)
+
+
+@function("torch", "spawn start_processes")
+def _spawn(m: Machine, call: Call) -> Value | None:
+    worker, given = call.argument(0, "fn"), call.argument(1, "args") or Seq([])
+    if not isinstance(worker, Function | Partial | Class) or not isinstance(given, Seq):
+        return None
+    m.call(worker, Call("", (Const(0, default=True), *given.items), {}, call.node, not given.exact))
+    return m.unknown()
+
+
+@method("list", "append add insert extend")
+def _append(m: Machine, items: Seq, call: Call) -> Value:
+    added = list(call.args[-1:])
+    if call.op == "extend":
+        added = added[0].items[:_LONGEST_LIST] if added and isinstance(added[0], Seq) else [m.unknown()]
+    added = [layers.optional(m, each, items) for each in added]
+    items.repeats |= any(loop.repeats for loop in m.context.loops)
+    items.exact = False
+    items.items = (added + items.items if call.op == "insert" else items.items + added)[-_LONGEST_LIST:]
+    return NONE
+
+
+@method("list", "pop")
+def _pop(m: Machine, items: Seq, call: Call) -> Value:
+    items.exact = False
+    return element_of(m, items)
+
+
+@method("dict", "get pop setdefault")
+def _get(m: Machine, mapping: Map, call: Call) -> Value | None:
+    if not call.args:
+        return None
+    key, fallback = key_of(call.args[0]), call.argument(1) or NONE
+    found = entry_of(m, mapping, key)
+    if found is None and call.op == "setdefault":
+        m.store(mapping.slots, key, fallback)
+    return found or (fallback.as_default() if isinstance(fallback, Const) else fallback)
+
+
+@method("dict", "items values")
+def _entries(m: Machine, mapping: Map, call: Call) -> Value:
+    values = list(mapping.slots.values())[:_LONGEST_LIST] or [m.unknown()]
+    return Seq([Seq([m.unknown(), value]) if call.op == "items" else value for value in values], exact=False)
+
+
+@method("dict", "update")
+def _update(m: Machine, mapping: Map, call: Call) -> Value:
+    given = call.argument(0)
+    if given is not None and not isinstance(given, Map):
+        given = Map(0)
+        given.slots.update({key: m.unknown() for key in (*mapping.slots, OTHERS)})
+    for key, value in (*(given.slots.items() if given else ()), *call.kwargs.items()):
+        m.store(mapping.slots, key, value)
+    return NONE
+
+
+@method("str", "lower startswith endswith")
+def _string_method(m: Machine, string: Const, call: Call) -> Value | None:
+    if call.op == "lower":
+        return Const(string.value.lower(), string.node, string.default)
+    part = call.args[0].text if call.args else None
+    return None if part is None else Const(getattr(string.value, call.op)(part), None, string.default)

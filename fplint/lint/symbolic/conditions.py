@@ -1,0 +1,201 @@
+"""Deciding tests, and running code on the assumption that one holds."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, HALF, HALVES, INT
+from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.state import Writes
+from fplint.lint.symbolic.values import (
+    UNSET,
+    Choice,
+    Class,
+    Const,
+    DType,
+    Function,
+    Map,
+    Number,
+    Obj,
+    Ref,
+    Seq,
+    Test,
+    Value,
+    is_none,
+)
+
+T = TypeVar("T")
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "eq": operator.eq,
+    "is": lambda a, b: type(a) is type(b) and a == b,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "in": lambda a, b: a in b,
+}
+# Operations whose result depends on their operands alone, so that the same test can be recognised twice.
+_PURE = frozenset({*_COMPARISONS, "ne", "not", "and", "or", "add", "sub", "mod", "hasattr"})
+
+
+def _key(value: Value, depth: int = 5) -> Hashable:
+    if depth and value.op in _PURE:
+        return (value.op, *(_key(arg, depth - 1) for arg in value.args))
+    if isinstance(value, Const) and not value.default:
+        return ("const", value.value)
+    if isinstance(value, DType) and value.named:
+        return ("dtype", value.named.dtype)
+    return value.name if isinstance(value, Ref) else value
+
+
+def negation(test: Test) -> Test:
+    outcome = None if test.outcome is None else not test.outcome
+    return Test(test.key, not test.positive, outcome, test.certain, test.subject)
+
+
+def test_of(m: Machine, value: Value) -> Test:
+    if isinstance(value, Choice):
+        return _test_of_choice(m, value)
+    if value.op == "not":
+        return negation(test_of(m, value.args[0]))
+    if value.op == "ne":
+        return negation(test_of(m, Number("eq", value.args)))
+    key = _key(value)
+    if key in m.context.path:
+        return Test(key, True, m.context.path[key], True, value)
+    if isinstance(value, Const):
+        return Test(key, True, bool(value.value), not value.default, value)
+    if value.op in ("and", "or"):
+        parts = [test_of(m, part) for part in value.args]
+        decisive = value.op == "or"
+        if deciding := [part for part in parts if part.outcome is decisive]:
+            return Test(key, True, decisive, any(part.certain for part in deciding), value)
+        if all(part.outcome is not None for part in parts):
+            return Test(key, True, not decisive, all(part.certain for part in parts), value)
+    if _is_something(value) and not isinstance(value, Seq | Map) and not value.library and not value.is_scalar:
+        return Test(key, True, True, True, value)
+    return Test(key, True, None, False, value)
+
+
+def _test_of_choice(m: Machine, choice: Choice) -> Test:
+    if (side := m.side(choice)) is not None:
+        return test_of(m, side)
+    if choice in m.context.path:
+        return Test(choice, True, m.context.path[choice], True, choice)
+    then, otherwise = test_of(m, choice.then), test_of(m, choice.otherwise)
+    if then.certain and otherwise.certain:
+        if then.outcome == otherwise.outcome:
+            return then
+        return choice.test if then.outcome else negation(choice.test)
+    if choice.test.outcome is None:
+        return Test(choice, True, then.outcome if then.outcome == otherwise.outcome else None, False, choice)
+    return Test(choice, True, (then if choice.test.outcome else otherwise).outcome, False, choice)
+
+
+def truth(m: Machine, value: Value | None, absent: bool) -> bool | None:
+    """Whether an optional argument is true by default."""
+    return absent if value is None else test_of(m, value).outcome
+
+
+def _is_something(value: Value) -> bool:
+    """Whether it is certainly not None."""
+    if isinstance(value, Obj):
+        return bool(value.kind or value.cls)
+    if isinstance(value, DType):
+        return value.named is not None
+    return isinstance(value, Function | Class | Seq | Map) or (value.op != "either" and bool(value.library))
+
+
+def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
+    """The outcome of a comparison of plain Python values, or None if it may be one of tensors."""
+    if isinstance(a, Choice) and isinstance(b, Const | DType | Seq):
+        if (side := m.side(a)) is not None:
+            return compare(m, op, side, b)
+        then, otherwise = compare(m, op, a.then, b), compare(m, op, a.otherwise, b)
+        if then is not None and otherwise is not None:
+            return m.choose(a.test, then, otherwise)
+    if a is UNSET:
+        return Number()
+    a, b = m.resolve(a), m.resolve(b)
+    if op == "in" and isinstance(b, Seq) and b.exact and 0 < len(b.items) <= 8:
+        return Number("or", tuple(compare(m, "eq", a, item) or Number() for item in b.items))
+    if isinstance(a, Const) and isinstance(b, Const):
+        return _compare_constants(op, a, b)
+    if op in ("is", "eq") and is_none(b) and _is_something(a):
+        return Const(False)
+    if isinstance(a, DType) and isinstance(b, DType):
+        return _compare_dtypes(a, b)
+    if op in ("is", "in") or a.text is not None or b.text is not None or DType in (type(a), type(b)):
+        return Number(op, (a, b))
+    return None
+
+
+def _compare_constants(op: str, a: Const, b: Const) -> Value | None:
+    try:
+        result = Const(_COMPARISONS[op](a.value, b.value), default=a.default or b.default)
+    except TypeError:
+        return Number()
+    if result.default:
+        result.op, result.args = op, (a, b)
+    return result
+
+
+def _compare_dtypes(a: DType, b: DType) -> Value:
+    if a.named and b.named and not a.named.assumed and not b.named.assumed:
+        names = {a.named.dtype, b.named.dtype}
+        vague = (HALF in names and names <= HALVES) or (FLOAT in names and names <= FLOATS) or names == {INT}
+        if not vague:
+            return Const(len(names) == 1)
+    return Number("eq", (a, b))
+
+
+def _mentions_dtype(value: Value, depth: int = 4) -> bool:
+    if isinstance(value, DType):
+        return True
+    return bool(depth) and value.op in _PURE and any(_mentions_dtype(arg, depth - 1) for arg in value.args)
+
+
+def _is_doubtful(m: Machine, test: Test) -> bool:
+    """Whether dtypes worked out so far may not hold where `test` does."""
+    if test.outcome is None:
+        return _mentions_dtype(test.subject)
+    if test.outcome:
+        return False
+    # Turning on an option that nothing has consulted yet changes nothing that came before.
+    subject = test.subject.args[0] if test.subject.op == "is" else test.subject
+    return test.key in m.tested or not (isinstance(subject, Const) and subject.op == "const" and not subject.value)
+
+
+def assume(m: Machine, test: Test) -> None:
+    """Go on as if `test` were true."""
+    path = dict(m.context.path)
+    pending = [test]
+    while pending:
+        part = pending.pop()
+        if part.certain:
+            continue
+        path[part.key] = part.positive
+        if part.subject.op == ("and" if part.positive else "or"):
+            inner = [test_of(m, arg) for arg in part.subject.args]
+            pending += inner if part.positive else map(negation, inner)
+    m.context = m.context._replace(path=path, doubt=test if _is_doubtful(m, test) else m.context.doubt)
+    m.frame.tests += (test,)
+
+
+def supposing(m: Machine, test: Test, run: Callable[[], T]) -> tuple[T, Writes]:
+    """Run as if `test` were true, and take the writes back."""
+
+    def assumed() -> T:
+        assume(m, test)
+        return run()
+
+    tests = m.frame.tests
+    result = m.isolated(assumed)
+    m.frame.tests = tests
+    return result
+
+
+def undecided() -> Test:
+    subject = Number()
+    return Test(subject, True, None, False, subject)

@@ -1,0 +1,173 @@
+"""The interpreter's memory: the trace, and slots whose writes can be undone and merged after a branch."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import reduce
+from typing import TypeVar
+
+import libcst as cst
+
+from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.context import Context, Root
+from fplint.lint.symbolic.values import (
+    NO_KEYWORDS,
+    UNSET,
+    Choice,
+    Const,
+    DType,
+    Number,
+    Obj,
+    Ref,
+    Seq,
+    Slots,
+    Tensor,
+    Test,
+    Value,
+    is_none,
+)
+
+V = TypeVar("V", bound=Value)
+T = TypeVar("T")
+Writes = dict[tuple[int, Hashable], tuple[Slots, Value]]
+
+_LARGEST_CHOICE = 24
+
+
+class State:
+    def __init__(self) -> None:
+        self.context = Context(Root(entry=True), {})
+        self.trace: list[Value] = []
+        self.clock = 0
+        self._journal: list[tuple[Slots, Hashable, Value]] = []
+        self._branch_start = 0
+        self._merged: dict[tuple[Value, Value], Value] = {}
+
+    def tick(self) -> int:
+        self.clock += 1
+        return self.clock
+
+    def record(
+        self,
+        value: V,
+        op: str,
+        args: tuple[Value, ...],
+        node: cst.CSTNode | None,
+        kwargs: Mapping[str, Value] = NO_KEYWORDS,
+    ) -> V:
+        self.clock += 1
+        value.op, value.args, value.kwargs, value.node = op, args, kwargs, node
+        value.context, value.order = self.context, self.clock
+        self.trace.append(value)
+        return value
+
+    def event(self, op: str, node: cst.CSTNode | None, *args: Value, **kwargs: Value) -> Value:
+        return self.record(Value(), op, args, node, kwargs)
+
+    def unknown(self, role: str = "") -> Obj:
+        self.clock += 1
+        thing = Obj(self.clock)
+        thing.role, thing.context = role, self.context
+        return thing
+
+    def store(self, slots: Slots, key: Hashable, value: Value) -> None:
+        # What was born inside the branch does not exist outside it, so there is nothing to undo.
+        if slots.born < self._branch_start:
+            self._journal.append((slots, key, slots.get(key, UNSET)))
+        slots[key] = value
+
+    def load(self, slots: Slots, key: Hashable) -> Value | None:
+        value = self.resolve(slots.get(key, UNSET))
+        return None if value is UNSET else value
+
+    def isolated(self, run: Callable[[], T]) -> tuple[T, Writes]:
+        """Run, then take back what it wrote and return that."""
+        mark, outer, context = len(self._journal), self._branch_start, self.context
+        self._branch_start = self.tick()
+        result = run()
+        writes: Writes = {}
+        while len(self._journal) > mark:
+            slots, key, old = self._journal.pop()
+            writes.setdefault((id(slots), key), (slots, slots[key]))
+            if old is UNSET:
+                slots.pop(key, None)
+            else:
+                slots[key] = old
+        self._branch_start, self.context = outer, context
+        return result, writes
+
+    def commit(self, writes: Writes) -> None:
+        for (_, key), (slots, value) in writes.items():
+            self.store(slots, key, value)
+
+    def join(self, test: Test, then: Writes, otherwise: Writes) -> None:
+        for place, (slots, _) in (then | otherwise).items():
+            old = (slots, slots.get(place[1], UNSET))
+            self.store(slots, place[1], self.choose(test, then.get(place, old)[1], otherwise.get(place, old)[1]))
+
+    def choose(self, test: Test, then: Value, otherwise: Value) -> Value:
+        if then is otherwise:
+            return then
+        choice = Choice(test, then, otherwise)
+        return choice if choice.size <= _LARGEST_CHOICE else self.unknown()
+
+    def side(self, choice: Choice) -> Value | None:
+        """The alternative that the current path has settled on."""
+        assumed = self.context.path.get(choice.test.key)
+        if assumed is None:
+            return None
+        return choice.then if assumed == choice.test.positive else choice.otherwise
+
+    def resolve(self, value: Value) -> Value:
+        while type(value) is Choice:
+            if (side := self.side(value)) is not None:
+                value = side
+            elif value.test.outcome is None:
+                return self.merge(self.resolve(value.then), self.resolve(value.otherwise))
+            else:
+                usual, other = (value.then, value.otherwise) if value.test.outcome else (value.otherwise, value.then)
+                value = other if usual is UNSET else usual
+        return value
+
+    def merge_all(self, values: Iterable[Value]) -> Value:
+        merged = reduce(self.merge, map(self.resolve, values), UNSET)
+        return self.unknown() if merged is UNSET else merged
+
+    def merge(self, a: Value, b: Value) -> Value:
+        """What holds for both. Using a value shows that it is set, and using an object that it is not None."""
+        if a is b or b is UNSET:
+            return a
+        if a is UNSET:
+            return b
+        if (a, b) not in self._merged:
+            self._merged[a, b] = self._merge(a, b)
+        return self._merged[a, b]
+
+    def _merge(self, a: Value, b: Value) -> Value:
+        for one, other in ((a, b), (b, a)):
+            if is_none(one) and not isinstance(other, Const | DType):
+                return other
+        if isinstance(a, Const) and isinstance(b, Const) and a.value == b.value:
+            return a
+        if isinstance(a, Ref) and isinstance(b, Ref) and a.name == b.name:
+            return a
+        if a.is_scalar and b.is_scalar:
+            return Number("either", (a, b))
+        if isinstance(a, DType) or isinstance(b, DType):
+            return DType(dtypes.either(a.named, b.named) if isinstance(a, DType) and isinstance(b, DType) else None)
+        if isinstance(a, Seq) and isinstance(b, Seq):
+            if a.exact and b.exact and len(a.items) == len(b.items):
+                return Seq([self.merge_all(pair) for pair in zip(a.items, b.items, strict=True)])
+            return Seq((a.items + b.items)[:_LARGEST_CHOICE], exact=False, repeats=a.repeats or b.repeats)
+        if isinstance(a, Tensor) or isinstance(b, Tensor):
+            return self._merge_tensors(a, b)
+        merged = self.unknown(a.role if isinstance(a, Obj) and isinstance(b, Obj) and a.role == b.role else "")
+        merged.op, merged.args, merged.mixed = "either", (a, b), a.mixed and b.mixed
+        return merged
+
+    def _merge_tensors(self, a: Value, b: Value) -> Tensor:
+        merged = self.record(Tensor(), "either", (a, b), None)
+        merged.precision = dtypes.either(a.precision, b.precision)
+        merged.library, merged.mixed = a.library or b.library, a.mixed and b.mixed
+        holders = {side.holder if isinstance(side, Tensor) else side for side in (a, b)}
+        if len(holders) == 1 and isinstance(holder := holders.pop(), Obj):
+            merged.holder = holder
+        return merged
