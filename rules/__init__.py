@@ -1,1 +1,1 @@
-"""The lint rules: one file per rule, one folder per family."""
+"""Holds the lint rules, one in each file, with a folder for each family."""

@@ -1,11 +1,11 @@
-"""What the linter reports."""
+"""Defines what the linter reports."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, order=True)
 class Position:
-    """Counted from 1, in characters."""
+    """Rows and columns count from 1, in characters."""
 
     row: int
     column: int
@@ -13,7 +13,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Edit:
-    """Replace the text from `start` up to `end`. Lines in `content` end as the file's do."""
+    """An edit replaces the text from `start` up to `end`. Lines in `content` end as the file's do."""
 
     start: Position
     end: Position
@@ -29,7 +29,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Cause:
-    """Another place in the same file that explains a finding, such as "cast to bfloat16"."""
+    """A cause is another place in the same file that explains a finding, such as "cast to bfloat16"."""
 
     message: str
     start: Position

@@ -1,4 +1,4 @@
-"""A finding together with its file: what the output formats are given."""
+"""Pairs a finding with its file, which is what the output formats are given."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from fplint.domain.findings import Finding, Position
 
 @dataclass(frozen=True)
 class Cell:
-    """A code cell of a notebook."""
+    """This is a code cell of a notebook."""
 
     number: int  # counted from 1, Markdown cells included
     first_row: int  # in the text that joins all code cells
@@ -16,7 +16,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Place:
-    """A position as the user sees it: in a notebook, `row` counts from the top of the cell."""
+    """A place is a position as the user sees it: in a notebook, `row` counts from the top of the cell."""
 
     cell: int | None
     row: int
@@ -42,5 +42,5 @@ class Located:
 
     @property
     def statement(self) -> str:
-        """The line without its layout, by which a finding is known again after code has moved."""
+        """Returns the line without its layout, by which a finding is known again after code has moved."""
         return " ".join(self.line.split())

@@ -1,4 +1,4 @@
-"""Where nodes are. libcst's positions cost three times its parser, so only the statements asked about get them."""
+"""Finds where nodes are. libcst's positions cost three times its parser, so only wanted statements get them."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -30,7 +30,7 @@ def _walk(root: cst.CSTNode) -> Iterator[cst.CSTNode]:
             ]
 
 
-class Locator:
+class NodeLocator:
     def __init__(self, text: str, module: cst.Module, wanted: Iterable[cst.CSTNode]) -> None:
         self.module = module
         self.lines = text.split("\n")
@@ -50,7 +50,7 @@ class Locator:
             row += code.count("\n")
 
     def _pruned(self, node: cst.CSTNode, wanted: set[cst.CSTNode]) -> cst.CSTNode:
-        """With as many empty lines in place of each inner statement that holds nothing wanted."""
+        """Returns the node with empty lines in place of each inner statement that holds nothing wanted."""
         if not isinstance(node, cst.IndentedBlock):
             blocks = {name: getattr(node, name, None) for name in ("body", "orelse")}
             changes = {
@@ -89,5 +89,5 @@ class Locator:
         return "\n".join(lines)[start.column - 1 :]
 
     def line_of(self, node: cst.CSTNode) -> Span | None:
-        """The statement that holds the node, if it has its lines to itself."""
+        """Returns the statement that holds the node, if it has its lines to itself."""
         return self._statements.get(self.spans[node].start.row)

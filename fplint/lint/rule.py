@@ -1,4 +1,4 @@
-"""What a rule is, and what it reports."""
+"""Defines what a rule is, and what it reports."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -26,3 +26,4 @@ class Rule:
     page: str  # Markdown; the first line is a summary
     check: Callable[[Program], Iterable[Violation]]
     default: bool = True
+    in_tests: bool = True  # False for a pattern that tests use on purpose

@@ -1,6 +1,8 @@
-"""Text to a libcst tree, within limits that keep libcst's parser alive."""
+"""Parses text into a libcst tree, within limits that keep libcst's parser from crashing."""
 
 import re
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import libcst as cst
 
@@ -28,29 +30,36 @@ class SourceError(FplintError):
     """The text cannot be checked."""
 
     def __init__(self, message: str, position: Position) -> None:
-        super().__init__(message, position)
-        self.message = message
+        super().__init__(message)
         self.position = position
-
-    def __str__(self) -> str:
-        return self.message
 
 
 class TooDeep(SourceError):
     def __init__(self, row: int) -> None:
         super().__init__(f"nested too deeply: the limit is {MAX_DEPTH:,} levels", Position(row, 1))
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return TooDeep, (self.position.row,)
+
+@dataclass(frozen=True, eq=False)
+class SourceFile:
+    name: str
+    text: str  # with line feeds only
+    module: cst.Module
+
+
+class SourceNode(NamedTuple):
+    """A syntax node is paired with its file, so that a value can be traced to a line in any file."""
+
+    file: SourceFile
+    node: cst.CSTNode
 
 
 def with_line_feeds(text: str) -> str:
-    """Rows and columns stay the same."""
+    """Returns the text with `\\n` as its only line end. Rows and columns stay the same."""
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def code_only(text: str) -> str:
-    """The text without comments, and with a `$` for each string. Rows stay the same."""
+    """Returns the text without comments, and with a `$` for each string. Rows stay the same."""
 
     def blank(match: re.Match[str]) -> str:
         return "" if match[0][0] == "#" else "$" + "\\\n" * match[0].count("\n")
@@ -58,10 +67,11 @@ def code_only(text: str) -> str:
     return _STRING_OR_COMMENT.sub(blank, text)
 
 
-def parse(text: str) -> cst.Module:
+def parse(text: str, filename: str) -> SourceFile:
+    text = with_line_feeds(text)
     _refuse_deep_nesting(code_only(text))
     try:
-        return cst.parse_module(text)
+        return SourceFile(filename, text, cst.parse_module(text))
     except cst.ParserSyntaxError as error:
         message = re.sub(r"^\w+ error: | at byte range [\d.]+$", "", error.message)
         raise SourceError(message[:1].lower() + message[1:], Position(error.raw_line, error.raw_column + 1)) from None
@@ -86,8 +96,10 @@ def _refuse_deep_nesting(code: str) -> None:
                 starts.append(depth)
             if depth > MAX_DEPTH:
                 raise TooDeep(row)
+    if code.count("elif") <= MAX_DEPTH:
+        return
     chains: dict[str, int] = {}
-    for match in _BRANCH.finditer(code) if code.count("elif") > MAX_DEPTH else ():
+    for match in _BRANCH.finditer(code):
         chains[match[1]] = chains.get(match[1], 0) + 1 if match[2] == "elif" else 0
         if chains[match[1]] > MAX_DEPTH:
             raise TooDeep(code.count("\n", 0, match.start()) + 1)

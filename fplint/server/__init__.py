@@ -1,1 +1,1 @@
-"""The language server."""
+"""Serves findings and fixes to editors over the Language Server Protocol."""

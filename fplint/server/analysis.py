@@ -1,4 +1,4 @@
-"""Linting an editor's unsaved text under the settings that are on disk right now."""
+"""Lints an editor's unsaved text under the settings that are on disk right now."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fplint.domain.errors import FplintError
 from fplint.domain.findings import Finding
-from fplint.workspace.baseline import Entry
-from fplint.workspace.checking import Job, Outcome
+from fplint.workspace.baseline import BaselineEntry
+from fplint.workspace.checking import CheckResult, Job
 from fplint.workspace.discovery import is_excluded
 from fplint.workspace.imports import INSTALLED, Imports
 from fplint.workspace.rules import default_codes
@@ -19,17 +19,17 @@ from fplint.workspace.workers import Workers
 
 
 @dataclass(frozen=True)
-class Policy:
-    """What the settings and the baseline say about one file."""
+class FileSettings:
+    """This is what the settings and the baseline say about one file."""
 
     codes: frozenset[str]
-    known: tuple[Entry, ...] = ()
+    known: tuple[BaselineEntry, ...] = ()
 
 
 @dataclass(frozen=True)
 class Analysis:
     text: str
-    policy: Policy
+    settings: FileSettings
     result: FileResult
 
     @property
@@ -40,45 +40,45 @@ class Analysis:
         return not Imports(self.result.job.path).agree_with(self.result.outcome.lookups)
 
 
-class Analyst:
-    """Lints in one worker process, so that the server answers meanwhile and outlives a crash of the parser."""
+class BackgroundLinter:
+    """It lints in one worker process, so that the server answers meanwhile and outlives a crash of the parser."""
 
     def __init__(self, complain: Callable[[str], None]) -> None:
         self._complain = complain
         self._workers = Workers(1, fork=False)
         self._thread = ThreadPoolExecutor(1)
-        self._policies: dict[Path, Policy] = {}
+        self._last_good: dict[Path, FileSettings] = {}
         self._problems: dict[Path, str] = {}
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         self._workers.close()
 
-    def policy(self, path: Path) -> Policy:
-        """While the settings are broken, as they are when half typed, the last good ones hold."""
+    def settings(self, path: Path) -> FileSettings:
+        """Returns the file's settings. While they are broken, as when half typed, the last good ones hold."""
         run = self._run()
         try:
             job, known = run.job(path)
-            foreign = not set(path.parts).isdisjoint(INSTALLED) or is_excluded(path, run.finder)
-            self._policies[path] = Policy(frozenset() if foreign else job.codes, known)
+            is_skipped = not set(path.parts).isdisjoint(INSTALLED) or is_excluded(path, run.finder)
+            self._last_good[path] = FileSettings(frozenset() if is_skipped else job.codes, known)
             self._problems.pop(path, None)
         except FplintError as error:
             if str(error) not in self._problems.values():
                 self._complain(str(error))
             self._problems[path] = str(error)
-        return self._policies.get(path) or Policy(default_codes())
+        return self._last_good.get(path) or FileSettings(default_codes())
 
     async def analyse(self, path: Path, text: str) -> Analysis:
-        policy = self.policy(path)
+        settings = self.settings(path)
         # A lone surrogate cannot be encoded; "?" takes its one column.
-        job = Job(path, str(path), text.removeprefix("\ufeff").encode(errors="replace"), policy.codes, "utf-8")
-        if not policy.codes:
-            return Analysis(text, policy, FileResult(job, (), Outcome(())))
-        result = await asyncio.wrap_future(self._thread.submit(self._run().check_text, job, policy.known))
-        return Analysis(text, policy, result)
+        job = Job(path, str(path), text.removeprefix("\ufeff").encode(errors="replace"), settings.codes, "utf-8")
+        if not settings.codes:
+            return Analysis(text, settings, FileResult(job, (), CheckResult(())))
+        result = await asyncio.wrap_future(self._thread.submit(self._run().check_text, job, settings.known))
+        return Analysis(text, settings, result)
 
     async def fixed_text(self, analysis: Analysis) -> str | None:
-        """The text after every safe fix, or None if there is none."""
+        """Returns the text after every safe fix, or None if there is none."""
         fixed = await asyncio.wrap_future(self._thread.submit(self._run().fix, [analysis.result], unsafe=False))
         return fixed[0].after.job.data.decode() if fixed else None
 

@@ -1,4 +1,4 @@
-"""The language server: which message leads to what."""
+"""Handles the editor's messages."""
 
 import asyncio
 from pathlib import Path
@@ -8,8 +8,8 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from fplint import __version__
-from fplint.server.analysis import Analysis, Analyst
-from fplint.server.view import FIX_ALL, View
+from fplint.server.analysis import Analysis, BackgroundLinter
+from fplint.server.view import FIX_ALL, LspView
 from fplint.workspace.sources import is_notebook
 
 # Many editors cannot watch files for a server, so it looks at the settings itself.
@@ -17,7 +17,7 @@ _SETTINGS_POLL_SECONDS = 2
 
 
 class _Document:
-    """An open file. At most one lint of it runs at a time, and keystrokes meanwhile become one more."""
+    """A document is an open file. One lint of it runs at a time, and keystrokes meanwhile cause one more."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,7 +30,7 @@ class Server(LanguageServer):
     def __init__(self) -> None:
         # Whole texts, because pygls applies ranges wrongly after a form feed.
         super().__init__("fplint", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
-        self.analyst = Analyst(self._complain)
+        self.linter = BackgroundLinter(self._complain)
         self.documents: dict[str, _Document] = {}
         self.watcher: asyncio.Task[None] | None = None
 
@@ -41,29 +41,29 @@ class Server(LanguageServer):
                 document.task = asyncio.create_task(self._lint(uri, document))
 
     async def current(self, uri: str) -> Analysis | None:
-        """The analysis of the text as it is now: an edit made from an older one would land in the wrong place."""
+        """Returns the analysis of the text as it is now. An edit from an older one would land in the wrong place."""
         document = self.documents.get(uri)
         if document is None or document.task is None:
             return None
         await asyncio.wait([document.task])
         return None if document.stale else document.analysis
 
-    def view(self, uri: str, analysis: Analysis) -> View:
-        return View(uri, analysis, self.workspace.position_codec)
+    def view(self, uri: str, analysis: Analysis) -> LspView:
+        return LspView(uri, analysis, self.workspace.position_codec)
 
     async def watch_settings(self) -> None:
         while True:
             await asyncio.sleep(_SETTINGS_POLL_SECONDS)
             for uri, document in self.documents.items():
                 idle = document.task is not None and document.task.done()
-                if idle and document.analysis and document.analysis.policy != self.analyst.policy(document.path):
+                if idle and document.analysis and document.analysis.settings != self.linter.settings(document.path):
                     self.refresh(uri)
 
     async def _lint(self, uri: str, document: _Document) -> None:
         while document.stale:
             document.stale, document.analysis = False, None
             opened = self.workspace.get_text_document(uri)
-            document.analysis = await self.analyst.analyse(document.path, opened.source)
+            document.analysis = await self.linter.analyse(document.path, opened.source)
         diagnostics = self.view(uri, document.analysis).diagnostics() if document.analysis else []
         self.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, diagnostics, opened.version))
 
@@ -72,7 +72,7 @@ class Server(LanguageServer):
 
 
 def serve() -> None:
-    """Serve one client over standard input and output."""
+    """Serves one client over standard input and output."""
     server = Server()
     kinds = types.CodeActionOptions(code_action_kinds=[types.CodeActionKind.QuickFix, FIX_ALL])
     server.feature(types.INITIALIZED)(_initialized)
@@ -87,7 +87,7 @@ def serve() -> None:
     try:
         server.start_io()
     finally:
-        server.analyst.close()
+        server.linter.close()
 
 
 def _initialized(ls: Server, _params: types.InitializedParams) -> None:
@@ -111,7 +111,7 @@ def _changed(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
 def _saved(ls: Server, _params: types.DidSaveTextDocumentParams) -> None:
     for uri, document in ls.documents.items():
         analysis = document.analysis
-        if analysis and (analysis.imports_changed() or analysis.policy != ls.analyst.policy(document.path)):
+        if analysis and (analysis.imports_changed() or analysis.settings != ls.linter.settings(document.path)):
             ls.refresh(uri)
 
 
@@ -137,7 +137,7 @@ async def _code_actions(ls: Server, params: types.CodeActionParams) -> list[type
     only = params.context.only or [types.CodeActionKind.QuickFix]
     actions = list(view.quick_fixes(params.range)) if types.CodeActionKind.QuickFix in only else []
     if any(kind in ("source", "source.fixAll", FIX_ALL) for kind in only):
-        fixed = await ls.analyst.fixed_text(analysis)
+        fixed = await ls.linter.fixed_text(analysis)
         if fixed is not None and ls.workspace.get_text_document(uri).source == analysis.text:
             actions.append(view.fix_all(fixed))
     return actions

@@ -1,4 +1,4 @@
-"""One analysis in the terms of the Language Server Protocol."""
+"""Presents one analysis in the terms of the Language Server Protocol."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,19 +16,19 @@ from fplint.workspace.text import line_at, split_lines
 FIX_ALL = f"{types.CodeActionKind.SourceFixAll.value}.fplint"
 
 
-class View:
+class LspView:
     def __init__(self, uri: str, analysis: Analysis, codec: PositionCodec) -> None:
         self._uri = uri
         self._findings = analysis.findings
         self._codec = codec
-        self._bom = "\ufeff" * analysis.text.startswith("\ufeff")
+        self._bom = "\ufeff" if analysis.text.startswith("\ufeff") else ""
         self._lines = split_lines(analysis.text.removeprefix(self._bom))
 
     def diagnostics(self) -> list[types.Diagnostic]:
         return [self._diagnostic(finding) for finding in self._findings]
 
     def quick_fixes(self, selected: types.Range) -> Iterator[types.CodeAction]:
-        """For the findings on the selected lines: the cursor need not be on the very column."""
+        """Yields actions for the findings on the selected lines. The cursor need not be on the very column."""
         suppressions = Suppressions(self._lines)
         for finding in self._findings:
             if finding.end.row <= selected.start.line or finding.start.row > selected.end.line + 1:
@@ -41,12 +41,12 @@ class View:
 
     def fix_all(self, fixed: str) -> types.CodeAction:
         # The end of a text that ends in a newline is the start of the row after it.
-        rows = len(self._lines) + self._lines[-1].endswith(("\n", "\r"))
+        rows = len(self._lines) + (1 if self._lines[-1].endswith(("\n", "\r")) else 0)
         everything = Edit(Position(1, 1), Position(rows, len(line_at(self._lines, rows)) + 1), fixed)
         return types.CodeAction("fplint: apply all safe fixes", kind=FIX_ALL, edit=self._edit([everything]))
 
     def hover(self, at: types.Position) -> types.Hover | None:
-        """The page of each finding under the pointer, or of a code that is written there."""
+        """Returns the page of each finding under the pointer, or of a code that is written there."""
         row = at.line + 1
         spans = [(finding.code, finding.start, finding.end) for finding in self._findings]
         spans += [
@@ -91,6 +91,7 @@ class View:
         return types.Range(self._position(start), self._position(end))
 
     def _position(self, position: Position) -> types.Position:
-        """Clients count columns in UTF-16 or UTF-8 units, not in characters."""
-        before = self._bom * (position.row == 1) + line_at(self._lines, position.row)[: position.column - 1]
+        """Converts a position for the client, which counts columns in UTF-16 or UTF-8 units and not in characters."""
+        bom = self._bom if position.row == 1 else ""
+        before = bom + line_at(self._lines, position.row)[: position.column - 1]
         return types.Position(position.row - 1, self._codec.client_num_units(before))

@@ -1,1 +1,1 @@
-"""From files to findings: discovery, settings, rules, baseline and cache."""
+"""Turns files into findings: discovery, settings, rules, baseline and cache."""

@@ -1,4 +1,4 @@
-"""The baseline: findings that a project has accepted for now, known by their text and not by their row."""
+"""Keeps the findings that a project has accepted for now, and recognises them by their text and not by their row."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _SCHEMA = 1
 
 
 @dataclass(frozen=True, order=True)
-class Entry:
+class BaselineEntry:
     code: str
     scope: str
     line: str
@@ -27,12 +27,12 @@ class Entry:
         return cls(located.finding.code, located.scope, located.statement)
 
 
-def beyond(findings: Sequence[Located], known: Sequence[Entry]) -> list[Located]:
-    """The findings that are new. Each entry hides one finding: in its own scope if it can, else in any."""
+def new_findings(findings: Sequence[Located], known: Sequence[BaselineEntry]) -> list[Located]:
+    """Returns the findings that are new. Each entry hides one: in its own scope if it can, else in any."""
     remaining, spare = [], Counter(known)
     for located in findings:
-        if spare[Entry.of(located)]:
-            spare[Entry.of(located)] -= 1
+        if spare[BaselineEntry.of(located)]:
+            spare[BaselineEntry.of(located)] -= 1
         else:
             remaining.append(located)
     new, moved = [], Counter((entry.code, entry.line) for entry in spare.elements())
@@ -47,7 +47,7 @@ def beyond(findings: Sequence[Located], known: Sequence[Entry]) -> list[Located]
 @dataclass(frozen=True)
 class Baseline:
     file: Path
-    entries: Mapping[str, tuple[Entry, ...]]  # by path relative to the baseline's folder
+    entries: Mapping[str, tuple[BaselineEntry, ...]]  # by path relative to the baseline's folder
 
     @classmethod
     def load(cls, file: Path) -> Self:
@@ -56,7 +56,7 @@ class Baseline:
             if stored["schema"] != _SCHEMA:
                 raise FplintError(f"the baseline {file} has schema {stored['schema']!r}, not {_SCHEMA}: upgrade fplint")
             entries = {
-                name: tuple(Entry(str(item["code"]), str(item["scope"]), str(item["line"])) for item in items)
+                name: tuple(BaselineEntry(str(item["code"]), str(item["scope"]), str(item["line"])) for item in items)
                 for name, items in stored["findings"].items()
             }
         except FplintError:
@@ -69,19 +69,19 @@ class Baseline:
             raise FplintError(f"{file} is not a valid baseline ({type(error).__name__}: {error}): {advice}") from error
         return cls(file, entries)
 
-    def known_in(self, path: Path) -> tuple[Entry, ...]:
+    def known_in(self, path: Path) -> tuple[BaselineEntry, ...]:
         return self.entries.get(_name(path, self.file), ())
 
 
 def record(file: Path, checked: Iterable[tuple[Path, Collection[str], Sequence[Located]]]) -> None:
-    """Take in each file's findings, given with the codes that ran on it. Other entries stay while their file does."""
+    """Writes each file's findings for the codes that ran on it. Other entries stay as long as their file does."""
     with locked(file):
         has_entries = os.path.exists(file) and file.stat().st_size and not is_stream(file)  # noqa: PTH110
         old = Baseline.load(file).entries if has_entries else {}
         entries = {name: items for name, items in old.items() if os.path.lexists(file.parent / name)}
         for path, codes, findings in checked:
             kept = (entry for entry in entries.get(_name(path, file), ()) if entry.code not in codes)
-            entries[_name(path, file)] = tuple(sorted([*kept, *map(Entry.of, findings)]))
+            entries[_name(path, file)] = tuple(sorted([*kept, *map(BaselineEntry.of, findings)]))
         stored = {name: [asdict(entry) for entry in items] for name, items in sorted(entries.items()) if items}
         write_atomically(file, json.dumps({"schema": _SCHEMA, "findings": stored}, indent=2).encode() + b"\n")
 

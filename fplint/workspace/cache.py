@@ -1,4 +1,4 @@
-"""Remembering each file's findings until something that they depend on changes."""
+"""Remembers each file's findings until something that they depend on changes."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ import libcst
 import fplint
 from fplint.domain.findings import Cause, Edit, Finding, Fix, Position
 from fplint.domain.located import Cell, Located
-from fplint.workspace.checking import Job, Outcome
+from fplint.workspace.checking import CheckResult, Job
 from fplint.workspace.imports import Imports, project_root
 from fplint.workspace.rules import rules_folder
 
@@ -25,28 +25,28 @@ def default_folder() -> Path:
 
 
 class Cache:
-    """One small file for each source file, sealed with a digest of its inputs and its own contents.
+    """The cache keeps one small file for each source file, with a checksum of its inputs and its own contents.
 
-    An entry that is stale, torn, corrupt or from another version fails the seal and is simply a miss,
+    An entry that is stale, torn, corrupt or from another version fails the checksum and is simply a miss,
     so runs need no lock. No failure of the cache is an error.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def get(self, job: Job) -> Outcome | None:
+    def get(self, job: Job) -> CheckResult | None:
         try:
-            seal, _, payload = self._entry(job).read_bytes().partition(b"\n")
+            checksum, _, payload = self._entry(job).read_bytes().partition(b"\n")
         except OSError:
             return None
-        if seal != _seal(job, payload):
+        if checksum != _checksum(job, payload):
             return None
         lookups, findings = json.loads(payload)
         if not Imports(job.path).agree_with(lookups):
             return None
-        return Outcome(tuple(_located(job.name, *fields) for fields in findings), tuple(map(tuple, lookups)))
+        return CheckResult(tuple(_located(job.name, *fields) for fields in findings), tuple(map(tuple, lookups)))
 
-    def put(self, job: Job, outcome: Outcome) -> None:
+    def put(self, job: Job, outcome: CheckResult) -> None:
         findings = [astuple(located)[1:] for located in outcome.findings]
         payload = json.dumps([outcome.lookups, findings], default=lambda rows: [rows.start, rows.stop]).encode()
         with suppress(OSError):
@@ -56,20 +56,20 @@ class Cache:
             entry = self._entry(job)
             entry.unlink(missing_ok=True)  # never write through a link
             with entry.open("xb") as stream:
-                stream.write(_seal(job, payload) + b"\n" + payload)
+                stream.write(_checksum(job, payload) + b"\n" + payload)
 
     def _entry(self, job: Job) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(job.path)).hexdigest()[:32]
 
 
-def _seal(job: Job, payload: bytes) -> bytes:
+def _checksum(job: Job, payload: bytes) -> bytes:
     parts = (_program(), os.fsencode(job.path), " ".join(sorted(job.codes)).encode(), job.data, payload)
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest().encode()
 
 
 @cache
 def _program() -> bytes:
-    """Python, the parser, and the very code that lints: a rule that is edited in place counts too."""
+    """Returns a digest of Python, the parser and the linter's code, so that editing a rule invalidates the cache."""
     package = Path(fplint.__file__).parent
     folders = (package / "domain", package / "lint", package / "workspace", rules_folder())
     code = b"".join(file.read_bytes() for folder in folders for file in sorted(folder.rglob("[a-z_]*.py")))

@@ -1,4 +1,4 @@
-"""Checking one file: bytes in, located findings out. This is what a worker process runs."""
+"""Checks one file's bytes and locates the findings. This is what a worker process runs."""
 
 import traceback
 from dataclasses import dataclass, replace
@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fplint.domain.findings import Finding
 from fplint.domain.located import Located
-from fplint.lint import SourceError, TooDeep, lint_source
+from fplint.lint import lint_source
+from fplint.lint.source import SourceError, TooDeep
 from fplint.workspace.imports import Imports, Lookups
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notices import INTERNAL_ERROR, SYNTAX_ERROR, TOO_COMPLEX, UNUSED_SUPPRESSION, Uncheckable
@@ -32,13 +33,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     findings: tuple[Located, ...]
     lookups: Lookups = ()
     checked: bool = True  # False if the rules could not run
 
 
-def check(job: Job) -> Outcome:
+def check(job: Job) -> CheckResult:
     try:
         source = job.source()
     except Uncheckable as error:
@@ -54,23 +55,23 @@ def check(job: Job) -> Outcome:
         for found in sorted(findings, key=lambda found: (found.start, found.code))
         if found.code in job.codes
     )
-    return Outcome(tuple(located), imports.lookups, checked)
+    return CheckResult(tuple(located), imports.lookups, checked)
 
 
-def unchecked(job: Job, finding: Finding) -> Outcome:
-    return Outcome((Located(job.name, finding),) if finding.code in job.codes else (), checked=False)
+def unchecked(job: Job, finding: Finding) -> CheckResult:
+    return CheckResult((Located(job.name, finding),) if finding.code in job.codes else (), checked=False)
 
 
-def crashed(job: Job) -> Outcome:
-    """For a job that took its worker process down."""
+def crashed(job: Job) -> CheckResult:
+    """Returns the result of a job that took its worker process down."""
     message = f"the file crashed the parser, or took too much memory or over {MAX_CPU_SECONDS} s to check"
     return unchecked(job, TOO_COMPLEX.finding(message, _SPLIT))
 
 
 def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> list[Finding]:
     suppressions = Suppressions(lines)
-    judging = UNUSED_SUPPRESSION.code in job.codes
-    wanted = job.codes | suppressions.named_codes() if judging else job.codes
+    reports_unused = UNUSED_SUPPRESSION.code in job.codes
+    wanted = job.codes | suppressions.named_codes() if reports_unused else job.codes
     found = lint_source(
         source.text,
         [rule for rule in all_rules() if rule.code in wanted],
@@ -82,7 +83,7 @@ def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> l
         for finding in found
         if not suppressions.silence(finding)
     ]
-    if judging:
+    if reports_unused:
         findings += [finding for finding in suppressions.unused(catalogue()) if not suppressions.silence(finding)]
     return [
         replace(finding, fix=None) if finding.fix and not all(map(source.accepts, finding.fix.edits)) else finding
@@ -92,11 +93,9 @@ def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> l
 
 def _failure(error: Exception) -> Finding:
     if isinstance(error, TooDeep):
-        return TOO_COMPLEX.finding(error.message, _SPLIT, error.position)
+        return TOO_COMPLEX.finding(str(error), _SPLIT, error.position)
     if isinstance(error, SourceError):
-        return SYNTAX_ERROR.finding(
-            f"syntax error: {error.message}", "no rule runs until the file parses", error.position
-        )
+        return SYNTAX_ERROR.finding(f"syntax error: {error}", "no rule runs until the file parses", error.position)
     if isinstance(error, RecursionError | MemoryError):
         return TOO_COMPLEX.finding("the file is too deeply nested to check", _SPLIT)
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,4 +1,4 @@
-"""Which files a run checks."""
+"""Finds the files that a run checks."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from fplint.workspace.patterns import Patterns, is_pattern
 from fplint.workspace.settings import SettingsFinder
 
 _SUFFIXES = (".py", ".ipynb")
-_FOREIGN_FOLDERS = frozenset(
+_SKIPPED_FOLDERS = frozenset(
     {".eggs", ".git", ".hg", ".ipynb_checkpoints", ".nox", ".svn", ".tox", ".venv"}
     | {"__MACOSX", "__pycache__", "__pypackages__", "node_modules", "site-packages", "venv"}
 )
@@ -17,26 +17,26 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 def absolute(path: str | Path) -> Path:
-    """Without `..`, but with symbolic links left as the user named them."""
+    """Returns the absolute path without `..`, but with symbolic links left as the user named them."""
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def shown(path: Path) -> str:
-    """Relative to the working directory if it lies below it."""
+def display_path(path: Path) -> str:
+    """Returns the path relative to the working directory if it lies below it."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def is_excluded(file: Path, finder: SettingsFinder) -> bool:
-    """Whether settings above the file exclude it, or a folder on the way to it."""
+    """Returns whether settings above the file exclude it, or a folder on the way to it."""
     way = [*reversed(file.parents), file][1:]
-    return any(finder.for_folder(step.parent).exclude.verdict(step, folder=step != file) for step in way)
+    return any(finder.for_folder(step.parent).exclude.match(step, folder=step != file) for step in way)
 
 
 def discover(
     paths: Iterable[str], finder: SettingsFinder, complain: Callable[[str], None], *, force_exclude: bool
 ) -> list[Path]:
-    """The absolute paths to check, in order. What is named is checked even if a pattern would skip it."""
+    """Returns the absolute paths to check, in order. What is named is checked even if a pattern would skip it."""
     found: list[Path] = []
     for name in paths:
         path = absolute(name)
@@ -44,7 +44,7 @@ def discover(
             path.lstat()
             if path.is_dir():
                 above = [ignores for folder in _repository_above(path) for ignores in _ignore_files(folder)]
-                inherited = [ignores for ignores in above if not ignores.verdict(path, folder=True)]
+                inherited = [ignores for ignores in above if not ignores.match(path, folder=True)]
                 found += _walk(path, inherited, finder, complain, path)
             elif not (force_exclude and is_excluded(path, finder)):
                 found.append(path)
@@ -67,13 +67,13 @@ def _walk(
             return
         exclude = finder.for_folder(folder).exclude
     except OSError as error:
-        complain(f"cannot list {shown(folder)}: {error.strerror}")
+        complain(f"cannot list {display_path(folder)}: {error.strerror}")
         return
     except FplintError as error:
         complain(str(error))
         return
     ignores = [*inherited, *_ignore_files(folder)]
-    layers = ignores if exclude.verdict(top, folder=True) else [*ignores, exclude]
+    layers = ignores if exclude.match(top, folder=True) else [*ignores, exclude]
     for name, is_folder in entries:
         path = folder / name
         if _wanted(name, is_folder) and not _skipped(path, is_folder, layers):
@@ -82,18 +82,18 @@ def _walk(
 
 def _wanted(name: str, is_folder: bool) -> bool:
     if is_folder:
-        return name not in _FOREIGN_FOLDERS
+        return name not in _SKIPPED_FOLDERS
     # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
     return name.lower().endswith(_SUFFIXES) and not name.startswith((".#", "._"))
 
 
 def _skipped(path: Path, is_folder: bool, layers: list[Patterns]) -> bool:
-    verdicts = (patterns.verdict(path, folder=is_folder) for patterns in reversed(layers))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    matches = (patterns.match(path, folder=is_folder) for patterns in reversed(layers))
+    return next((match for match in matches if match is not None), False)
 
 
 def _repository_above(path: Path) -> list[Path]:
-    """The folders whose ignore files reach `path`, outermost first: up to the repository, or else to here."""
+    """Returns the folders whose ignore files reach `path`, outermost first: up to the repository, or else to here."""
     folders = [path, *path.parents]
     repositories = (folder for folder in folders if (folder / ".git").exists())
     root = next(repositories, Path.cwd())

@@ -1,4 +1,4 @@
-"""Applying fixes until none is left, without ever breaking the file."""
+"""Applies fixes until none is left, without ever breaking the file."""
 
 import ast
 import warnings
@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 from fplint.domain.findings import Edit, Fix
 from fplint.domain.located import Located
-from fplint.workspace.baseline import Entry, beyond
-from fplint.workspace.checking import Job, Outcome, check
+from fplint.workspace.baseline import BaselineEntry, new_findings
+from fplint.workspace.checking import CheckResult, Job, check
 
 _MAX_ROUNDS = 50
 
 
 @dataclass(frozen=True)
-class Repair:
+class FixResult:
     data: bytes
-    outcome: Outcome  # of checking `data`
+    outcome: CheckResult  # of checking `data`
     applied: int = 0
     problem: str = ""
 
@@ -26,12 +26,14 @@ def applicable(findings: Iterable[Located], *, unsafe: bool) -> list[Fix]:
     return [fix for fix in fixes if fix and (fix.safe or unsafe)]
 
 
-def repair(job: Job, *, unsafe: bool, known: tuple[Entry, ...] = ()) -> Repair:
-    """Fix all but the findings that the baseline knows. Nothing is written."""
-    original = Repair(job.data, check(job))
+def fix_file(job: Job, *, unsafe: bool, known: tuple[BaselineEntry, ...] = ()) -> FixResult:
+    """Fixes all but the findings that the baseline knows. Nothing is written."""
+    original = FixResult(job.data, check(job))
     state, refused = original, set[Fix]()
     for _ in range(_MAX_ROUNDS):
-        fixes = [fix for fix in applicable(beyond(state.outcome.findings, known), unsafe=unsafe) if fix not in refused]
+        fixes = [
+            fix for fix in applicable(new_findings(state.outcome.findings, known), unsafe=unsafe) if fix not in refused
+        ]
         if not fixes:
             return replace(state, problem="a fix was left out because it would break the file" if refused else "")
         current = replace(job, data=state.data)
@@ -48,7 +50,7 @@ def repair(job: Job, *, unsafe: bool, known: tuple[Entry, ...] = ()) -> Repair:
 
 
 def _compatible(fixes: list[Fix]) -> list[Fix]:
-    """As many as can be made at once. Two fixes may share an edit, such as a new import."""
+    """Returns as many fixes as can be made at once. Two may share an edit, such as a new import."""
     chosen: list[Fix] = []
     taken: set[Edit] = set()
     for fix in fixes:
@@ -59,14 +61,14 @@ def _compatible(fixes: list[Fix]) -> list[Fix]:
     return chosen
 
 
-def _attempt(job: Job, fixes: list[Fix]) -> Repair | None:
+def _attempt(job: Job, fixes: list[Fix]) -> FixResult | None:
     source = job.source()
     fixed = replace(job, data=source.edited(dict.fromkeys(edit for fix in fixes for edit in fix.edits)))
     outcome = check(fixed)
     # libcst accepts a little that Python does not, and the other way round for newer syntax.
     if fixed.data == job.data or not outcome.checked or (not _parses(fixed.source().text) and _parses(source.text)):
         return None
-    return Repair(fixed.data, outcome)
+    return FixResult(fixed.data, outcome)
 
 
 def _parses(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the source of a file's first-party imports, without running anything."""
+"""Finds the source of a file's first-party imports, without running anything."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ def project_root(folder: Path) -> Path | None:
 
 
 class Imports:
-    """Answers the linter's questions about one file's imports, and remembers the answers."""
+    """This callable gives the source of one file's imports, and remembers its answers for the cache."""
 
     def __init__(self, file: Path) -> None:
         self._folder = file.parent
@@ -44,7 +44,8 @@ class Imports:
         parts = [part for part in name.split(".") if part]
         for root in self._roots_for(name):
             base = root.joinpath(*parts)
-            for file in (base / "__init__.py", Path(f"{base}.py"))[: 2 if parts else 1]:
+            files = [base / "__init__.py", Path(f"{base}.py")] if parts else [base / "__init__.py"]
+            for file in files:
                 try:
                     return decode(file, read(file)).text
                 except Uncheckable:
@@ -66,7 +67,7 @@ class Imports:
 
     @cached_property
     def _search_path(self) -> list[Path]:
-        """The file's folder and those above it, as far as its project reaches, and the project's src/."""
+        """Returns the file's folder and those above it, as far as its project reaches, and the project's src/."""
         folders = [self._folder, *self._folder.parents]
         outside_package = next((folder for folder in folders if not _has(folder, "__init__.py")), self._folder)
         here = Path.cwd()

@@ -1,4 +1,4 @@
-"""Turning a notebook cell into plain Python with the same rows."""
+"""Turns a notebook cell into plain Python with the same rows."""
 
 import keyword
 import re
@@ -24,7 +24,7 @@ def is_cell_magic(line: str) -> bool:
 
 
 def mask(lines: Sequence[str]) -> list[str]:
-    """Each line, given without its end, as it is or with a stand-in for IPython's syntax."""
+    """Returns the lines, which have no ends, with plain Python in place of IPython's syntax."""
     head = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
     if is_cell_magic(head) and not _PYTHON_BODY.match(head.lstrip()):
         return ["#"] * len(lines)
@@ -33,22 +33,22 @@ def mask(lines: Sequence[str]) -> list[str]:
     boundary = 0  # where the last statement that is known to be whole ended
     magic = ""  # so far, if it goes on in the next line
     for line in lines:
-        stand_in = "#" if magic else _stand_in(line)
-        if stand_in is None or not _is_whole(masked[boundary:]):
+        placeholder = "#" if magic else _placeholder(line)
+        if placeholder is None or not _is_complete(masked[boundary:]):
             masked.append(line)
             continue
         boundary = len(masked)
-        masked.append(stand_in)
-        magic = magic + line if _goes_on(magic + line) and not stand_in.lstrip().startswith("pass; ") else ""
+        masked.append(placeholder)
+        magic = magic + line if _continues(magic + line) and not placeholder.lstrip().startswith("pass; ") else ""
     return masked
 
 
-def _goes_on(magic: str) -> bool:
+def _continues(magic: str) -> bool:
     unclosed = sum(map(magic.count, "([{")) > sum(map(magic.count, ")]}"))
     return magic.endswith("\\") or (unclosed and magic.lstrip().startswith("%"))
 
 
-def _stand_in(line: str) -> str | None:
+def _placeholder(line: str) -> str | None:
     # The statement after %time runs like any other, so what it assigns must be seen.
     if (timed := _TIMED.match(line)) and not keyword.iskeyword(timed[3]):
         return f"{timed[1]}pass; {timed[2]}"
@@ -63,8 +63,8 @@ def _indent(line: str) -> str:
     return line.removesuffix(line.lstrip())
 
 
-def _is_whole(lines: Sequence[str]) -> bool:
-    """False inside brackets or a string, where a leading `%` or `!=` is Python's own."""
+def _is_complete(lines: Sequence[str]) -> bool:
+    """Returns False inside brackets or a string, where a leading `%` or `!=` is Python's own."""
     try:
         list(tokenize.generate_tokens(iter(f"{line.lstrip()}\n" for line in lines).__next__))
     except tokenize.TokenError:

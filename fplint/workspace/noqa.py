@@ -1,4 +1,4 @@
-"""`# noqa` comments: what they silence, which are unused, and how to add one."""
+"""Reads `# noqa` comments: what they silence, which are unused, and how to add one."""
 
 import re
 import tokenize
@@ -41,7 +41,7 @@ class _Layout:
 
 
 class Suppressions:
-    """Tokenises the file only if a comment can matter."""
+    """These are one file's `# noqa` comments. The file is tokenised only if a comment can matter."""
 
     def __init__(self, lines: Sequence[str]) -> None:
         self._lines = lines
@@ -53,7 +53,7 @@ class Suppressions:
         return {code for directive in self._directives for code in directive.codes}
 
     def silence(self, finding: Finding) -> bool:
-        """Whether a comment silences the finding; that comment then counts as used."""
+        """Returns whether a comment silences the finding; that comment then counts as used."""
         covering = [
             directive
             for directive in self._directives
@@ -63,8 +63,10 @@ class Suppressions:
         return bool(covering)
 
     def unused(self, known: Collection[str]) -> Iterator[Finding]:
-        """Call after every finding has been through `silence`."""
-        for directive in self._directives if self.named_codes() else ():
+        """Yields a finding for each unused comment. Call it after every finding has been through `silence`."""
+        if not self.named_codes():
+            return
+        for directive in self._directives:
             ours = [code for code in directive.codes if _OURS.fullmatch(code) and code != UNUSED_SUPPRESSION.code]
             stale = [code for code in ours if (directive, code) not in self._used]
             if stale:
@@ -76,7 +78,7 @@ class Suppressions:
                 )
 
     def addition(self, finding: Finding) -> Edit:
-        """The edit that silences a finding."""
+        """Returns the edit that silences a finding."""
         row = self._layout.comment_rows.get(finding.start.row, finding.start.row)
         for directive in self._directives:
             if directive.row == row and directive.codes and not directive.match["file"]:
@@ -86,7 +88,7 @@ class Suppressions:
         return Edit(Position(row, len(line.rstrip()) + 1), Position(row, len(line) + 1), f"  # noqa: {finding.code}")
 
     def drops_comment(self, fix: Fix) -> bool:
-        """Whether applying the fix would lose a comment."""
+        """Returns whether applying the fix would lose a comment."""
         written = "".join(edit.content for edit in fix.edits)
         for edit in fix.edits:
             for row in range(edit.start.row, edit.end.row + 1):
@@ -98,7 +100,7 @@ class Suppressions:
         return False
 
     def _rows_of(self, finding: Finding) -> set[int]:
-        """Its first row, and its last if that is the same statement: formatters move comments there."""
+        """Returns the first row, and the last if it is in the same statement: formatters move comments there."""
         first, last = finding.start.row, finding.end.row
         rows = {first, last} if self._layout.statements.get(first) == self._layout.statements.get(last) else {first}
         return {self._layout.comment_rows.get(row, row) for row in rows}

@@ -1,4 +1,4 @@
-"""Jupyter notebooks as one Python text, and edits of that text put back into the cells."""
+"""Reads a Jupyter notebook as one Python text, and puts edits of that text back into the cells."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
-class _Code:
+class _CodeCell:
     cell: Cell
     lines: tuple[str, ...]  # as written, without their ends
     masked: tuple[str, ...]
@@ -33,7 +33,7 @@ class Notebook:
     text: str
     encoding: str
     document: str
-    code: tuple[_Code, ...]
+    code: tuple[_CodeCell, ...]
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -55,7 +55,7 @@ class Notebook:
         return tuple(part.cell for part in self.code)
 
     def accepts(self, edit: Edit) -> bool:
-        """Whether the edit stays in one cell and leaves IPython's syntax alone."""
+        """Returns whether the edit stays in one cell and leaves IPython's syntax alone."""
         part, local = self._localise(edit)
         rows = slice(local.start.row - 1, local.end.row)
         if local.start == local.end and local.start.column == 1:
@@ -63,7 +63,7 @@ class Notebook:
         return local.end.row <= len(part.lines) + 1 and part.lines[rows] == part.masked[rows]
 
     def edited(self, edits: Iterable[Edit]) -> bytes:
-        """Only the sources of the edited cells change: all other bytes stay."""
+        """Returns the notebook with the edits made. Only the edited cells' sources change: all other bytes stay."""
         by_cell = defaultdict(list)
         for part, local in map(self._localise, edits):
             by_cell[part.cell.number].append(local)
@@ -71,17 +71,17 @@ class Notebook:
         for part in reversed(self.code):
             if part.cell.number in by_cell:
                 source = apply_edits("\n".join(part.lines) + "\n", by_cell[part.cell.number]).removesuffix("\n")
-                written = _like(document[part.span], source.replace("\n", part.newline))
+                written = _encode_like(document[part.span], source.replace("\n", part.newline))
                 document = document[: part.span.start] + written + document[part.span.stop :]
         return document.encode(self.encoding)
 
-    def _localise(self, edit: Edit) -> tuple[_Code, Edit]:
+    def _localise(self, edit: Edit) -> tuple[_CodeCell, Edit]:
         part = next(part for part in reversed(self.code) if part.cell.first_row <= edit.start.row)
         start, end = (Position(at.row - part.cell.first_row + 1, at.column) for at in (edit.start, edit.end))
         return part, replace(edit, start=start, end=end)
 
 
-def _code_cells(document: str) -> Iterator[_Code]:
+def _code_cells(document: str) -> Iterator[_CodeCell]:
     whole = json.loads(document)
     cells, metadata = whole["cells"], whole.get("metadata", {})
     language = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get("name")
@@ -100,12 +100,14 @@ def _code_cells(document: str) -> Iterator[_Code]:
         file_row, counted = file_row + document.count("\n", counted, span.start), span.start
         height = document.count("\n", span.start, span.stop)
         file_rows = range(file_row + 1, file_row + height) or range(file_row, file_row + 1)
-        yield _Code(Cell(number, row, file_rows), lines, tuple(mask(lines)), "\r\n" if "\r\n" in source else "\n", span)
+        yield _CodeCell(
+            Cell(number, row, file_rows), lines, tuple(mask(lines)), "\r\n" if "\r\n" in source else "\n", span
+        )
         row += len(lines) + 1
 
 
 def _children(document: str, opening: int) -> Iterator[tuple[Any, slice]]:
-    """The items of the array, or the keys and values in turn of the object, that opens at this offset."""
+    """Yields the items of the array, or the keys and values in turn of the object, that opens at this offset."""
     end = opening + 1
     while (gap := _SEPARATORS.match(document, end)) and document[gap.end()] not in "]}":
         value, end = _DECODER.raw_decode(document, gap.end())
@@ -117,13 +119,13 @@ def _member(document: str, opening: int, name: str) -> slice:
     return {key: span for (key, _), (_, span) in zip(children, children, strict=True)}[name]
 
 
-def _like(old: str, source: str) -> str:
-    """The source as JSON, laid out and escaped as the old value was."""
+def _encode_like(old: str, source: str) -> str:
+    """Returns the source as JSON, laid out and escaped as the old value was."""
     escaped = old.isascii()
     if old.startswith('"'):
         return json.dumps(source, ensure_ascii=escaped)
     inside = old[1:-1]
     before, after = inside[: len(inside) - len(inside.lstrip())], inside[len(inside.rstrip()) :]
     items = (json.dumps(line, ensure_ascii=escaped) for line in split_lines(source))
-    separator = "," + (before or " " * ('", "' in old))
+    separator = "," + (before or (" " if '", "' in old else ""))
     return f"[{before}{separator.join(items)}{after}]"

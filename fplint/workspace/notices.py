@@ -1,4 +1,4 @@
-"""FP0xx: findings about a file or its suppressions, not about its arithmetic."""
+"""Defines the FP0xx findings, which are about a file or its suppressions and not about its arithmetic."""
 
 from dataclasses import dataclass
 from inspect import cleandoc
@@ -43,7 +43,7 @@ SYNTAX_ERROR = Notice(
 
     ## What to do
 
-    Repair the syntax. List templates and Python 2 files under `exclude` in `[tool.fplint]`.
+    FixResult the syntax. List templates and Python 2 files under `exclude` in `[tool.fplint]`.
     """,
 )
 

@@ -1,4 +1,4 @@
-"""Path patterns in the syntax of .gitignore, which the settings use too."""
+"""Matches path patterns in the syntax of .gitignore, which the settings use too."""
 
 import os
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ class Patterns:
     base: Path
     lines: tuple[str, ...] = ()
 
-    def verdict(self, path: Path, *, folder: bool = False) -> bool | None:
-        """True if the path matches, False if a `!` pattern takes it back, None if nothing speaks of it."""
+    def match(self, path: Path, *, folder: bool = False) -> bool | None:
+        """Returns True if the path matches, False if a `!` pattern takes it back, and None if no pattern applies."""
         if not self.lines or self.base not in path.parents:
             return None
         name = os.fsencode(path.relative_to(self.base).as_posix()).decode(errors="surrogateescape")  # in any locale
-        return _compile(self.lines).check_file(name + "/" * folder).include
+        return _compile(self.lines).check_file(f"{name}/" if folder else name).include
 
 
 def is_pattern(line: str) -> bool:

@@ -1,4 +1,4 @@
-"""Replacing a file only if it still holds what was read from it."""
+"""Replaces a file only if it still holds what was read from it."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ def rewrite(path: Path, old: bytes, new: bytes) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other runs of fplint out of the file's folder, where the system has such locks."""
+    """Keeps other runs of fplint out of the file's folder, where the system has such locks."""
     with ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl

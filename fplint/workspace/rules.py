@@ -1,4 +1,4 @@
-"""Finding the rules, and choosing among them by code."""
+"""Finds the rules, and chooses among them by code."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -18,7 +18,7 @@ def rules_folder() -> Path:
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
-    """Every rule, in the order of their codes."""
+    """Returns every rule, in the order of their codes."""
     root = rules_folder()
     names = (".".join(path.relative_to(root).with_suffix("").parts) for path in root.rglob("[a-z]*.py"))
     modules = (import_module(f"{_PACKAGE}.{name}") for name in names)
@@ -27,7 +27,7 @@ def all_rules() -> tuple[Rule, ...]:
 
 @cache
 def catalogue() -> dict[str, Rule | Notice]:
-    """Everything that `check` can report, by code."""
+    """Returns everything that `check` can report, by code."""
     entries: list[Rule | Notice] = [*NOTICES, *all_rules()]
     return {entry.code: entry for entry in entries}
 
@@ -37,7 +37,7 @@ def default_codes() -> frozenset[str]:
 
 
 def codes_of(selector: str) -> frozenset[str]:
-    """The codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
+    """Returns the codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
     prefix = _prefix(selector)
     codes = frozenset(code for code in catalogue() if code.startswith(prefix))
     if not codes or not prefix.startswith("FP"):
@@ -45,8 +45,8 @@ def codes_of(selector: str) -> frozenset[str]:
     return codes
 
 
-def narrow(enabled: frozenset[str], select: Iterable[str], ignore: Iterable[str]) -> frozenset[str]:
-    """Switch codes on and off. The longer prefix wins, and `ignore` wins a tie."""
+def apply_selectors(enabled: frozenset[str], select: Iterable[str], ignore: Iterable[str]) -> frozenset[str]:
+    """Switches codes on and off. The longer prefix wins, and `ignore` wins a tie."""
     choices = [(selector, True) for selector in select] + [(selector, False) for selector in ignore]
     for selector, on in sorted(choices, key=lambda choice: len(_prefix(choice[0]))):
         enabled = enabled | codes_of(selector) if on else enabled - codes_of(selector)

@@ -1,4 +1,4 @@
-"""One run of the linter over many files."""
+"""Runs the linter over many files."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fplint.domain.errors import FplintError
 from fplint.domain.located import Located
-from fplint.workspace.baseline import Baseline, Entry, beyond
+from fplint.workspace.baseline import Baseline, BaselineEntry, new_findings
 from fplint.workspace.cache import Cache
-from fplint.workspace.checking import Job, Outcome, check, crashed, unchecked
-from fplint.workspace.discovery import shown
-from fplint.workspace.fixing import applicable, repair
+from fplint.workspace.checking import CheckResult, Job, check, crashed, unchecked
+from fplint.workspace.discovery import display_path
+from fplint.workspace.fixing import applicable, fix_file
 from fplint.workspace.notices import UNCHECKED, Uncheckable
 from fplint.workspace.settings import SettingsFinder
 from fplint.workspace.sources import read
@@ -21,12 +21,12 @@ from fplint.workspace.workers import Workers
 @dataclass(frozen=True)
 class FileResult:
     job: Job
-    known: tuple[Entry, ...]  # to the baseline
-    outcome: Outcome
+    known: tuple[BaselineEntry, ...]  # to the baseline
+    outcome: CheckResult
 
     @property
     def new(self) -> list[Located]:
-        return beyond(self.outcome.findings, self.known)
+        return new_findings(self.outcome.findings, self.known)
 
     @property
     def codes_run(self) -> frozenset[str]:
@@ -50,24 +50,24 @@ class Run:
     use_baseline: bool = True
     _load_baseline: Callable[[Path], Baseline] = field(init=False, default_factory=lambda: cache(Baseline.load))
 
-    def job(self, path: Path, data: bytes = b"") -> tuple[Job, tuple[Entry, ...]]:
-        """What the settings make of a file, and what the baseline knows of it."""
+    def job(self, path: Path, data: bytes = b"") -> tuple[Job, tuple[BaselineEntry, ...]]:
+        """Returns what the settings make of a file, and what the baseline knows of it."""
         settings = self.finder.for_folder(path.parent)
         file = self.use_baseline and (self.baseline or settings.baseline)
         known = self._load_baseline(file).known_in(path) if file else ()
-        return Job(path, shown(path), data, settings.codes_for(path)), known
+        return Job(path, display_path(path), data, settings.codes_for(path)), known
 
-    def check_text(self, job: Job, known: tuple[Entry, ...]) -> FileResult:
-        """For contents that are not on disk."""
+    def check_text(self, job: Job, known: tuple[BaselineEntry, ...]) -> FileResult:
+        """Checks contents that are not on disk."""
         [(_, outcome)] = self.workers.run([(check, job)])
         return FileResult(job, known, outcome or crashed(job))
 
     def check_files(self, paths: Sequence[Path]) -> list[FileResult]:
-        """In the order given."""
+        """Checks the files, and returns the results in the order given."""
         results: dict[Path, FileResult] = {}
-        known: dict[Path, tuple[Entry, ...]] = {}
+        known: dict[Path, tuple[BaselineEntry, ...]] = {}
 
-        def uncached() -> Iterator[tuple[Callable[[Job], Outcome], Job]]:
+        def uncached() -> Iterator[tuple[Callable[[Job], CheckResult], Job]]:
             for path in paths:
                 try:
                     job, known[path] = self.job(path)
@@ -90,9 +90,9 @@ class Run:
         return [results[path] for path in paths if path in results]
 
     def fix(self, results: Iterable[FileResult], *, unsafe: bool) -> list[FixedFile]:
-        """The files that fixes would change. Nothing is written, so the order of jobs cannot matter."""
+        """Returns the files that fixes would change. Nothing is written, so the order of jobs cannot matter."""
         fixable = {result.job.path: result for result in results if applicable(result.new, unsafe=unsafe)}
-        tasks = ((partial(repair, unsafe=unsafe, known=result.known), result.job) for result in fixable.values())
+        tasks = ((partial(fix_file, unsafe=unsafe, known=result.known), result.job) for result in fixable.values())
         repairs = {job.path: repaired for job, repaired in self.workers.run(tasks)}
         fixed = []
         for path, before in fixable.items():

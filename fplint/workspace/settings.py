@@ -1,4 +1,4 @@
-"""`[tool.fplint]`: the nearest pyproject.toml that has the table governs a file."""
+"""Reads `[tool.fplint]`. The nearest pyproject.toml that has the table governs a file."""
 
 import difflib
 import tomllib
@@ -9,14 +9,14 @@ from typing import Any
 from fplint.domain.errors import FplintError
 from fplint.workspace.notices import UNCHECKED
 from fplint.workspace.patterns import Patterns, is_pattern
-from fplint.workspace.rules import codes_of, default_codes, narrow
+from fplint.workspace.rules import apply_selectors, codes_of, default_codes
 
 _KEYS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores", "baseline")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """One layer of choices: the settings file's, or the command line's on top of it."""
+    """A selection is one layer of choices: the settings file's, or the command line's on top of it."""
 
     select: tuple[str, ...] | None = None
     extend: tuple[str, ...] = ()
@@ -25,30 +25,30 @@ class Selection:
     def applied_to(self, enabled: frozenset[str]) -> frozenset[str]:
         if self.select is not None:
             enabled &= UNCHECKED  # a file that was not checked must not pass for a clean one
-        return narrow(enabled, (*(self.select or ()), *self.extend), self.ignore)
+        return apply_selectors(enabled, (*(self.select or ()), *self.extend), self.ignore)
 
 
 @dataclass(frozen=True)
-class Settings:
+class LintSettings:
     enabled: frozenset[str]
     exclude: Patterns
     per_file_ignores: tuple[tuple[Patterns, frozenset[str]], ...] = ()
     baseline: Path | None = None
 
     def codes_for(self, path: Path) -> frozenset[str]:
-        return self.enabled.difference(*(codes for patterns, codes in self.per_file_ignores if patterns.verdict(path)))
+        return self.enabled.difference(*(codes for patterns, codes in self.per_file_ignores if patterns.match(path)))
 
 
 class SettingsFinder:
-    """Reads each pyproject.toml once."""
+    """The finder reads each pyproject.toml once."""
 
     def __init__(self, command_line: Selection | None = None) -> None:
         self._command_line = command_line or Selection()
-        self._fallback = Settings(self._command_line.applied_to(default_codes()), Patterns(Path()))
-        self._known: dict[Path, Settings] = {}
+        self._fallback = LintSettings(self._command_line.applied_to(default_codes()), Patterns(Path()))
+        self._known: dict[Path, LintSettings] = {}
 
-    def for_folder(self, folder: Path) -> Settings:
-        """The settings of the files in an absolute folder."""
+    def for_folder(self, folder: Path) -> LintSettings:
+        """Returns the settings of the files in an absolute folder."""
         if folder not in self._known:
             file = folder / "pyproject.toml"
             try:
@@ -59,7 +59,7 @@ class SettingsFinder:
             self._known[folder] = own or (self._fallback if folder == folder.parent else self.for_folder(folder.parent))
         return self._known[folder]
 
-    def _parse(self, table: dict[str, Any], folder: Path) -> Settings:
+    def _parse(self, table: dict[str, Any], folder: Path) -> LintSettings:
         for key in table:
             if key not in _KEYS:
                 close = difflib.get_close_matches(key, _KEYS, n=1)
@@ -76,7 +76,7 @@ class SettingsFinder:
         baseline = table.get("baseline")
         if not isinstance(baseline, str | None):
             raise FplintError("'baseline' must be the name of a file, in quotes")
-        return Settings(
+        return LintSettings(
             self._command_line.applied_to(selection.applied_to(default_codes())),
             _patterns(folder, _strings(table, "exclude")),
             tuple(

@@ -1,4 +1,4 @@
-"""From a file's bytes to Python text, and from edits of that text back to bytes."""
+"""Decodes a file's bytes into Python text, and encodes edits of that text back into bytes."""
 
 import io
 import stat
@@ -54,7 +54,7 @@ def read(path: Path) -> bytes:
 
 
 def decode(path: Path, data: bytes, encoding: str | None = None) -> Source:
-    """`encoding` overrules the coding line, for text that an editor has decoded already."""
+    """Returns the file's source. `encoding` overrules the coding line, for text that an editor has decoded."""
     if is_notebook(path):
         notebook = Notebook.parse(data)
         _require_size(len(notebook.text), MAX_SOURCE_BYTES)

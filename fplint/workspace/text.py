@@ -1,4 +1,4 @@
-"""Lines and edits of decoded text."""
+"""Splits decoded text into lines, and edits it."""
 
 import io
 import re
@@ -11,7 +11,7 @@ _DEFINITION = re.compile(r"\s*(?:async\s+def|def|class)\s+(\w+)")
 
 
 def split_lines(text: str) -> list[str]:
-    """With their ends. Unlike `str.splitlines`, this breaks only where Python does: not at a form feed."""
+    """Returns the lines with their ends. Unlike `str.splitlines`, it follows Python: a form feed ends no line."""
     return io.StringIO(text, newline="").readlines()
 
 
@@ -20,7 +20,7 @@ def line_at(lines: Sequence[str], row: int) -> str:
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
-    """The edits must not overlap. Insertions at one place keep their order."""
+    """Returns the edited text. The edits must not overlap, and insertions at one place keep their order."""
     starts = [0, *accumulate(map(len, split_lines(text)))]
 
     def offset(position: Position) -> int:
@@ -34,7 +34,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
 
 
 def scope_at(lines: Sequence[str], row: int) -> str:
-    """The definitions around a row, judged by indentation alone: it only tells equal lines apart."""
+    """Returns the definitions around a row, judged by indentation alone: it only tells equal lines apart."""
     names: list[str] = []
     depth = None
     for line in reversed(lines[:row]):

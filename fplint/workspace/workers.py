@@ -1,4 +1,4 @@
-"""Running jobs in child processes, because libcst's parser can take its process down."""
+"""Runs jobs in child processes, because libcst's parser can take its process down."""
 
 import faulthandler
 import gc
@@ -41,7 +41,7 @@ class Workers:
             self._stop(connection)
 
     def run(self, tasks: Iterable[tuple[Callable[[Job], T], Job]]) -> Iterator[tuple[Job, T | None]]:
-        """Each job with its result as they finish, or with None if it crashed."""
+        """Yields each job with its result as they finish, or with None if it crashed."""
         for connection, process in list(self._processes.items()):
             if not process.is_alive():  # killed while idle, which is not the next job's fault
                 self._stop(connection)

@@ -1,1 +1,1 @@
-"""FP3xx: autocast and loss scaling."""
+"""The FP3xx rules check autocast and loss scaling."""

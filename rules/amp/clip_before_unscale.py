@@ -58,29 +58,66 @@ result = model.weight
 Unsafe: steps get much larger, and the learning rate may have been tuned to the bug.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from fplint.lint import Program, Rule, Violation, rewrites, scaling
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.graph import comes_from
+from fplint.lint.query.scaling import first, has_unseen_code, rescales_by_hand, timeline, until
+from fplint.lint.stubs.optimizers import owners_of
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.dtypes import FLOAT16
+
+_MESSAGE = "gradients are clipped while still scaled, so the real threshold is up to 65,536 times smaller"
 
 
 def check(program: Program) -> Iterator[Violation]:
     fixed = set()
-    for clip, backward, step in scaling.clips_while_scaled(program):
-        change = None
-        # One `unscale_` serves every clip before a step, and it has to run exactly when the step does.
-        if step and step not in fixed and step.context.call is clip.context.call and clip.context.implies(step.context):
-            fixed.add(step)
-            names = rewrites.receiver(step), rewrites.argument(step, 0, "optimizer")
-            change = rewrites.line_before(clip.node, "{0:atom}.unscale_({1})", *names)
-        yield Violation(
-            clip,
-            "gradients are clipped while still scaled, so the real threshold is up to 65,536 times smaller",
-            "call scaler.unscale_(optimizer) first"
-            if step
-            else "use the framework's own clipping, which unscales first",
-            causes={"scaled": backward},
-            fix=rewrites.rewrite("unscale before clipping", change),
-        )
+    for clip in program.events(events.Clip):
+        before, after, _ = timeline(program, clip)
+        backward = first(before, events.ScaledBackward, events.FrameworkBackward)
+        if backward is None or clip.limit.number == math.inf or comes_from(clip.limit, "get_scale"):
+            continue
+        between = until(before, backward)
+        if has_unseen_code(between) or first(between, events.FrameworkUnscale) or rescales_by_hand(program, clip):
+            continue
+        if isinstance(backward, events.FrameworkBackward):
+            has_stepped = first(between, events.OptimizerStep, events.ScalerStep)
+            if backward.dtype == FLOAT16 and not has_stepped and not program.has(events.MasterWeights):
+                advice = "use the framework's own clipping, which unscales first"
+                yield Violation(clip, _MESSAGE, advice, causes={"scaled": backward})
+            continue
+        steps = [each for each in after if isinstance(each, events.ScalerStep)]
+        step = next((each for each in steps if not _is_for_others(each.optimizer, clip)), None)
+        if step is None or _is_unscaled(between, clip):
+            continue
+        if clip.context.implies(backward.context) or step.context.implies(backward.context):
+            change = None
+            # One `unscale_` serves every clip before a step, and it has to run exactly when the step does.
+            if step not in fixed and step.context.call is clip.context.call and clip.context.implies(step.context):
+                fixed.add(step)
+                names = rewrites.receiver(step), rewrites.argument(step, 0, "optimizer")
+                change = rewrites.line_before(clip.node, "{0:atom}.unscale_({1})", *names)
+            fix = rewrites.rewrite("unscale before clipping", change)
+            advice = "call scaler.unscale_(optimizer) first"
+            yield Violation(clip, _MESSAGE, advice, causes={"scaled": backward}, fix=fix)
+
+
+def _is_unscaled(between: Sequence[Value], clip: events.Clip) -> bool:
+    """Returns whether a plain backward pass, or an unscale for the clipped model, comes after the scaled pass."""
+    if any(isinstance(each, events.Backward) and clip.context.implies(each.context) for each in between):
+        return True
+    unscales = (each for each in between if isinstance(each, events.ScalerUnscale | events.ScalerStep))
+    return any(not _is_for_others(each.optimizer, clip) for each in unscales)
+
+
+def _is_for_others(optimizer: Value, clip: events.Clip) -> bool:
+    """Returns whether the optimizer is known to update another model than the one that is clipped."""
+    updated = set(owners_of(optimizer.argument(0, "params"))) if optimizer.op == "optimizer" else set()
+    if not updated or not clip.modules or not updated.isdisjoint(clip.modules):
+        return False
+    both = updated.union(clip.modules)
+    return all(module.parent is None and both.isdisjoint(module.slots.values()) for module in both)
 
 
 RULE = Rule("FP302", "clip-before-unscale", __doc__, check)

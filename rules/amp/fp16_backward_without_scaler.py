@@ -44,17 +44,67 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, scaling
+from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint.query.graph import ancestors
+from fplint.lint.query.program import operands
+from fplint.lint.query.scaling import first, has_unseen_code, may_be_scaled, rescales_by_hand, timeline
+from fplint.lint.stubs.modules import TRAINABLE
+from fplint.lint.stubs.table import AUTOCAST_NARROWS
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.dtypes import FLOAT16
+from fplint.lint.symbolic.values import Obj
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for backward in () if program.is_test else scaling.unscaled_fp16_backwards(program):
-        yield Violation(
-            backward,
-            "this backward pass runs in float16 without loss scaling: gradients under 3e-8 become 0",
-            "use torch.amp.GradScaler, or autocast to bfloat16",
-            because=backward.args[0].mixed,
-        )
+    if program.has(events.MasterWeights):
+        return
+    for backward in program.events(events.Backward):
+        loss = backward.loss
+        if (
+            loss.mixed is None
+            or loss.mixed.dtype != FLOAT16
+            or backward.gradient
+            or not _returns_through_autocast(loss)
+        ):
+            continue
+        before, after, elsewhere = timeline(program, backward)
+        if first(elsewhere, events.ScaledBackward, events.FrameworkBackward) or first(after, events.ScalerStep):
+            continue
+        if not may_be_scaled(program, loss) and not rescales_by_hand(program, backward) and not has_unseen_code(before):
+            yield Violation(
+                backward,
+                "this backward pass runs in float16 without loss scaling: gradients under 3e-8 become 0",
+                "use torch.amp.GradScaler, or autocast to bfloat16",
+                because=loss.mixed,
+            )
 
 
-RULE = Rule("FP301", "fp16-backward-without-scaler", __doc__, check)
+def _returns_through_autocast(loss: Value) -> bool:
+    """Returns False for features that were detached, made under `no_grad`, or frozen under a float32 head."""
+    steps = list(ancestors(loss, _carries_autocast_gradient))
+    has_wide_head = any(
+        each.mixed and _layer_of(each) and each.context.autocast.enabled is False for each in steps if each is not loss
+    )
+    return any(_starts_autocast_gradient(each) and not (has_wide_head and _is_frozen(each)) for each in steps)
+
+
+def _layer_of(step: Value) -> Value | None:
+    return step.args[0] if step.op == "forward" else step.kwargs.get("layer") if step.op in AUTOCAST_NARROWS else None
+
+
+def _is_frozen(step: Value) -> bool:
+    layer = _layer_of(step)
+    return isinstance(layer, Obj) and TRAINABLE in layer.slots and layer.slots[TRAINABLE].number == 0
+
+
+def _carries_autocast_gradient(value: Value) -> bool:
+    return value.mixed is not None and value.context.grad and value.op != "detach"
+
+
+def _starts_autocast_gradient(value: Value) -> bool:
+    """Returns whether autocast narrowed this step itself, and recorded it for the backward pass."""
+    is_narrowed = value.context.autocast.enabled and value.op in ("call", "forward", *AUTOCAST_NARROWS)
+    return _carries_autocast_gradient(value) and bool(is_narrowed or not any(arg.mixed for arg in operands(value)))
+
+
+RULE = Rule("FP301", "fp16-backward-without-scaler", __doc__, check, in_tests=False)

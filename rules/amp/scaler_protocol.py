@@ -57,32 +57,102 @@ Unsafe: it adds the missing `update()` or `scale()`, which changes what training
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, rewrites, scaling
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.scaling import first, has_unseen_code, is_optimizer, may_be_scaled, timeline, until
+from fplint.lint.symbolic import events
 
 
 def check(program: Program) -> Iterator[Violation]:
-    steps = list(scaling.steps_without_update(program))
+    steps = [step for step in program.events(events.ScalerStep) if _lacks_update(program, step)]
     for step in steps:
-        is_last = step is steps[-1] and not program.has("scaler.update")
+        is_last = step is steps[-1] and not program.has(events.ScalerUpdate)
         change = rewrites.line_after(step.node, "{0:atom}.update()", rewrites.receiver(step)) if is_last else None
         yield Violation(
             step,
             "no scaler.update() comes between two steps of this optimizer, so the second one raises",
             "call scaler.update() once in each iteration, after the last scaler.step",
-            causes={"the scaler is made": step.args[0]},
+            causes={"the scaler is made": step.scaler},
             fix=rewrites.rewrite("update the scaler", change),
         )
-    for unscale, other in scaling.repeated_unscales(program):
-        done = {"scaler.unscale": "already unscaled", "scaler.step": "already stepped"}.get(other.op, "updated only")
-        yield Violation(
-            unscale,
-            "unscale_ raises here: it may run only once between updates, and before the step",
-            "unscale once, just before clipping and scaler.step",
-            causes={done: other},
-        )
-    for backward, step in scaling.unscaled_before_step(program):
+    for unscale in program.events(events.ScalerUnscale):
+        if causes := _why_unscale_raises(program, unscale):
+            message = "unscale_ raises here: it may run only once between updates, and before the step"
+            yield Violation(unscale, message, "unscale once, just before clipping and scaler.step", causes=causes)
+    yield from _unscaled_losses(program)
+
+
+def _lacks_update(program: Program, step: events.ScalerStep) -> bool:
+    before, after, _ = timeline(program, step)
+    if has_unseen_code(before + after):
+        return False
+    for each in until(before, first(before, events.ScalerUpdate)):
+        is_same = isinstance(each, events.ScalerStep) and (each.scaler, each.optimizer) == (step.scaler, step.optimizer)
+        if is_same and each.node is not step.node and each.context.nests_with(step.context):
+            return True
+    backward = first(before, events.ScaledBackward)
+    shared = [loop for loop in step.context.loops if backward and loop in backward.context.loops and loop.repeats]
+    shared = [loop for loop in shared if loop.order > step.optimizer.order]  # not over the optimizers themselves
+    if not shared:
+        return not program.has(events.ScalerUpdate) and _is_local(program, step.scaler)
+    return not first([each for each in before + after if shared[-1] in each.context.loops], events.ScalerUpdate)
+
+
+def _is_local(program: Program, scaler: Value) -> bool:
+    """Returns whether every use of the scaler is in this file."""
+    result = scaler.context.root.result
+    returned = (result, *getattr(result, "items", ()), *getattr(result, "slots", {}).values())
+    return scaler.op == "scaler" and scaler not in returned and not has_unseen_code(program.users(scaler))
+
+
+def _why_unscale_raises(program: Program, unscale: events.ScalerUnscale) -> dict[str, Value]:
+    """Returns the call that has unscaled or stepped this optimizer since the last update, if there is one."""
+    before, after, _ = timeline(program, unscale)
+    context = unscale.context
+    for each in until(before, first(before, events.ScalerUpdate, events.SkippedCall, events.Escape)):
+        if not isinstance(each, events.ScalerUnscale | events.ScalerStep) or each.optimizer is not unscale.optimizer:
+            continue
+        if context.nests_with(each.context) and (each.node is not unscale.node or each.context.loops == context.loops):
+            if isinstance(each, events.ScalerUnscale):
+                return {"already unscaled": each}
+            if program.has(events.ScalerUpdate):
+                return {"already stepped": each}
+    updates = [each for each in after if isinstance(each, events.ScalerUpdate)]
+    if updates and context.loops and all(_runs_less_often(update, unscale) for update in updates):
+        return {"updated only": updates[0]}
+    return {}
+
+
+def _runs_less_often(update: Value, unscale: Value) -> bool:
+    """Returns whether the update runs once for several micro-batches, under `if step % n == 0`."""
+    loop = unscale.context.loops[-1]
+    if loop not in update.context.loops:
+        return False
+    extra = [test for test in update.context.path if test not in unscale.context.path]
+    return update.context.implies(unscale.context) and any(_counts_steps(test) for test in extra)
+
+
+def _counts_steps(test: object) -> bool:
+    if not isinstance(test, tuple) or not test:
+        return False
+    if test[0] == "mod":
+        return bool(test[-1] != ("const", 1))
+    return any(map(_counts_steps, test[1:]))
+
+
+def _unscaled_losses(program: Program) -> Iterator[Violation]:
+    for backward in program.events(events.Backward):
+        _, after, elsewhere = timeline(program, backward)
+        step = first(after, events.OptimizerStep, events.ScalerStep)
+        if not isinstance(step, events.ScalerStep) or not step.context.nests_with(backward.context):
+            continue
+        if backward.gradient or may_be_scaled(program, backward.loss) or first(elsewhere, events.ScaledBackward):
+            continue
+        if any(backward.order < each.order < step.order for each in program.near(backward, events.ZeroGrad)):
+            continue  # its gradients are discarded
+        if any(isinstance(each, events.OptimizerStep) and is_optimizer(program, each.optimizer) for each in after):
+            continue  # they may be for that optimizer
         loss, scaler = rewrites.receiver(backward), rewrites.receiver(step)
-        is_near = backward.context.call is step.context.call and backward.args[0].op != "either"
+        is_near = backward.context.call is step.context.call and backward.loss.op != "either"
         change = rewrites.replace(backward.node, "{0:atom}.scale({1}).backward()", scaler, loss) if is_near else None
         yield Violation(
             backward,

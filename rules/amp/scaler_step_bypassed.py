@@ -56,17 +56,20 @@ Unsafe: it changes the size of every step. Offered when the scaler steps nothing
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, rewrites, scaling
+from fplint.lint import Program, Rule, Violation, rewrites
+from fplint.lint.query.scaling import first, has_unseen_code, is_optimizer, rescales_by_hand, timeline, until
+from fplint.lint.symbolic import events
 
 
 def check(program: Program) -> Iterator[Violation]:
-    found = list(scaling.bypassing_steps(program))
+    steps = program.events(events.OptimizerStep)
+    found = [(step, backward) for step in steps if (backward := _bypassed_backward(program, step))]
     for step, backward in found:
         fix = None
-        if len(found) == 1 and not program.has("scaler.step") and step.context.call is backward.context.call:
-            scaler = rewrites.receiver(backward.args[1]) if backward.args[1].op == "scale" else None
+        if len(found) == 1 and not program.has(events.ScalerStep) and step.context.call is backward.context.call:
+            scaler = rewrites.receiver(backward.loss) if backward.loss.op == "scale" else None
             changes = [rewrites.replace(step.node, "{0:atom}.step({1})", scaler, rewrites.receiver(step))]
-            if not program.has("scaler.update"):
+            if not program.has(events.ScalerUpdate):
                 changes.append(rewrites.line_after(step.node, "{0:atom}.update()", scaler))
             fix = rewrites.rewrite("step through the scaler", *changes)
         yield Violation(
@@ -76,6 +79,22 @@ def check(program: Program) -> Iterator[Violation]:
             causes={"scaled": backward},
             fix=fix,
         )
+
+
+def _bypassed_backward(program: Program, step: events.OptimizerStep) -> events.ScaledBackward | None:
+    """Returns the scaled backward pass whose gradients this step applies as they are."""
+    before, _, elsewhere = timeline(program, step)
+    backward = first(before, events.ScaledBackward)
+    if backward is None or not step.context.nests_with(backward.context) or not is_optimizer(program, step.optimizer):
+        return None
+    before = [each for each in before if each.context.may_accompany(backward.context)]
+    own_steps = (each for each in before if isinstance(each, events.OptimizerStep) and each.optimizer is step.optimizer)
+    if first(until(before, next(own_steps, None)), events.Backward) or first(elsewhere, events.ScalerStep):
+        return None
+    between = until(before, backward)
+    unscale = first(between, events.ScalerUnscale)
+    checks_by_hand = unscale is not None and not unscale.context.implies(step.context)
+    return None if checks_by_hand or has_unseen_code(between) or rescales_by_hand(program, step) else backward
 
 
 RULE = Rule("FP303", "scaler-step-bypassed", __doc__, check)

@@ -53,17 +53,27 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, scaling
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.scaling import is_optimizer
+from fplint.lint.symbolic import events
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for region, step in scaling.loops_inside_autocast(program):
-        yield Violation(
-            region,
-            "autocast stays open across optimizer steps, so the forward pass keeps using its cached, stale weights",
-            "enter autocast inside the loop, around the forward pass and the loss only",
-            causes={"the weights change": step},
-        )
+    if program.has(events.AutocastCacheCleared):
+        return
+    for step in program.events(events.OptimizerStep, events.ScalerStep):
+        region = step.context.autocast.outermost
+        if region is None or not region.caches_weights or not is_optimizer(program, step.optimizer):
+            continue
+        loop = next((loop for loop in step.context.loops if loop.repeats and loop.order > region.order), None)
+        passes = [each for each in program.near(step, *events.BACKWARDS) if loop in each.context.loops]
+        if any(isinstance(each, events.Backward | events.ScaledBackward) and each.loss.mixed for each in passes):
+            yield Violation(
+                region,
+                "autocast stays open across optimizer steps, so the forward pass keeps using its cached, stale weights",
+                "enter autocast inside the loop, around the forward pass and the loss only",
+                causes={"the weights change": step},
+            )
 
 
 RULE = Rule("FP307", "training-loop-inside-autocast", __doc__, check)

@@ -38,19 +38,23 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, casting
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.casting import upcast_operands
+from fplint.lint.stubs.table import MATMULS
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for matmul, cast in casting.undone_upcasts(program):
-        precision = matmul.context.autocast.precision
+    for matmul in program.find(*MATMULS):
+        upcasts, precision = upcast_operands(matmul), matmul.context.autocast.precision
+        if not upcasts:
+            continue
         yield Violation(
             matmul,
             f"autocast runs this matmul in {precision.dtype if precision else 'half precision'}, "
             "although its operands were cast to float32",
             "wrap it in torch.autocast(device_type, enabled=False)",
             because=precision,
-            causes={"cast to float32": cast},
+            causes={"cast to float32": upcasts[0]},
         )
 
 

@@ -1,1 +1,1 @@
-"""FP6xx: comparisons."""
+"""The FP6xx rules check comparisons."""

@@ -42,43 +42,32 @@ Unsafe, and for NaN only: a test that was always false starts to work.
 import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, comparisons, graph, rewrites
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query import comparisons, graph
+from fplint.lint.stubs.factories import RANDOM
 
 _TOLERANCE = "compare with a tolerance: torch.isclose, torch.testing.assert_close or math.isclose"
 
 
 def check(program: Program) -> Iterator[Violation]:
     for comparison in program.find("eq", "ne", "equal"):
-        if len(comparison.args) >= 2:
-            found = _one_way(program, comparison, 0) or _one_way(program, comparison, 1)
-            yield from filter(None, [found])
+        if len(comparison.args) < 2:
+            continue
+        if found := _check_side(program, comparison, 0) or _check_side(program, comparison, 1):
+            yield found
 
 
-def _one_way(program: Program, comparison: Value, index: int) -> Violation | None:
+def _check_side(program: Program, comparison: Value, index: int) -> Violation | None:
     value, other = comparison.args[index], comparison.args[1 - index]
-    if comparisons.is_nan(other):
-        return None if comparisons.accepts_nan(comparison) else _against_nan(comparison, index)
+    if math.isnan(graph.constant_of(other) or 0):
+        return None if "equal_nan" in comparison.kwargs else _against_nan(comparison, index)
     if comparisons.expects_difference(program, comparison):
         return None
-    literals = comparisons.literals(other)
-    if value.op == "item" and comparisons.is_inexact(other.number) and comparisons.is_narrow(program, value.args[0]):
-        return Violation(
-            comparison, f"no float32 value is exactly {other.number}, so .item() never equals it", _TOLERANCE
-        )
-    if literals is not None:
-        if comparisons.is_worked_example(program, value, literals) or comparisons.is_an_end(value, literals):
-            return None
-        is_rounded = comparisons.is_computed(value) or (
-            comparisons.is_arithmetic(value) and any(map(comparisons.is_inexact, literals))
-        )
-        is_exact_test = is_rounded and any(number and math.isfinite(number) for number in literals)
-    elif comparisons.is_computed(value) and not comparisons.picks_from(value, other):
-        is_exact_test = comparisons.is_used_as_index(program, comparison) or (
-            comparisons.is_computed(other) and not comparisons.is_same_computation(value, other)
-        )
-    else:
-        return None
-    if not is_exact_test:
+    tensor = value.args[0] if value.op == "item" and comparisons.is_inexact(other.number) else None
+    if tensor and not graph.may_be_double(program, tensor) and not graph.is_whole(tensor):
+        message = f"no float32 value is exactly {other.number}, so .item() never equals it"
+        return Violation(comparison, message, _TOLERANCE)
+    if not _depends_on_rounding(program, comparison, value, other):
         return None
     source = graph.origin(value)
     return Violation(
@@ -86,6 +75,44 @@ def _one_way(program: Program, comparison: Value, index: int) -> Violation | Non
         "a computed float is compared exactly: rounding in the last bit decides the outcome",
         _TOLERANCE,
         causes={} if rewrites.is_nested(comparison, source) else {"computed": source},
+    )
+
+
+def _depends_on_rounding(program: Program, comparison: Value, value: Value, other: Value) -> bool:
+    expected, is_computed = comparisons.literals(other), comparisons.is_computed(value)
+    if expected is None:
+        if not is_computed or comparisons.picks_from(value, other):
+            return False
+        is_computed_differently = comparisons.is_computed(other) and not comparisons.is_same_computation(value, other)
+        return is_computed_differently or _is_used_as_index(program, comparison)
+    if _is_worked_example(program, value, expected) or _is_an_end(value, expected):
+        return False
+    is_rounded = is_computed or (comparisons.is_arithmetic(value) and any(map(comparisons.is_inexact, expected)))
+    return is_rounded and any(number and math.isfinite(number) for number in expected)
+
+
+def _is_worked_example(program: Program, value: Value, expected: list[float]) -> bool:
+    """Returns whether a test expects a round number from a layer, and so has set its weights and inputs by hand."""
+    if not program.is_test or any(map(comparisons.is_inexact, expected)):
+        return False
+    steps = graph.ancestors(value, comparisons.PICKS | comparisons.COMBINES)
+    is_from_layer = any("layer" in each.kwargs for each in steps)
+    return is_from_layer and not graph.comes_from(value, "softmax", "normalize", *RANDOM)
+
+
+def _is_an_end(value: Value, expected: list[float]) -> bool:
+    """Returns whether the expected value is an end of a range or of a saturated activation, which is exact."""
+    source = graph.origin(value)
+    if source.op in ("sigmoid", "tanh"):
+        return expected in ([1], [-1])
+    ends = source.args[: {"linspace": 2, "arange": 1}.get(source.op, 0)]
+    return any([end.number] == expected for end in ends)
+
+
+def _is_used_as_index(program: Program, match: Value) -> bool:
+    return any(
+        user.op in ("nonzero", "argwhere", "argmax") or (user.op == "index" and graph.origin(user.args[0]) is not match)
+        for user in graph.consumers(program, match, graph.MOVES - {"index"})
     )
 
 

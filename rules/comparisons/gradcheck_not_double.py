@@ -35,13 +35,19 @@ Unsafe: the function's other operands and parameters may have to become float64 
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, comparisons, rewrites
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.formulas import requires_grad
+from fplint.lint.query.graph import MOVES, ancestors
+from fplint.lint.symbolic.dtypes import FLOAT32, HALVES
+from fplint.lint.symbolic.values import Seq, Tensor
 
 
 def check(program: Program) -> Iterator[Violation]:
     for call in program.find("gradcheck"):
-        inputs = [] if "eps" in call.kwargs else comparisons.narrow_inputs(program, call)
-        if inputs:
+        given = call.argument(1, "inputs")
+        every = given.items if isinstance(given, Seq) else [given]
+        inputs = [each for each in every if each and _is_narrow_and_checked(program, each)]
+        if inputs and "eps" not in call.kwargs:
             changes = [rewrites.with_dtype(each, "float64") for each in inputs]
             yield Violation(
                 call,
@@ -50,6 +56,13 @@ def check(program: Program) -> Iterator[Violation]:
                 because=inputs[0].precision,
                 fix=rewrites.rewrite("make the inputs float64", *changes),
             )
+
+
+def _is_narrow_and_checked(program: Program, value: Value) -> bool:
+    precision = value.precision if isinstance(value, Tensor) else None
+    if precision is None or precision.dtype not in HALVES | {FLOAT32}:
+        return False
+    return any(map(requires_grad, ancestors(value, MOVES))) and not (precision.assumed and program.defaults_to_double)
 
 
 RULE = Rule("FP603", "gradcheck-not-double", __doc__, check)

@@ -1,1 +1,1 @@
-"""FP5xx: unstable formulas."""
+"""The FP5xx rules find unstable formulas."""

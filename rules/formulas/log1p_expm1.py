@@ -35,27 +35,49 @@ Safe: the same function, computed more accurately. Offered when the formula is w
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, formulas, graph, rewrites
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.bounds import bounds
+from fplint.lint.query.formulas import exp_in, may_overflow
+from fplint.lint.query.graph import consumers, is_whole, origin, other_operand, unshaped
 
 
 def check(program: Program) -> Iterator[Violation]:
-    if program.is_test:
-        return
     for log in program.find("log"):
-        total = graph.origin(log.args[0], {"view", "reshape", "squeeze", "unsqueeze"})
-        index = graph.beside(total, "add", 1)
-        if index is None or log.library != "torch" or not formulas.may_be_tiny(total.args[index]):
+        total = origin(log.args[0], {"view", "reshape", "squeeze", "unsqueeze"})
+        index = other_operand(total, "add", 1)
+        if index is None or log.library != "torch" or not _may_be_tiny(total.args[index]):
             continue
-        if not formulas.is_loss_term(total.args[index]):
+        if not _is_loss_term(total.args[index]):
             yield _violation(log, total, index, "log(1 + x)", "log1p")
-    for difference in program.find("sub") if program.has("exp") else ():
-        exp = graph.unshaped(difference.args[0])
-        if exp.op != "exp" or exp.library != "torch" or graph.beside(difference, "sub", 1) != 0:
+    if not program.has("exp"):
+        return
+    for difference in program.find("sub"):
+        exp = unshaped(difference.args[0])
+        if exp.op != "exp" or exp.library != "torch" or other_operand(difference, "sub", 1) != 0:
             continue
         # A ratio that is used as such too is a quantity of its own, not a step of this formula.
         is_step = len({user.node for user in program.users(exp)}) == 1
-        if is_step and formulas.may_be_tiny(exp.args[0]) and not formulas.leaves_log_space(program, exp, difference):
+        if is_step and _may_be_tiny(exp.args[0]) and not _leaves_log_space(program, exp, difference):
             yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
+
+
+def _may_be_tiny(value: Value) -> bool:
+    """Returns whether it may be close to 0 without being 0. What has to be cast to float first is usually a count."""
+    is_count = value.op == "cast" and value.args[0].dtype is None
+    return not is_count and not is_whole(value) and bounds(value).low < 0.01
+
+
+def _is_loss_term(value: Value) -> bool:
+    """Returns whether `log(1 + value)` is a softplus. Losses add those up, so only their absolute error counts."""
+    value = origin(value)
+    exp = exp_in(value.args[0]) if value.op == "sum" else value
+    return exp.op == "exp" and (exp is value or not may_overflow(exp))
+
+
+def _leaves_log_space(program: Program, exp: Value, difference: Value) -> bool:
+    """Returns whether `exp(x) - 1` turns a model's prediction of `log(1 + n)` back into a count."""
+    is_rounded = any(is_whole(user) for user in consumers(program, difference, {"clamp"}))
+    return is_rounded or origin(exp.args[0]).op in ("call", "forward")
 
 
 def _violation(outer: Value, inner: Value, index: int, formula: str, better: str) -> Violation:
@@ -70,4 +92,4 @@ def _violation(outer: Value, inner: Value, index: int, formula: str, better: str
     )
 
 
-RULE = Rule("FP503", "log1p-expm1", __doc__, check)
+RULE = Rule("FP503", "log1p-expm1", __doc__, check, in_tests=False)

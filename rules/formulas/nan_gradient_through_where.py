@@ -38,12 +38,18 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, gradients
+from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint.query.bounds import bounds
+from fplint.lint.query.formulas import ARITHMETIC, largest_exponent, needs_gradient, without_guard
+from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin, same_value, squared, unshaped
+
+_SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
+_ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for where in () if program.is_test else program.find("where"):
-        if where.library == "torch" and where.context.grad and (step := gradients.guarded_singularity(where)):
+    for where in program.find("where"):
+        if where.library == "torch" and where.context.grad and (step := _guarded_singularity(where)):
             name = "division" if step.op == "div" else step.op
             yield Violation(
                 where,
@@ -53,4 +59,54 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP506", "nan-gradient-through-where", __doc__, check)
+def _guarded_singularity(where: Value) -> Value | None:
+    """Returns an operation in a branch of `where` that is not finite for the inputs that the condition excludes."""
+    if len(where.args) != 3:
+        return None
+    joins = {"bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"} | MOVES
+    tests = [each for each in ancestors(where.args[0], joins) if each.op in _ORDERINGS]
+    subjects = [arg for test in tests for arg in test.args if constant_of(arg) is None and not arg.is_scalar]
+    subjects += [unshaped(each).args[0] for each in subjects if unshaped(each).op == "abs"]
+    subjects = [each for each in subjects if needs_gradient(each)]
+    if not subjects:
+        return None
+
+    def is_open(value: Value) -> bool:
+        return value.op in ARITHMETIC and not any(same_value(value, subject) for subject in subjects)
+
+    for branch in where.args[1:]:
+        for step in ancestors(branch, is_open):
+            risky = _risky_operand(step) if is_open(step) else None
+            if risky and any(_depends_only_on(risky, each) for each in subjects) and _can_fail(step, risky, tests):
+                return step
+    return None
+
+
+def _risky_operand(step: Value) -> Value | None:
+    """Returns what decides whether the step is finite."""
+    is_root = step.op == "pow" and len(step.args) == 2 and (step.args[1].number or 1) < 1
+    if not (is_root or step.op in _SINGULAR):
+        return None
+    return step.args[-1] if step.op == "div" else step.args[0]
+
+
+def _depends_only_on(operand: Value, subject: Value) -> bool:
+    """Returns whether the operand is the subject `x` itself, or `-x`, `2 * x` or `x ** 2`."""
+    operand = unshaped(operand)
+    tensors = [arg for arg in operand.args if not arg.is_scalar]
+    scaled = tensors[0] if operand.op in ("neg", "mul") and len(tensors) == 1 else None
+    return any(same_value(each, subject) for each in (operand, squared(operand), scaled) if each)
+
+
+def _can_fail(step: Value, operand: Value, tests: list[Value]) -> bool:
+    if step.op in ("exp", "expm1"):
+        return bounds(step.args[0]).high > largest_exponent(step)
+    if step.op in ("acos", "asin"):
+        return bounds(operand).magnitude >= 1
+    limits = [constant_of(arg) for test in tests for arg in test.args]
+    guards_zero = all(limit is None or abs(limit) <= 1 for limit in limits)
+    is_masked = unshaped(operand).op in ("where", "clamp", "masked_fill")
+    return guards_zero and not is_masked and without_guard(operand) is origin(operand) and bounds(operand).low <= 0
+
+
+RULE = Rule("FP506", "nan-gradient-through-where", __doc__, check, in_tests=False)

@@ -40,7 +40,8 @@ Unsafe: the loss and its gradient change. Offered when the activation is written
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, formulas, rewrites
+from fplint.lint import Program, Rule, Violation, rewrites
+from fplint.lint.query.formulas import probability_behind
 
 _TWICE = "applies {0} itself, so it is applied twice and the gradient flattens"
 # For each loss: the activation that must not precede it, the harm, and the loss to give the logits to.
@@ -53,13 +54,13 @@ _LOSSES = {
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for loss in () if program.is_test else program.find(*_LOSSES):
+    for loss in program.find(*_LOSSES):
         activation, harm, better = _LOSSES[loss.op]
-        probability = formulas.probability_behind(loss.args[0])
+        probability = probability_behind(loss.args[0])
         if probability is None or probability.op != activation:
             continue
         is_nested = rewrites.is_nested(loss, probability)
-        change = rewrites.recall(loss, loss, f"{{functional}}.{better}", rewrites.operand(probability, 0))
+        change = rewrites.replace_call(loss, loss, f"{{functional}}.{better}", rewrites.operand(probability, 0))
         yield Violation(
             loss,
             f"{loss.op} {harm.format(activation)}",
@@ -69,4 +70,4 @@ def check(program: Program) -> Iterator[Violation]:
         )
 
 
-RULE = Rule("FP504", "probabilities-into-loss", __doc__, check)
+RULE = Rule("FP504", "probabilities-into-loss", __doc__, check, in_tests=False)

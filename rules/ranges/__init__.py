@@ -1,1 +1,1 @@
-"""FP4xx: range and casts."""
+"""The FP4xx rules check ranges and casts."""

@@ -37,35 +37,69 @@ Unsafe: it fills with the dtype's own limit, which overflows if something is add
 `masked_fill`.
 """
 
+import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rewrite, Rule, Violation, bounds, ranges, rewrites
+from fplint.lint import Program, Rewrite, Rule, Value, Violation, rewrites
+from fplint.lint.query.bounds import bounds
+from fplint.lint.query.casting import casts
+from fplint.lint.query.constants import CONSTANT_OPERANDS, ConstantUse, constants_in
+from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin
+from fplint.lint.symbolic.dtypes import BFLOAT16, HALF, Precision
+from fplint.lint.symbolic.values import Tensor
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for meeting in (*ranges.constants_in(program), *ranges.constants_narrowed(program)):
-        at, number, precision = meeting.at, meeting.number, meeting.at.half
-        if precision is None or abs(number) <= ranges.largest(precision):
+    for use in (*constants_in(program), *_constants_narrowed(program)):
+        at, number, precision = use.at, use.number, use.at.half
+        if precision is None or abs(number) <= _largest(precision):
             continue
         # A product is computed in float32 and then rounded, so a small factor keeps it finite.
-        if at.op == "mul" and bounds.bounds(at).magnitude <= ranges.largest(precision):
+        if at.op == "mul" and bounds(at).magnitude <= _largest(precision):
             continue
         end = "min" if number < 0 else "max"
         yield Violation(
             at,
-            f"{number:.3g} does not fit in {precision.dtype}, whose largest value is {ranges.largest(precision):.5g}",
+            f"{number:.3g} does not fit in {precision.dtype}, whose largest value is {_largest(precision):.5g}",
             f"use torch.finfo(x.dtype).{end}, or compute this in float32",
             because=precision,
-            fix=_use_limit(meeting, end),
+            fix=_use_limit(use, end),
         )
 
 
-def _use_limit(meeting: ranges.Meeting, end: str) -> Rewrite | None:
-    at = meeting.at
+def _largest(precision: Precision) -> float:
+    """Returns the largest finite value. An undecided half may be bfloat16, so it gets that range."""
+    return (Precision(BFLOAT16) if precision.dtype == HALF else precision).format.max
+
+
+def _constants_narrowed(program: Program) -> Iterator[ConstantUse]:
+    """Yields each constant of a wider tensor that is then cast to half precision, or added to it in place."""
+    passes = MOVES | {"triu", "tril", "masked_fill", "setitem", "where", "mul", "fill", "full", "tensor"}
+    added = [each for each in program.find("add") if isinstance(each, Tensor) and each.in_place]
+    for at in (*casts(program), *added):
+        if not at.half or at.args[-1].half or (at.op == "add" and constant_of(at.args[-1]) is not None):
+            continue
+        for step in ancestors(at.args[-1], lambda each: each.op in passes and not each.half):
+            if step.op == "mul" and bounds(step).magnitude == math.inf and not _scales_a_mask(step):
+                break
+            if step.op not in passes or step.half:
+                continue
+            for index, keyword in CONSTANT_OPERANDS.get(step.op, ()):
+                source = step.argument(index, keyword)
+                if source is not None and source.number is not None and math.isfinite(source.number):
+                    yield ConstantUse(at, source.number, source, index, keyword)
+
+
+def _scales_a_mask(product: Value) -> bool:
+    return any(origin(arg).op == "sub" and origin(arg).args[0].number == 1 for arg in product.args)
+
+
+def _use_limit(use: ConstantUse, end: str) -> Rewrite | None:
+    at = use.at
     tensor = rewrites.operand(at, 0)
     if at.op != "masked_fill" or not rewrites.is_name(tensor):
         return None
-    written = rewrites.argument(at, None, meeting.keyword) or rewrites.operand(at, meeting.position)
+    written = rewrites.argument(at, None, use.keyword) or rewrites.operand(at, use.position)
     return rewrites.rewrite(
         "use the dtype's limit", rewrites.replace(written, f"{{torch}}.finfo({{0}}.dtype).{end}", tensor)
     )

@@ -36,13 +36,17 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, dtypes, ranges
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.constants import ConstantUse, constants_in
+from fplint.lint.symbolic.dtypes import FLOAT16
+
+_DEFAULT_GUARDS = {"normalize": (3, 1e-12), "cosine_similarity": (3, 1e-8)}
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for guard in ranges.guards(program):
+    for guard in _guards(program):
         precision = guard.at.precision
-        if precision and precision.dtype == dtypes.FLOAT16 and 0 < guard.number <= precision.format.min_subnormal / 2:
+        if precision and precision.dtype == FLOAT16 and 0 < guard.number <= precision.format.min_subnormal / 2:
             what = f"{guard.at.op}'s default eps of {guard.number:g}" if guard.source is None else f"{guard.number:g}"
             yield Violation(
                 guard.at,
@@ -50,6 +54,19 @@ def check(program: Program) -> Iterator[Violation]:
                 "compute this in float32, or use at least torch.finfo(x.dtype).tiny",
                 because=precision,
             )
+
+
+def _guards(program: Program) -> Iterator[ConstantUse]:
+    """Yields each small constant that is to keep a half-precision value off zero."""
+    for use in constants_in(program):
+        at = use.at
+        if at.op in ("add", "maximum") or (at.op, use.keyword) == ("clamp", "min"):
+            yield use
+    for at in program.find(*_DEFAULT_GUARDS):
+        index, default = _DEFAULT_GUARDS[at.op]
+        given = at.argument(index, "eps")
+        if at.half and (given is None or given.number is not None):
+            yield ConstantUse(at, default if given is None else given.number or 0, given, index, "eps")
 
 
 RULE = Rule("FP402", "eps-underflows-fp16", __doc__, check)

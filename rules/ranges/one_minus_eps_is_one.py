@@ -35,14 +35,19 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, dtypes, graph, ranges
+from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint.query.graph import constant_of, is_whole, may_be_double
+from fplint.lint.symbolic.dtypes import DEFAULT_FLOAT
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for at, gap in ranges.upper_bounds(program):
-        if at.half is None and (graph.may_be_double(program, at) or graph.is_whole(at)):
+    for at in program.find("clamp", "minimum", "logit", "min"):
+        gap = _gap_below_one(at)
+        if gap is None or not 0 < gap < 0.01:
             continue
-        precision = at.half or dtypes.DEFAULT_FLOAT
+        if at.half is None and (may_be_double(program, at) or is_whole(at)):
+            continue
+        precision = at.half or DEFAULT_FLOAT
         if gap <= precision.format.roundoff / 2:
             yield Violation(
                 at,
@@ -50,6 +55,19 @@ def check(program: Program) -> Iterator[Violation]:
                 "use 1 - torch.finfo(x.dtype).eps" + (", or compute this in float32" if at.half else ""),
                 because=at.half,
             )
+
+
+def _gap_below_one(at: Value) -> float | None:
+    """Returns how far under 1 the operation caps its operand."""
+    cap = at.argument(2, "max", "a_max") if at.op == "clamp" else at.argument(1, "other", "eps")
+    if cap is None or (at.args[0].op == "rand" and not at.half):  # which is under 1 already
+        return None
+    number = constant_of(cap)
+    if at.op == "logit":
+        return number
+    if cap.op == "sub" and len(cap.args) == 2 and constant_of(cap.args[0]) == 1:
+        return constant_of(cap.args[1])
+    return None if number is None else 1 - number
 
 
 RULE = Rule("FP403", "one-minus-eps-is-one", __doc__, check)

@@ -1,1 +1,1 @@
-"""FP1xx: TF32 policy."""
+"""The FP1xx rules check the TF32 policy."""

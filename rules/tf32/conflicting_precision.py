@@ -37,11 +37,18 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, tf32
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.tf32 import access_pairs, computes_between, disagree, is_restored
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for first, second in tf32.contradictions(program):
+    for first, second in access_pairs(program):
+        a, b = first.at.context, second.at.context
+        if not disagree(first, second) or a.root is not b.root or a.path != b.path or not second.covers(first):
+            continue
+        is_mixed = first.is_legacy != second.is_legacy and second.scope != "all"  # that is FP104's
+        if is_mixed or computes_between(program, first, second) or is_restored(program, second):
+            continue
         yield Violation(
             second.at,
             f"{second} contradicts the earlier {first}",

@@ -40,15 +40,18 @@ Unsafe: convolutions get slower.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, rewrites, scripts, tf32
+from fplint.lint import Program, Rule, Violation, rewrites
+from fplint.lint.query.scripts import convolution
+from fplint.lint.query.tf32 import flag_accesses
+from fplint.lint.symbolic.events import CudnnConfigured
 
 
 def check(program: Program) -> Iterator[Violation]:
-    writes = [setting for setting in tf32.settings(program) if setting.value is not None]
-    if program.is_test or not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
+    writes = [access for access in flag_accesses(program) if access.value is not None]
+    if not writes or any(each.scope != "matmul" or each.tf32 is not False for each in writes):
         return
-    layer = scripts.convolution(program, recurrent=True)
-    if layer is not None and not program.has("cudnn.flags", "cudnn.off"):
+    layer = convolution(program, recurrent=True)
+    if layer is not None and not program.has(CudnnConfigured):
         flag = "allow_tf32 = False" if writes[0].is_legacy else 'fp32_precision = "ieee"'
         change = rewrites.line_after(writes[0].at.node, f"{{torch}}.backends.cudnn.{flag}")
         yield Violation(
@@ -60,4 +63,4 @@ def check(program: Program) -> Iterator[Violation]:
         )
 
 
-RULE = Rule("FP106", "conv-still-tf32", __doc__, check)
+RULE = Rule("FP106", "conv-still-tf32", __doc__, check, in_tests=False)

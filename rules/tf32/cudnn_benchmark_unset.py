@@ -42,15 +42,23 @@ result = torch.backends.cudnn.benchmark
 No fix is offered.
 """
 
+import re
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, scripts
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.imports import mentions
+from fplint.lint.query.scripts import convolution, first_gpu_use
+from fplint.lint.stubs.flags import BENCHMARK, DETERMINISTIC
+from fplint.lint.symbolic.events import FlagWrite
+
+_CONSIDERS_BENCHMARK = re.compile(r"\b(?:benchmark|deterministic)\s*=|use_deterministic_algorithms")
 
 
 def check(program: Program) -> Iterator[Violation]:
-    use = scripts.first_gpu_use(program)
-    layer = use and scripts.convolution(program, recurrent=False)
-    if use and layer and not scripts.considers_benchmark(program):
+    use = first_gpu_use(program)
+    layer = use and convolution(program, recurrent=False)
+    is_set = any(write.flag in (BENCHMARK, DETERMINISTIC) for write in program.events(FlagWrite))
+    if use and layer and not is_set and not mentions(program, _CONSIDERS_BENCHMARK):
         yield Violation(
             use,
             "this script trains convolutions on a GPU and never sets cudnn.benchmark",

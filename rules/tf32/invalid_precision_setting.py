@@ -35,15 +35,18 @@ Unsafe: the setting starts to take effect. Offered where the intent is plain.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, rewrites, tf32
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.tf32 import LEGACY_FLAGS, NEW_FLAGS
+from fplint.lint.stubs.flags import PRECISION
+from fplint.lint.symbolic.events import FlagWrite
 
 _MEANT = {"allow_tf32": "backends.cuda.matmul.allow_tf32", "fp32_precision": "backends.cuda.matmul.fp32_precision"}
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for write in program.find("flag.write"):
-        flag, value = write.args[0].text or "", write.args[1]
-        name, allowed = flag.rpartition(".")[2], tf32.allowed_values(flag)
+    for write in program.events(FlagWrite):
+        flag, value = write.flag, write.value
+        name, allowed = flag.rpartition(".")[2], _allowed_values(flag)
         target, written = rewrites.assigned(write)
         if allowed is not None:
             for each in value.args if value.op == "either" else [value]:
@@ -54,6 +57,15 @@ def check(program: Program) -> Iterator[Violation]:
         elif name in _MEANT:
             meant = _MEANT[name].replace("cuda.matmul", "cudnn") if "cudnn" in flag else _MEANT[name]
             yield _no_effect(write, flag, f"set torch.{meant}", rewrites.replace(target, f"{{torch}}.{meant}"))
+
+
+def _allowed_values(flag: str) -> tuple[object, ...] | None:
+    """Returns what a flag accepts, or None if torch has no such flag."""
+    if flag == PRECISION:
+        return ("highest", "high", "medium")
+    if flag in NEW_FLAGS:
+        return ("ieee", "tf32", "none", *(("bf16",) if NEW_FLAGS[flag].startswith(("all", "mkldnn")) else ()))
+    return (True, False) if flag in (*LEGACY_FLAGS, "torch.backends.mkldnn.allow_tf32") else None
 
 
 def _no_effect(write: Value, flag: str, advice: str, change: rewrites.Change | None) -> Violation:

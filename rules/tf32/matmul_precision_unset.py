@@ -45,14 +45,27 @@ result = torch.get_float32_matmul_precision()
 Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 11 significant bits.
 """
 
+import re
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, rewrites, scripts
+from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.imports import mentions
+from fplint.lint.query.scripts import first_gpu_use
+from fplint.lint.stubs.layers import has_weights
+from fplint.lint.stubs.table import CONVOLUTIONS, MATMULS
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.dtypes import FLOAT32, FLOAT64, HALF, HALVES
+from fplint.lint.symbolic.values import Const, Obj, Seq, Tensor
+
+_CHOOSES_POLICY = re.compile(r"\b(?:set_float32_matmul_precision|allow_tf32|fp32_precision)\b|[(,]\s*tf32\s*=")
+_OVERRIDE = re.compile(r"environ.*(?:TF32_OVERRIDE|TF32_CUBLAS_OVERRIDE)")
 
 
 def check(program: Program) -> Iterator[Violation]:
-    use = scripts.first_gpu_use(program)
-    if use is not None and scripts.runs_in_float32(program) and not scripts.chooses_policy(program):
+    use = first_gpu_use(program)
+    if use is None or _fits_plain_tensors(program) or not _runs_in_float32(program):
+        return
+    if not mentions(program, _CHOOSES_POLICY) and not _OVERRIDE.search(program.source):
         change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
         yield Violation(
             use,
@@ -61,6 +74,42 @@ def check(program: Program) -> Iterator[Violation]:
             "`fplint profile` measures the error",
             fix=rewrites.rewrite("allow TF32", change),
         )
+
+
+def _runs_in_float32(program: Program) -> bool:
+    """Returns whether the matmuls of training run in float32: some are seen to, or nothing suggests otherwise."""
+    if program.has(events.ReducedPrecision, events.MasterWeights) or program.defaults_to_double:
+        return False
+    work = program.find("forward", "call", *MATMULS, *CONVOLUTIONS)
+    usual = [each for each in work if each.context.root.entry and each.context.guard is None and not _is_optional(each)]
+    trained = [each for each in usual if each.context.grad and program.has(*events.BACKWARDS)] or usual
+    if any(each.context.autocast.enabled is not False for each in trained):
+        return False
+    dtypes = {each.dtype for each in (*trained, *program.find(events.OptimizerWeights))}
+    last = max((each.order for each in trained), default=0)
+    casts = [each for each in program.find(events.ModuleCast) if each.order < last and not _is_optional(each)]
+    dtypes |= {each.dtype for each in casts if each.half and each.context.guard is None}
+    if not program.has(*events.BACKWARDS):  # in training, what is loaded in half precision may be a frozen helper
+        dtypes |= {each.dtype for each in program.find(events.Compile)}
+        dtypes |= {HALF for _ in program.find(events.ReducedLoad)}
+    layers = [each for each in trained if "layer" in each.kwargs or each.op == "forward"]
+    has_float32_layers = any(each.dtype == FLOAT32 for each in layers)
+    return has_float32_layers or not dtypes & {*HALVES, FLOAT64}
+
+
+def _fits_plain_tensors(program: Program) -> bool:
+    """Returns whether only a few tensors are optimized, such as a pose or an image, with no layer or matmul."""
+    has_layers = any(isinstance(each, Obj) and has_weights(each) for each in program.find("layer"))
+    if has_layers or program.has("zoo", *MATMULS, *CONVOLUTIONS):
+        return False
+    given = [each.argument(0, "params") for each in program.find("optimizer")]
+    tensors = [item for each in given if isinstance(each, Seq) for item in each.items if isinstance(item, Tensor)]
+    return any(each.args for each in program.find("parameter")) or any(each.owner is None for each in tensors)
+
+
+def _is_optional(step: Value) -> bool:
+    """Returns whether the step is behind an option that is off by default."""
+    return any(isinstance(test, Const) and bool(test.value) != outcome for test, outcome in step.context.path.items())
 
 
 RULE = Rule("FP101", "matmul-precision-unset", __doc__, check)

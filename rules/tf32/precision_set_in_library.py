@@ -50,23 +50,43 @@ result = torch.get_float32_matmul_precision()
 No fix is offered.
 """
 
+import re
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, tf32
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.scripts import is_entry_point
+from fplint.lint.query.tf32 import FlagAccess, flag_accesses, is_restored
+from fplint.lint.symbolic.values import Obj
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for setting in () if program.is_test else tf32.settings(program):
-        if setting.value is None or tf32.is_restored(program, setting):
+    for access in flag_accesses(program):
+        if access.value is None or is_restored(program, access):
             continue
-        method = tf32.module_method(setting)
-        if method or tf32.runs_on_import(program, setting):
+        method = _module_method(access)
+        if method or _runs_on_import(program, access):
             when = f"this module's {method}" if method else "importing this file"
             yield Violation(
-                setting.at,
+                access.at,
                 f"{when} changes the TF32 policy of every model in the process",
                 "leave the choice to the entry point, or restore the flag afterwards",
             )
 
 
-RULE = Rule("FP105", "precision-set-in-library", __doc__, check)
+def _module_method(access: FlagAccess) -> str | None:
+    """Returns "__init__" or "forward", if that method of a module leads to this access."""
+    call = access.at.context.call
+    while call is not None:
+        if call.name in ("__init__", "forward") and isinstance(call.receiver, Obj) and call.receiver.role == "module":
+            return call.name
+        call = call.caller
+    return None
+
+
+def _runs_on_import(program: Program, access: FlagAccess) -> bool:
+    """Returns whether the access is at the top level of a file that others import for what it defines."""
+    defines = re.search(r"^(?:class|def) ", program.source, re.MULTILINE)
+    return access.at.context.root.order == 0 and defines is not None and not is_entry_point(program)
+
+
+RULE = Rule("FP105", "precision-set-in-library", __doc__, check, in_tests=False)

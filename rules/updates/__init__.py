@@ -1,1 +1,1 @@
-"""FP2xx: weight updates."""
+"""The FP2xx rules check weight updates."""

@@ -44,11 +44,12 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, optimizers
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.optimizers import half_trainings
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for training in optimizers.half_trainings(program):
+    for training in half_trainings(program):
         if training.divides_by_zero and not training.scaler_refuses:  # that is FP306's
             yield Violation(
                 training.optimizer,

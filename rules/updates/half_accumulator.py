@@ -41,21 +41,37 @@ its creation.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rewrite, Rule, Value, Violation, dtypes, rewrites, updates
+from fplint.lint import Program, Rewrite, Rule, Value, Violation, rewrites
+from fplint.lint.query.graph import MOVES, origin
+from fplint.lint.query.updates import INITIALISERS, half_updates, initial_value
+from fplint.lint.symbolic.dtypes import Precision
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for update in updates.updates(program):
+    for update in half_updates(program):
         if update.kind == "total":
             is_own = update.start.half and update.start.op != "cast"
             change = rewrites.with_dtype(update.start, "float32") if is_own else None
             yield _violation(update.at, update.precision, rewrites.rewrite("start the total in float32", change))
-    for at in (*updates.scattered_totals(program), *updates.cumulative_probabilities(program)):
-        if at.precision:
-            yield _violation(at, at.precision, None)
+    for at in program.find("index_add", "scatter_add", "cumsum"):
+        if at.half and (_sums_probabilities(at) if at.op == "cumsum" else _scatters_many_terms(at)):
+            yield _violation(at, at.half, None)
 
 
-def _violation(at: Value, precision: dtypes.Precision, fix: Rewrite | None) -> Violation:
+def _sums_probabilities(cumsum: Value) -> bool:
+    source = origin(cumsum.args[0], MOVES | {"sort", "topk"})
+    return source.op == "softmax" or (source.op == "div" and origin(source.args[-1]).op == "sum")
+
+
+def _scatters_many_terms(scatter: Value) -> bool:
+    """Returns whether one slot of `index_add_` or `scatter_add_` may take any number of terms."""
+    index = scatter.argument(2, "index")
+    if index is None or origin(index).op in ("nonzero", "argwhere", "arange", "argmax"):
+        return False  # such indices are all different
+    return initial_value(scatter.args[0]).op in INITIALISERS and all(loop.repeats for loop in scatter.context.loops)
+
+
+def _violation(at: Value, precision: Precision, fix: Rewrite | None) -> Violation:
     return Violation(
         at,
         f"this total grows in {precision.dtype}: a term under 1/{2 * precision.exact_integers} of it is always lost",

@@ -42,11 +42,12 @@ No fix is offered.
 import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, updates
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.updates import half_updates
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for update in updates.updates(program):
+    for update in half_updates(program):
         if update.kind == "average":
             precision = update.precision
             decay = "" if math.isnan(update.decay) else f" with decay {update.decay:.6g}"

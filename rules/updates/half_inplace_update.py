@@ -46,11 +46,12 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, updates
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.updates import half_updates
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for update in updates.updates(program):
+    for update in half_updates(program):
         if update.kind == "step":
             precision = update.precision
             yield Violation(

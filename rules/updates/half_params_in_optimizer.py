@@ -50,11 +50,12 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, optimizers
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.optimizers import half_trainings
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for training in optimizers.half_trainings(program):
+    for training in half_trainings(program):
         if not training.scaler_refuses and not training.divides_by_zero:  # those are FP306's and FP202's
             precision = training.precision
             yield Violation(

@@ -48,19 +48,30 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, bounds, graph, updates
+from fplint.lint import Program, Rule, Violation
+from fplint.lint.query.bounds import bounds
+from fplint.lint.query.graph import origin
+from fplint.lint.symbolic.events import Seed
 
 
 def check(program: Program) -> Iterator[Violation]:
-    for at, source, noise, seed in updates.stochastic_roundings(program):
-        rounded = graph.origin(source, {"clone", "contiguous", "detach"})
+    if not program.has("bits"):
+        return
+    constant_seeds = [each for each in program.events(Seed) if each.seed and each.seed.number is not None]
+    for at in program.find("add"):  # of random bits to a float's own
+        sides = {origin(arg).op: origin(arg) for arg in at.args}
+        if "bits" not in sides or "randint" not in sides:
+            continue
+        noise, call = sides["randint"], at.context.call
+        seed = next((each for each in constant_seeds if call and each.context.call is call), None)
+        rounded = origin(sides["bits"].args[0], {"clone", "contiguous", "detach"})
         if rounded.op == "cast" and (precision := rounded.args[0].half):
             message = f"this value is already {precision.dtype}, so there is nothing left to round"
             yield Violation(at, message, "compute the value in float32", because=precision)
         elif seed is not None:
             message = "the noise is the same on every call, so the same elements always round down"
             yield Violation(at, message, "seed once, or from the step", causes={"seeded with a constant": seed})
-        elif (high := bounds.bounds(noise).high) < 2**16 - 1:
+        elif (high := bounds(noise).high) < 2**16 - 1:
             message = f"noise below {high:.0f} does not cover the 16 bits that are dropped, so rounding is biased"
             yield Violation(at, message, "draw from 0 up to 1 << 16", causes={"drawn": noise})
 

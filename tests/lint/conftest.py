@@ -1,8 +1,8 @@
 """Programs to lint, and ways to lint them.
 
-cases/ holds whole programs, modelled on public bug reports: a line marked `# expect` in bad.py must be reported, and
-good.py must be clean. twins/ holds short ones after `=== title`: `<<bad||good>>` gives each in two versions, and
-`# FP201` marks every finding of the bad one.
+cases/ holds whole programs, modelled on public bug reports: `# expect FP201` in bad.py marks each line on which that
+rule may report the bug, and good.py must be clean. twins/ holds short ones after `=== title`: `<<bad||good>>` gives
+each in two versions, and `# FP201` marks every finding of the bad one.
 """
 
 import re

@@ -7,13 +7,15 @@ def marked(text, pattern):
     return [(row, match[1]) for row, line in lines if (match := re.search(pattern, line))]
 
 
-def test_bad_program_is_caught_on_marked_lines_and_good_one_is_clean(case, lint):
+def test_bad_program_gives_its_codes_on_marked_lines_and_good_one_is_clean(case, lint):
     assert lint((case / "good.py").read_text()) == []
     if (case / "bad.py").exists():
         text = (case / "bad.py").read_text()
-        rows = {finding.start.row for finding in lint(text)}
-        assert rows
-        assert rows <= {row for row, _ in marked(text, "# (expect)")}
+        found = {(finding.start.row, finding.code) for finding in lint(text)}
+        expected = set(marked(text, r"# expect (FP\d+)"))
+        assert found
+        assert found <= expected
+        assert {code for _, code in found} == {code for _, code in expected}
 
 
 def test_bad_twin_gives_exactly_its_findings(twin, lint):

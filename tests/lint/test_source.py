@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fplint.domain.findings import Position
-from fplint.lint import MAX_DEPTH, SourceError, TooDeep
+from fplint.lint.source import MAX_DEPTH, SourceError, TooDeep
 
 LOG = "torch.log(1 + x)"
 CHAINS = {
@@ -102,7 +102,7 @@ def test_a_syntax_error_has_a_place_and_a_plain_message(lint):
     with pytest.raises(SourceError) as raised:
         lint("x = (\n1 1\n)\n")
     assert raised.value.position == Position(2, 3)
-    assert "byte" not in raised.value.message
+    assert "byte" not in str(raised.value)
 
 
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS.keys())

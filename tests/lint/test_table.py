@@ -1,13 +1,13 @@
-"""The dtypes that the flow analysis predicts, against those that torch gives."""
+"""The dtypes that the interpreter predicts, against those that torch gives."""
 
 import contextlib
 import warnings
 
-import libcst as cst
 import pytest
 
 import fplint
 from fplint.lint.interpreter.driver import interpret
+from fplint.lint.source import parse
 from fplint.lint.stubs import table
 
 SETUP = """\
@@ -92,7 +92,7 @@ def compare(expression, first, second, autocast=False):
     except (RuntimeError, TypeError, ValueError):
         return None
     real = str(results[0].dtype).removeprefix("torch.").replace("int64", "int")
-    return interpret(cst.parse_module(source))[-1].args[1].dtype, real
+    return interpret(parse(source, "program.py"))[-1].args[1].dtype, real
 
 
 def agreeing(expression, dtypes, autocast=False):

@@ -1,1 +1,1 @@
-"""Fixes: how rules describe them, and how they become edits."""
+"""Lets rules describe fixes, and turns those into edits."""

@@ -1,4 +1,4 @@
-"""From a rule's rewrite to edits of the text."""
+"""Turns a rule's rewrite into edits of the text."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from libcst.helpers import get_full_name_for_node
 
 from fplint.domain.findings import Edit, Fix, Position
 from fplint.lint.fixing.rewrites import Change, Rewrite
-from fplint.lint.locator import Locator, Span
+from fplint.lint.locator import NodeLocator, Span
 
 _NEED_PARENTHESES = (cst.Tuple, cst.NamedExpr, cst.GeneratorExp, cst.Yield)
 
@@ -26,17 +26,17 @@ class _Part:
 
 
 def _imports(module: cst.Module) -> Iterator[tuple[cst.SimpleStatementLine, str, str]]:
-    """Each top-level import: its line, what it imports and the name that it binds."""
+    """Yields each top-level import: its line, what it imports and the name that it binds."""
     for line in module.body:
-        for statement in line.body if isinstance(line, cst.SimpleStatementLine) else ():
+        if not isinstance(line, cst.SimpleStatementLine):
+            continue
+        for statement in line.body:
             if not isinstance(statement, cst.Import | cst.ImportFrom) or isinstance(statement.names, cst.ImportStar):
                 continue
-            assert isinstance(line, cst.SimpleStatementLine)
             prefix = ""
             if isinstance(statement, cst.ImportFrom):
-                prefix = (
-                    "." * len(statement.relative) + f"{statement.module and get_full_name_for_node(statement.module)}."
-                )
+                source = statement.module and get_full_name_for_node(statement.module)
+                prefix = "." * len(statement.relative) + f"{source}."
             for alias in statement.names:
                 name = alias.evaluated_name
                 bound = alias.evaluated_alias or name.partition(".")[0]
@@ -59,7 +59,7 @@ class Fixer:
         for change in fix.changes:
             yield from filter(None, (change.node, self.anchor, *change.parts))
 
-    def render(self, fix: Rewrite, locator: Locator) -> Fix | None:
+    def render(self, fix: Rewrite, locator: NodeLocator) -> Fix | None:
         if self.is_shadowed or not all(node in locator.spans for node in self.nodes_of(fix)):
             return None
         places = [locator.spans[change.node].start for change in fix.changes if change.node]
@@ -70,19 +70,19 @@ class Fixer:
             edits.insert(0, self._import_torch(locator))
         return Fix(fix.message, tuple(filter(None, edits)), fix.safe) if all(edits) else None
 
-    def _needs_torch(self, change: Change, locator: Locator) -> bool:
+    def _needs_torch(self, change: Change, locator: NodeLocator) -> bool:
         if change.node and change.how == "replace" and locator.text_of(change.node).startswith("torch."):
             return False  # imported nearer by
         lacks_functional = "{functional}" in change.template and "torch.nn.functional" not in self.names
         return "{torch}" in change.template or lacks_functional
 
-    def _import_torch(self, locator: Locator) -> Edit | None:
+    def _import_torch(self, locator: NodeLocator) -> Edit | None:
         if self.anchor is None:
             return None
         start = Position(locator.spans[self.anchor].start.row, 1)
         return Edit(start, start, f"import torch{self.line_end}")
 
-    def _edit(self, change: Change, locator: Locator) -> Edit | None:
+    def _edit(self, change: Change, locator: NodeLocator) -> Edit | None:
         torch = self.names.get("torch", "torch")
         functional = self.names.get("torch.nn.functional", f"{torch}.nn.functional")
         parts = [_Part(part, locator.text_of(part)) for part in change.parts]

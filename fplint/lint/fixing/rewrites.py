@@ -1,4 +1,4 @@
-"""How a rule describes a fix: templates over the source's own text.
+"""Lets a rule describe a fix, as templates over the source's own text.
 
 In a template, `{0}` is the text of the first part, and `{0:atom}` keeps its parentheses. `{torch}` and `{functional}`
 are the file's names for torch and torch.nn.functional. Each builder returns None if the source is not written in a
@@ -14,13 +14,14 @@ import libcst as cst
 from fplint.lint.symbolic.values import Value
 
 Node = cst.CSTNode | None
+Placement = Literal["replace", "line before", "line after", "after imports"]
 
 _TAKE_DTYPE = frozenset({"zeros", "ones", "full", "tensor", "arange", "linspace", "logspace", "rand", "randn", "sum"})
 
 
 @dataclass(frozen=True)
 class Change:
-    how: Literal["replace", "line before", "line after", "after imports"]
+    how: Placement
     node: cst.CSTNode | None
     template: str
     parts: tuple[cst.CSTNode, ...] = ()
@@ -37,9 +38,7 @@ def rewrite(message: str, *changes: Change | None, safe: bool = False) -> Rewrit
     return Rewrite(message, tuple(filter(None, changes)), safe) if changes and all(changes) else None
 
 
-def _change(
-    how: Literal["replace", "line before", "line after"], node: Node, template: str, *parts: Node
-) -> Change | None:
+def _change(how: Placement, node: Node, template: str, *parts: Node) -> Change | None:
     return Change(how, node, template, tuple(filter(None, parts))) if node and all(parts) else None
 
 
@@ -56,18 +55,18 @@ def line_after(node: Node, template: str, *parts: Node) -> Change | None:
 
 
 def after_imports(before: Node, template: str) -> Change:
-    """A new top-level line, provided that it comes before this node."""
+    """Returns a new top-level line, provided that it comes before this node."""
     return Change("after imports", before, template)
 
 
 def receiver(value: Value) -> Node:
-    """The `x` of `x.method(...)`."""
+    """Returns the `x` of `x.method(...)`."""
     node = value.node
     return node.func.value if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) else None
 
 
 def argument(value: Value, index: int | None, *names: str) -> Node:
-    """An argument of a call as it is written, by position or by keyword."""
+    """Returns an argument of a call as it is written, by position or by keyword."""
     args = value.node.args if isinstance(value.node, cst.Call) else ()
     if index is not None and index < len(args) and not any(arg.keyword or arg.star for arg in args[: index + 1]):
         return args[index].value
@@ -75,7 +74,7 @@ def argument(value: Value, index: int | None, *names: str) -> Node:
 
 
 def operand(value: Value, index: int) -> Node:
-    """The source of `value.args[index]`, whether the operation is an operator, a function or a method."""
+    """Returns the source of `value.args[index]`, whether the operation is an operator, a function or a method."""
     node = value.node
     if isinstance(node, cst.BinaryOperation):
         return (node.left, node.right)[index]
@@ -95,7 +94,7 @@ def _is_method(value: Value, node: cst.Call) -> bool:
 
 
 def is_nested(*values: Value) -> bool:
-    """Whether each is written out as an operand of the one before, so that nothing else uses it."""
+    """Returns whether each is written out as an operand of the one before, so that nothing else uses it."""
     return all(
         not inner.kwargs.keys() & {"out", "layer", "alpha"}
         and not outer.kwargs.keys() & {"out", "layer", "alpha"}
@@ -106,8 +105,8 @@ def is_nested(*values: Value) -> bool:
     )
 
 
-def recall(target: Value, call: Value, function: str, first: Node = None, extra: str = "") -> Change | None:
-    """Replace `target` by `call`'s arguments passed to another function, with `first` as the first of them."""
+def replace_call(target: Value, call: Value, function: str, first: Node = None, extra: str = "") -> Change | None:
+    """Replaces `target` by `call`'s arguments passed to another function, with `first` as the first of them."""
     node = call.node
     if not isinstance(node, cst.Call) or operand(call, 0) is None:
         return None
@@ -117,7 +116,7 @@ def recall(target: Value, call: Value, function: str, first: Node = None, extra:
 
 
 def with_dtype(value: Value, dtype: str) -> Change | None:
-    """Make a factory or a cast give this dtype."""
+    """Makes a factory or a cast give this dtype."""
     node, spelled = value.node, f"{{torch}}.{dtype}"
     if not isinstance(node, cst.Call) or value.library != "torch" or any(arg.star for arg in node.args):
         return None
@@ -135,17 +134,15 @@ def with_dtype(value: Value, dtype: str) -> Change | None:
 
 
 def assigned(value: Value) -> tuple[Node, Node]:
-    """The two sides of the assignment that an event stands for."""
+    """Returns the two sides of the assignment that an event stands for."""
     node = value.node
-    return (
-        (node.targets[0].target, node.value)
-        if isinstance(node, cst.Assign) and len(node.targets) == 1
-        else (None, None)
-    )
+    if isinstance(node, cst.Assign) and len(node.targets) == 1:
+        return node.targets[0].target, node.value
+    return None, None
 
 
 def is_name(node: Node) -> bool:
-    """Whether it can be written a second time without running anything twice."""
+    """Returns whether it can be written a second time without running anything twice."""
     return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and is_name(node.value))
 
 

@@ -1,43 +1,45 @@
-"""Assignments, and the `update` events of those that write a half-precision value over its own past."""
+"""Runs assignments, and records those that overwrite a half-precision value."""
 
 import libcst as cst
 
 from fplint.lint.interpreter.expressions import BINARY, index_of
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import arithmetic, tensors
 from fplint.lint.stubs.containers import get_item, set_item, unpack
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Choice, Const, Number, Seq, Tensor, Value
+from fplint.lint.symbolic.values import Choice, Const, Number, Seq, Tensor, Value
 
 _ARITHMETIC = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv", "cast", "detach"})
 
 
 def run_assign(m: Machine, node: cst.Assign) -> None:
-    value = m.evaluate(node.value)
+    value, site = m.evaluate(node.value), m.site(node)
     for target in node.targets:
-        _note_update(m, target.target, value, node)
-        assign(m, target.target, value, node)
+        _record_store(m, target.target, value, site)
+        assign(m, target.target, value, site)
 
 
 def run_annotated(m: Machine, node: cst.AnnAssign) -> None:
     if node.value:
-        assign(m, node.target, m.evaluate(node.value), node)
+        assign(m, node.target, m.evaluate(node.value), m.site(node))
 
 
 def run_augmented(m: Machine, node: cst.AugAssign) -> None:
-    old, operand = m.value(node.target), m.value(node.value)
+    old, operand, site = m.value(node.target), m.value(node.value), m.site(node)
     op = BINARY.get(type(node.operator).__name__.removesuffix("Assign"), "")
     if isinstance(old, Tensor) and old.library and not isinstance(operand, Seq):
-        new = tensors.apply(m, Call(f"{op}_", (old, operand), {}, node))
+        new = tensors.apply(m, Call(f"{op}_", (old, operand), {}, site))
     else:
-        new = arithmetic.binary(m, op, old, operand, node)
-        _note_update(m, node.target, new, node)
+        new = arithmetic.binary(m, op, old, operand, site)
+        _record_store(m, node.target, new, site)
     if isinstance(new, Const) and new.is_scalar and not isinstance(node.target, cst.Name):
         new = Number(op, (old, operand))  # a counter that outlives this call
     if not (isinstance(node.target, cst.Attribute) and node.target.attr.value == "data"):
-        assign(m, node.target, new, node)
+        assign(m, node.target, new, site)
 
 
-def _note_update(m: Machine, target: cst.BaseExpression, new: Value, node: cst.CSTNode) -> None:
+def _record_store(m: Machine, target: cst.BaseExpression, new: Value, site: SourceNode) -> None:
     if not (new.half and new.op in _ARITHMETIC):
         return
     if isinstance(target, cst.Name):
@@ -47,31 +49,31 @@ def _note_update(m: Machine, target: cst.BaseExpression, new: Value, node: cst.C
     else:
         return
     if old is not None and (old.half or old.is_scalar):
-        tensors.note_update(m, old, new, node, outlives_call=not isinstance(target, cst.Name))
+        tensors.record_store(m, old, new, site, outlives_call=not isinstance(target, cst.Name))
 
 
-def assign(m: Machine, target: cst.BaseExpression, value: Value, node: cst.CSTNode | None = None) -> None:
+def assign(m: Machine, target: cst.BaseExpression, value: Value, site: SourceNode | None = None) -> None:
     if isinstance(target, cst.Name):
         scope = m.frame.scope
         if target.value in scope.outer_names:
             scope = scope.outer_names[target.value]
-            value = value.as_default() if isinstance(value, Const) else value
+            value = value.as_default()
         m.store(scope.slots, target.value, value)
         return
     if isinstance(value, Tensor) and not (isinstance(target, cst.Attribute) and target.attr.value == "data"):
-        value.is_kept = True
+        value.is_stored = True
     if isinstance(target, cst.Attribute):
-        m.set_attribute(m.value(target.value), target.attr.value, value, node)
+        m.set_attribute(m.value(target.value), target.attr.value, value, site)
     elif isinstance(target, cst.Subscript):
-        changed = set_item(m, m.value(target.value), index_of(m, target), value, node)
+        changed = set_item(m, m.value(target.value), index_of(m, target), value, site)
         if changed is not None:
             rebind(m, target.value, changed)
     elif isinstance(target, cst.Tuple | cst.List):
-        _assign_each(m, target, value, node)
+        _assign_each(m, target, value, site)
 
 
 def rebind(m: Machine, target: cst.BaseExpression, changed: Value) -> None:
-    """Let the name of a tensor that was changed in place stand for the result."""
+    """Lets the name of a tensor that was changed in place stand for the result."""
     if isinstance(changed, Tensor) and changed.base and changed.base.op in ("parameter", "grad"):
         return
     if isinstance(target, cst.Name):
@@ -81,7 +83,7 @@ def rebind(m: Machine, target: cst.BaseExpression, changed: Value) -> None:
         assign(m, target, changed)
 
 
-def _assign_each(m: Machine, target: cst.Tuple | cst.List, value: Value, node: cst.CSTNode | None) -> None:
+def _assign_each(m: Machine, target: cst.Tuple | cst.List, value: Value, site: SourceNode | None) -> None:
     count = len(target.elements)
     if any(isinstance(element, cst.StarredElement) for element in target.elements):
         whole = m.resolve(value)
@@ -91,7 +93,7 @@ def _assign_each(m: Machine, target: cst.Tuple | cst.List, value: Value, node: c
     else:
         parts = _parts(m, value, count)
     for element, part in zip(target.elements, parts, strict=True):
-        assign(m, element.value, part, node)
+        assign(m, element.value, part, site)
 
 
 def _parts(m: Machine, value: Value, count: int) -> list[Value]:

@@ -1,28 +1,14 @@
-"""Working out what is being called, and handing the call to this file's code or to a model of the library's."""
+"""Works out what is being called, and hands the call to this file's code or to a library's stub."""
 
 import libcst as cst
 
 from fplint.lint.interpreter import functions
 from fplint.lint.interpreter.assignments import rebind
-from fplint.lint.interpreter.attributes import stand_in
+from fplint.lint.interpreter.attributes import placeholder
 from fplint.lint.stubs import dispatch, external, layers, modules
+from fplint.lint.symbolic.callables import Call, Partial, Super, UserClass, UserFunction
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import (
-    OTHERS,
-    Call,
-    Choice,
-    Class,
-    DType,
-    Function,
-    Map,
-    Obj,
-    Partial,
-    Ref,
-    Seq,
-    Super,
-    Tensor,
-    Value,
-)
+from fplint.lint.symbolic.values import OTHERS, Choice, DType, Map, Obj, Ref, Seq, Tensor, Value
 
 
 def evaluate_call(m: Machine, node: cst.Call) -> Value:
@@ -30,11 +16,11 @@ def evaluate_call(m: Machine, node: cst.Call) -> Value:
     if not isinstance(func, cst.Attribute):
         callee = m.value(func)
         return call(m, callee, _arguments(m, "", node))
-    target, made = m.evaluate(func.value), _arguments(m, func.attr.value, node)
-    if isinstance(target, Choice) and made.op == "append":  # `(a if c else b).append(x)` may change either
-        return m.merge_all(call_method(m, side, made) for side in (target.then, target.otherwise))
+    target, request = m.evaluate(func.value), _arguments(m, func.attr.value, node)
+    if isinstance(target, Choice) and request.op == "append":  # `(a if c else b).append(x)` may change either
+        return m.merge_all(call_method(m, side, request) for side in (target.then, target.otherwise))
     receiver = m.resolve(target)
-    result = call_method(m, receiver, made)
+    result = call_method(m, receiver, request)
     if isinstance(result, Tensor) and result.in_place and result.args[0] is receiver:
         changed = func.value
         while isinstance(changed, cst.Call) and isinstance(changed.func, cst.Attribute):
@@ -67,67 +53,73 @@ def _arguments(m: Machine, name: str, node: cst.Call) -> Call:
         else:
             args.append(m.unknown())  # they are taken to end before the parameters that have defaults
             unknown_length = True
-    return Call(name, args, kwargs, node, is_open)
+    return Call(name, args, kwargs, m.site(node), is_open)
 
 
 def _are_modules(m: Machine, items: Seq) -> bool:
-    """`nn.Sequential(*layers)` needs only the kinds of layer, and which comes last."""
+    """Returns whether the items are layers. `nn.Sequential(*layers)` needs only their kinds, and which comes last."""
     return any(modules.is_module(m.resolve(item)) for item in items.items)
 
 
-def resolved(m: Machine, made: Call, name: str) -> Call:
-    """The call as a library sees it. Switches stay as they are, so that they can be tested."""
-    args = [m.resolve(arg) if type(arg) is Choice else arg for arg in made.args]
-    kwargs = made.kwargs and {key: arg if key == "enabled" else m.resolve(arg) for key, arg in made.kwargs.items()}
-    return Call(name, args, kwargs, made.node, made.is_open)
+def resolved(m: Machine, request: Call, name: str) -> Call:
+    """Returns the call with its choices resolved. `enabled` stays a choice, so that it can be tested later."""
+    args = [m.resolve(arg) if type(arg) is Choice else arg for arg in request.args]
+    kwargs = request.kwargs and {
+        key: arg if key == "enabled" else m.resolve(arg) for key, arg in request.kwargs.items()
+    }
+    return Call(name, args, kwargs, request.site, request.is_open)
 
 
-def call(m: Machine, callee: Value, made: Call) -> Value:
+def call(m: Machine, callee: Value, request: Call) -> Value:
     callee = m.resolve(callee)
     if isinstance(callee, Partial):
-        keywords = {**callee.keywords, **made.kwargs} if callee.keywords else made.kwargs
-        return call(m, callee.target, Call(made.op, (*callee.given, *made.args), keywords, made.node, made.is_open))
-    if isinstance(callee, Function):
-        return functions.invoke(m, callee, made)
-    if isinstance(callee, Class):
-        return functions.instantiate(m, callee, made)
-    if isinstance(callee, Tensor) and callee.holder:
-        callee = callee.holder
+        keywords = {**callee.keywords, **request.kwargs} if callee.keywords else request.kwargs
+        return call(
+            m, callee.target, Call(request.op, (*callee.given, *request.args), keywords, request.site, request.is_open)
+        )
+    if isinstance(callee, UserFunction):
+        return functions.invoke(m, callee, request)
+    if isinstance(callee, UserClass):
+        return functions.instantiate(m, callee, request)
+    if isinstance(callee, Tensor) and callee.maybe_module:
+        callee = callee.maybe_module
     if isinstance(callee, Obj) and callee.cls:
         for name in ("__call__", "forward"):
             if callee.cls.find(name):
-                return layers.run_own(m, callee, made, name)
-    made = resolved(m, made, callee.name.rpartition(".")[2] if isinstance(callee, Ref) else made.op)
+                return layers.run_own(m, callee, request, name)
+    request = resolved(m, request, callee.name.rpartition(".")[2] if isinstance(callee, Ref) else request.op)
     known = None
     if isinstance(callee, Ref):
-        known = dispatch.call_function(m, callee.name, made)
+        known = dispatch.call_function(m, callee.name, request)
     elif isinstance(callee, Obj):
-        known = dispatch.call_object(m, callee, made)
-    elif isinstance(callee, DType) and made.args:  # numpy.float32(x)
-        known = dispatch.call_function(m, "numpy.asarray", Call("asarray", made.args, {"dtype": callee}, made.node))
-    return known or external.call(m, callee, made)
+        known = dispatch.call_object(m, callee, request)
+    elif isinstance(callee, DType) and request.args:  # numpy.float32(x)
+        known = dispatch.call_function(
+            m, "numpy.asarray", Call("asarray", request.args, {"dtype": callee}, request.site)
+        )
+    return known or external.call(m, callee, request)
 
 
-def call_method(m: Machine, receiver: Value, made: Call) -> Value:
-    receiver, name = stand_in(m, m.resolve(receiver)), made.op
+def call_method(m: Machine, receiver: Value, request: Call) -> Value:
+    receiver, name = placeholder(m, m.resolve(receiver)), request.op
     if isinstance(receiver, Super):
         instance = receiver.instance
         if isinstance(instance, Obj) and instance.cls and not instance.cls.find(name, after=receiver.cls):
-            return dispatch.call_inherited(m, instance, resolved(m, made, name)) or m.unknown()
-    elif isinstance(receiver, Class):
+            return dispatch.call_inherited(m, instance, resolved(m, request, name)) or m.unknown()
+    elif isinstance(receiver, UserClass):
         if name == "apply" and (forward := receiver.find("forward")):
-            return functions.apply_autograd_function(m, forward, made)
+            return functions.apply_autograd_function(m, forward, request)
         if name in ("from_pretrained", "from_config", "load_from_checkpoint") and not receiver.find(name):
-            return modules.load_pretrained(m, resolved(m, made, name))
+            return modules.load_pretrained(m, resolved(m, request, name))
     elif not isinstance(receiver, Ref) and not _defines(receiver, name):
-        known = dispatch.call_method(m, receiver, resolved(m, made, name))
+        known = dispatch.call_method(m, receiver, resolved(m, request, name))
         if known is not None:
             return known
-    return call(m, m.attribute(receiver, name, made.node), made)
+    return call(m, m.attribute(receiver, name, request.site), request)
 
 
 def _defines(receiver: Value, name: str) -> bool:
-    """Whether this file gives the object such a member."""
+    """Returns whether this file gives the object such a member."""
     if not isinstance(receiver, Obj):
         return False
     member = receiver.slots.get(name)

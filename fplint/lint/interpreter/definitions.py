@@ -1,10 +1,11 @@
-"""Imports, functions and classes."""
+"""Runs imports and the definitions of functions and classes."""
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
+from fplint.lint.symbolic.callables import LexicalScope, UserClass, UserFunction
 from fplint.lint.symbolic.machine import Frame, Machine
-from fplint.lint.symbolic.values import Class, Const, Function, Obj, Ref, Scope, Slots, Value
+from fplint.lint.symbolic.values import Const, Obj, Ref, Slots, Value
 
 _BINDINGS = {
     "builtins.staticmethod": "staticmethod",
@@ -27,11 +28,13 @@ def run_import_from(m: Machine, node: cst.ImportFrom) -> None:
     module = Ref("." * len(node.relative) + ((get_full_name_for_node(node.module) or "") if node.module else ""))
     for alias in node.names:
         if isinstance(alias.name, cst.Name):
-            m.assign(alias.asname.name if alias.asname else alias.name, m.attribute(module, alias.name.value, alias))
+            m.assign(
+                alias.asname.name if alias.asname else alias.name, m.attribute(module, alias.name.value, m.site(alias))
+            )
 
 
-def _enclosing(m: Machine) -> Scope:
-    """A class's body is not visible from the functions in it."""
+def _enclosing(m: Machine) -> LexicalScope:
+    """Returns the scope that a function defined here can see, which is never a class's body."""
     scope = m.frame.scope
     while scope.is_class and scope.parent:
         scope = scope.parent
@@ -40,7 +43,7 @@ def _enclosing(m: Machine) -> Scope:
 
 def define_function(m: Machine, node: cst.FunctionDef) -> None:
     decorators = tuple(m.value(decorator.decorator) for decorator in node.decorators)
-    function = Function(node.name.value, node, _enclosing(m), m.context.root, decorators)
+    function = UserFunction(node.name.value, node, _enclosing(m), m.context.root, decorators)
     m.definitions[node] = function
     for decorator, syntax in zip(decorators, node.decorators, strict=True):
         if isinstance(decorator, Ref):
@@ -51,25 +54,25 @@ def define_function(m: Machine, node: cst.FunctionDef) -> None:
 
 
 def define_lambda(m: Machine, node: cst.Lambda) -> Value:
-    function = m.definitions[node] = Function("<lambda>", node, _enclosing(m), m.context.root)
+    function = m.definitions[node] = UserFunction("<lambda>", node, _enclosing(m), m.context.root)
     return function
 
 
 def define_class(m: Machine, node: cst.ClassDef) -> None:
-    cls = Class(node.name.value, Slots(m.tick()), [], [], [], m.context.root)
-    cls.lineage.append(cls)
+    cls = UserClass(node.name.value, Slots(m.tick()), [], [], [], m.context.root)
+    cls.method_order.append(cls)
     for base in (m.value(argument.value) for argument in node.bases):
-        if isinstance(base, Class):
-            cls.lineage += (ancestor for ancestor in base.lineage if ancestor not in cls.lineage)
-            cls.foreign_bases += base.foreign_bases
+        if isinstance(base, UserClass):
+            cls.method_order += (ancestor for ancestor in base.method_order if ancestor not in cls.method_order)
+            cls.external_bases += base.external_bases
             cls.fields += base.fields
         else:
-            cls.foreign_bases.append(base.name if isinstance(base, Ref) else "")
-    outer, m.frame = m.frame, Frame(Scope(cls.slots, m.frame.scope, is_class=True))
+            cls.external_bases.append(base.name if isinstance(base, Ref) else "")
+    outer, m.frame = m.frame, Frame(m.frame.scope.child(cls.slots, is_class=True))
     m.execute(node.body.body)
     m.frame = outer
     for name, member in cls.slots.items():
-        if isinstance(member, Function):
+        if isinstance(member, UserFunction):
             member.cls = member.cls or cls
         elif isinstance(member, Const):
             cls.slots[name] = member.as_default()

@@ -1,4 +1,4 @@
-"""Expressions other than calls."""
+"""Evaluates expressions other than calls."""
 
 import builtins
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from fplint.lint.interpreter.definitions import define_lambda
 from fplint.lint.interpreter.loops import comprehension
 from fplint.lint.stubs import arithmetic
 from fplint.lint.stubs.containers import get_item, key_of
-from fplint.lint.symbolic.conditions import compare, negation, supposing, test_of
+from fplint.lint.symbolic.callables import LexicalScope
+from fplint.lint.symbolic.conditions import compare, condition_of, negation, run_assuming
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import NONE, OTHERS, Const, Map, Number, Ref, Scope, Seq, Value
+from fplint.lint.symbolic.values import NONE, OTHERS, Const, Map, Number, Ref, Seq, Value
 
 # By the name of libcst's class for the operator.
 BINARY = {
@@ -44,18 +45,18 @@ _COMPARISONS = {
 }
 _KEYWORDS = {"True": True, "False": False, "None": None}
 _BUILTINS = frozenset(name for name in vars(builtins) if not name.startswith("_"))
-_LONGEST_STRING = 100  # longer ones are prose, and not worth decoding
+_MAX_STRING_LENGTH = 100  # longer ones are prose, and not worth decoding
 
 
 def _name(m: Machine, node: cst.Name) -> Value:
     name = node.value
-    scope: Scope | None = m.frame.scope
+    scope: LexicalScope | None = m.frame.scope
     while scope is not None:
         if name in scope.slots:
             return scope.slots[name]
         scope = scope.parent
     if name in _KEYWORDS:
-        return Const(_KEYWORDS[name], node)
+        return Const(_KEYWORDS[name], m.site(node))
     if name in _BUILTINS:
         return Ref(f"builtins.{name}")
     value = m.globals.slots[name] = m.unknown()
@@ -63,9 +64,9 @@ def _name(m: Machine, node: cst.Name) -> Value:
 
 
 def _string(m: Machine, node: cst.SimpleString) -> Value:
-    if len(node.value) > _LONGEST_STRING or "\\" in node.value:
+    if len(node.value) > _MAX_STRING_LENGTH or "\\" in node.value:
         return m.unknown()
-    return Const(node.raw_value, node)
+    return Const(node.raw_value, m.site(node))
 
 
 def _formatted(m: Machine, node: cst.FormattedString) -> Value:
@@ -74,8 +75,8 @@ def _formatted(m: Machine, node: cst.FormattedString) -> Value:
         for part in node.parts
     ]
     if None not in parts:
-        return Const("".join(map(str, parts))[:_LONGEST_STRING], node, default=True)
-    return Const("cuda", node, default=True) if parts[0] == "cuda:" else m.unknown()
+        return Const("".join(map(str, parts))[:_MAX_STRING_LENGTH], m.site(node), default=True)
+    return Const("cuda", m.site(node), default=True) if parts[0] == "cuda:" else m.unknown()
 
 
 def _number(m: Machine, node: cst.Integer | cst.Float) -> Value:
@@ -83,12 +84,12 @@ def _number(m: Machine, node: cst.Integer | cst.Float) -> Value:
         value = int(node.value, 0) if isinstance(node, cst.Integer) else float(node.value)
     except ValueError:  # more digits than Python converts
         return Number()
-    return arithmetic.constant(value, node)
+    return arithmetic.constant(value, m.site(node))
 
 
 def _sequence(m: Machine, node: cst.Tuple | cst.List | cst.Set) -> Value:
     result = Seq([])
-    result.node, result.context = node, m.context
+    result.site, result.context = m.site(node), m.context
     for element in node.elements:
         if isinstance(element, cst.StarredElement):
             inner = m.value(element.value)
@@ -125,7 +126,9 @@ def index_of(m: Machine, node: cst.Subscript) -> Value:
 
 
 def _binary(m: Machine, node: cst.BinaryOperation) -> Value:
-    return arithmetic.binary(m, BINARY[type(node.operator).__name__], m.value(node.left), m.value(node.right), node)
+    return arithmetic.binary(
+        m, BINARY[type(node.operator).__name__], m.value(node.left), m.value(node.right), m.site(node)
+    )
 
 
 def _unary(m: Machine, node: cst.UnaryOperation) -> Value:
@@ -134,7 +137,7 @@ def _unary(m: Machine, node: cst.UnaryOperation) -> Value:
     operand = m.value(node.expression)
     if isinstance(node.operator, cst.Plus):
         return operand
-    return arithmetic.unary(m, "neg" if isinstance(node.operator, cst.Minus) else "bitwise_not", operand, node)
+    return arithmetic.unary(m, "neg" if isinstance(node.operator, cst.Minus) else "bitwise_not", operand, m.site(node))
 
 
 def _comparison(m: Machine, node: cst.Comparison) -> Value:
@@ -147,7 +150,7 @@ def _comparison(m: Machine, node: cst.Comparison) -> Value:
         if op == "eq" and result is not None and any(side.number != side.number for side in (left, right)):
             result = None  # with NaN, which is worth a place in the trace
         if result is None:
-            result = arithmetic.comparison(m, "ne" if negated else op, m.resolve(left), right, node)
+            result = arithmetic.comparison(m, "ne" if negated else op, m.resolve(left), right, m.site(node))
         elif negated:
             result = Number("not", (result,))
         results.append(result)
@@ -157,7 +160,7 @@ def _comparison(m: Machine, node: cst.Comparison) -> Value:
 
 def _boolean(m: Machine, node: cst.BooleanOperation) -> Value:
     left = m.evaluate(node.left)
-    test, is_or = test_of(m, left), isinstance(node.operator, cst.Or)
+    test, is_or = condition_of(m, left), isinstance(node.operator, cst.Or)
     if test.certain:
         return left if test.outcome == is_or else m.evaluate(node.right)
     right = m.evaluate(node.right)
@@ -168,11 +171,11 @@ def _boolean(m: Machine, node: cst.BooleanOperation) -> Value:
 
 
 def _conditional(m: Machine, node: cst.IfExp) -> Value:
-    test = test_of(m, m.evaluate(node.test))
+    test = condition_of(m, m.evaluate(node.test))
     if test.certain:
         return m.evaluate(node.body if test.outcome else node.orelse)
-    then, then_writes = supposing(m, test, lambda: m.evaluate(node.body))
-    otherwise, other_writes = supposing(m, negation(test), lambda: m.evaluate(node.orelse))
+    then, then_writes = run_assuming(m, test, lambda: m.evaluate(node.body))
+    otherwise, other_writes = run_assuming(m, negation(test), lambda: m.evaluate(node.orelse))
     m.tested.add(test.key)
     m.join(test, then_writes, other_writes)
     return m.choose(test, then, otherwise)
@@ -196,13 +199,13 @@ def _yield(m: Machine, node: cst.Yield) -> Value:
 
 HANDLERS: dict[type, Callable[[Machine, Any], Value]] = {
     cst.Name: _name,
-    cst.Attribute: lambda m, node: m.attribute(m.value(node.value), node.attr.value, node),
-    cst.Subscript: lambda m, node: get_item(m, m.value(node.value), index_of(m, node), node),
+    cst.Attribute: lambda m, node: m.attribute(m.value(node.value), node.attr.value, m.site(node)),
+    cst.Subscript: lambda m, node: get_item(m, m.value(node.value), index_of(m, node), m.site(node)),
     cst.Integer: _number,
     cst.Float: _number,
     cst.SimpleString: _string,
     cst.FormattedString: _formatted,
-    cst.Ellipsis: lambda m, node: Const(..., node),
+    cst.Ellipsis: lambda m, node: Const(..., m.site(node)),
     cst.Tuple: _sequence,
     cst.List: _sequence,
     cst.Set: _sequence,

@@ -1,16 +1,16 @@
-"""Loops and comprehensions."""
+"""Runs loops and comprehensions."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 import libcst as cst
 
 from fplint.lint.stubs.containers import contents, element_of
-from fplint.lint.symbolic.conditions import supposing, test_of
+from fplint.lint.symbolic.conditions import condition_of, run_assuming
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.machine import Frame, Machine
-from fplint.lint.symbolic.values import OTHERS, Const, Map, Number, Scope, Seq, Slots, Tensor, Value
+from fplint.lint.symbolic.values import OTHERS, Const, Map, Number, Seq, Slots, Tensor, Value
 
-_MOST_UNROLLED = 6
+_MAX_UNROLLED = 6
 
 
 def run_loop(m: Machine, node: cst.For | cst.While) -> None:
@@ -25,21 +25,22 @@ def run_loop(m: Machine, node: cst.For | cst.While) -> None:
             m.evaluate(node.test)
         m.execute(node.body.body)
 
-    _iterate(m, node, iterable, body)
+    _iterate(m, iterable, body)
 
 
-def _iterate(m: Machine, node: cst.CSTNode, iterable: Value | None, body: Callable[[Value], None]) -> bool:
-    """Run `body` for each of a few objects, or once for what all items have in common. Returns whether for each."""
+def _iterate(m: Machine, iterable: Value | None, body: Callable[[Value], None]) -> bool:
+    """Runs `body` for each of a few items, or once for what all have in common. Returns whether it saw each item."""
     outer, iterable = m.context, iterable and contents(m, iterable)
-    repeats = iterable.repeats if isinstance(iterable, Seq) else not isinstance(iterable, Map)
     unrolled = (
         isinstance(iterable, Seq)
-        and 0 < len(iterable.items) <= _MOST_UNROLLED
+        and 0 < len(iterable.items) <= _MAX_UNROLLED
         and not all(item.is_scalar or isinstance(item, Const) for item in iterable.items)
         and sum(not loop.repeats for loop in outer.loops) < 3
     )
     items = list(iterable.items) if unrolled and isinstance(iterable, Seq) else [element_of(m, iterable)]
-    loop = Loop(node, m.tick(), repeats, short=iterable is not None and iterable.op == "short range")
+    loop = Loop(
+        m.tick(), iterable is None or iterable.repeats, short=iterable is not None and iterable.op == "short range"
+    )
     for item in items:
         m.context = outer._replace(loops=(*outer.loops, loop))
         body(item)
@@ -48,7 +49,7 @@ def _iterate(m: Machine, node: cst.CSTNode, iterable: Value | None, body: Callab
 
 
 def _forget_constant(m: Machine, name: str) -> None:
-    """A constant that the loop assigns holds for the first pass only."""
+    """Makes a constant unknown if the loop assigns to its name, since it then holds for the first pass only."""
     slots = m.frame.scope.slots
     value = slots.get(name)
     if isinstance(value, Const):
@@ -78,7 +79,7 @@ def _assigned_names(statements: Sequence[cst.CSTNode]) -> Iterator[str]:
 def comprehension(m: Machine, node: cst.ListComp | cst.SetComp | cst.GeneratorExp | cst.DictComp) -> Value:
     result = Seq([])
     outer = m.frame
-    m.frame = Frame(Scope(Slots(m.tick()), outer.scope), outer.function, outer.returns, outer.yields, outer.tests)
+    m.frame = Frame(outer.scope.child(Slots(m.tick())), outer.function, outer.returns, outer.yields, outer.tests)
 
     def emit() -> None:
         result.items.append(m.value(node.value if isinstance(node, cst.DictComp) else node.elt))
@@ -99,7 +100,7 @@ def _generate(m: Machine, clause: cst.CompFor | None, result: Seq, emit: Callabl
 
     def body(item: Value) -> None:
         m.assign(clause.target, item)
-        tests = [test_of(m, m.evaluate(condition.test)) for condition in clause.ifs]
+        tests = [condition_of(m, m.evaluate(condition.test)) for condition in clause.ifs]
         if any(test.certain and not test.outcome for test in tests):
             return
         open_tests = [test for test in tests if not test.certain]
@@ -107,7 +108,7 @@ def _generate(m: Machine, clause: cst.CompFor | None, result: Seq, emit: Callabl
             _generate(m, clause.inner_for_in, result, emit)
             return
         start, result.exact = len(result.items), False
-        _, writes = supposing(m, open_tests[0], lambda: _generate(m, clause.inner_for_in, result, emit))
+        _, writes = run_assuming(m, open_tests[0], lambda: _generate(m, clause.inner_for_in, result, emit))
         m.join(open_tests[0], writes, {})
         if any(test.subject.op != "requires_grad" for test in open_tests):
             for kept in result.items[start:]:
@@ -115,5 +116,5 @@ def _generate(m: Machine, clause: cst.CompFor | None, result: Seq, emit: Callabl
                     kept.selected = True
 
     iterable = m.value(clause.iter)
-    result.repeats = iterable.repeats if isinstance(iterable, Seq) else not isinstance(iterable, Map)
-    result.exact &= _iterate(m, clause, iterable, body)
+    result.repeats = iterable.repeats
+    result.exact &= _iterate(m, iterable, body)

@@ -1,18 +1,21 @@
-"""Statements and control flow. A loop's body runs once; both sides of an undecided branch run and are merged."""
+"""Runs statements. A loop's body runs once; both sides of an undecided branch run and are merged."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import libcst as cst
 
 from fplint.lint.interpreter import assignments, definitions, loops
 from fplint.lint.stubs.scopes import enter
-from fplint.lint.symbolic.conditions import assume, negation, supposing, test_of, undecided
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.conditions import assume, condition_of, negation, run_assuming
+from fplint.lint.symbolic.context import Condition
 from fplint.lint.symbolic.machine import Exit, Machine
-from fplint.lint.symbolic.state import Writes
-from fplint.lint.symbolic.values import NONE, Const, Ref, Tensor, Test, is_none
+from fplint.lint.symbolic.memory import Writes
+from fplint.lint.symbolic.values import NONE, Const, Number, Ref, Tensor, is_none
 
-_MOST_GUARDS = 50  # early exits of one block that the rest of it is made conditional on
+_MAX_GUARDS = 50  # early exits of one block that the rest of it is made conditional on
 
 
 def execute(m: Machine, statements: Sequence[cst.CSTNode], guards: int = 0) -> Exit | None:
@@ -21,31 +24,31 @@ def execute(m: Machine, statements: Sequence[cst.CSTNode], guards: int = 0) -> E
         outcome = handler(m, statement) if handler else None
         if isinstance(outcome, Exit):
             return outcome
-        if outcome is not None and guards < _MOST_GUARDS:
+        if outcome is not None and guards < _MAX_GUARDS:
             return _rest(m, outcome, statements[index + 1 :], guards + 1)
     return None
 
 
-def _rest(m: Machine, test: Test, statements: Sequence[cst.CSTNode], guards: int) -> Exit | None:
-    """The statements after an early exit, which run only if `test` holds."""
-    outcome, writes = supposing(m, test, lambda: execute(m, statements, guards))
+def _rest(m: Machine, test: Condition, statements: Sequence[cst.CSTNode], guards: int) -> Exit | None:
+    """Runs the statements after an early exit, which are reached only if `test` holds."""
+    outcome, writes = run_assuming(m, test, lambda: execute(m, statements, guards))
     if outcome is Exit.RAISE:
         return Exit.JUMP
     m.join(test, writes, {})
     return outcome
 
 
-def _if(m: Machine, node: cst.If) -> Exit | Test | None:
+def _if(m: Machine, node: cst.If) -> Exit | Condition | None:
     """Returns the test under which the next statement is reached, if one side leaves early."""
     condition = m.evaluate(node.test)
     orelse = [node.orelse] if isinstance(node.orelse, cst.If) else node.orelse.body.body if node.orelse else []
     if any(arg.text == "__main__" for arg in condition.args) and condition.op == "eq":
-        m.event("main", node.test)
+        m.emit(events.MainGuard(), m.site(node.test))
         m.context = m.context._replace(in_main=True)
         m.execute(node.body.body)
         m.context = m.context._replace(in_main=False)
         return None
-    test = test_of(m, condition)
+    test = condition_of(m, condition)
     if test.certain:
         return m.execute(node.body.body if test.outcome else orelse)
     if test.outcome is False:
@@ -53,14 +56,16 @@ def _if(m: Machine, node: cst.If) -> Exit | Test | None:
     return _branch(m, test, node.body.body, orelse)
 
 
-def _branch(m: Machine, test: Test, first: Sequence[cst.CSTNode], second: Sequence[cst.CSTNode]) -> Exit | Test | None:
-    first_exit, first_writes = supposing(m, test, lambda: m.execute(first)) if first else (None, {})
+def _branch(
+    m: Machine, test: Condition, first: Sequence[cst.CSTNode], second: Sequence[cst.CSTNode]
+) -> Exit | Condition | None:
+    first_exit, first_writes = run_assuming(m, test, lambda: m.execute(first)) if first else (None, {})
 
     def run_second() -> Exit | None:
         m.commit(_initialised(test, first_writes))
         return m.execute(second)
 
-    second_exit, second_writes = supposing(m, negation(test), run_second) if second else (None, {})
+    second_exit, second_writes = run_assuming(m, negation(test), run_second) if second else (None, {})
     m.tested.add(test.key)
     if first_exit is Exit.RAISE or second_exit is Exit.RAISE:
         m.commit(second_writes if first_exit is Exit.RAISE else first_writes)
@@ -73,8 +78,8 @@ def _branch(m: Machine, test: Test, first: Sequence[cst.CSTNode], second: Sequen
     return negation(test) if first_exit else test if second_exit else None
 
 
-def _initialised(test: Test, writes: Writes) -> Writes:
-    """After `if x is None: x = ...`, the `else` sees that `x` on a later pass."""
+def _initialised(test: Condition, writes: Writes) -> Writes:
+    """Returns the write of `if x is None: x = ...`, which the `else` sees on a later pass."""
     if test.subject.op != "is" or not test.positive or not is_none(subject := test.subject.args[0]):
         return {}
     found = {}
@@ -93,10 +98,10 @@ def _try(m: Machine, node: cst.Try | cst.TryStar) -> Exit | None:
     if outcome is None and node.orelse:
         outcome = m.execute(node.orelse.body.body)
     for handler in node.handlers:
-        failed = test_of(m, Const(False, default=True))
+        failed = condition_of(m, Const(False, default=True))
         if handler.name:
             m.assign(handler.name.name, m.unknown())
-        handled, writes = supposing(m, failed, lambda body=handler.body.body: m.execute(body))  # type: ignore[misc]
+        handled, writes = run_assuming(m, failed, partial(m.execute, handler.body.body))
         if handled is None:
             m.join(failed, writes, {})
             outcome = None
@@ -107,7 +112,7 @@ def _with(m: Machine, node: cst.With) -> Exit | None:
     outer = m.context
     for item in node.items:
         manager = m.value(item.item)
-        m.context = enter(m, manager, item.item)
+        m.context = enter(m, manager, m.site(item.item))
         if item.asname:
             m.assign(item.asname.name, m.unknown())
     outcome = m.execute(node.body.body)
@@ -116,8 +121,8 @@ def _with(m: Machine, node: cst.With) -> Exit | None:
     return None if swallowed else outcome
 
 
-def _match(m: Machine, node: cst.Match) -> Exit | Test | None:
-    """Run as the chain of `if`s that it amounts to."""
+def _match(m: Machine, node: cst.Match) -> Exit | Condition | None:
+    """Runs as the chain of `if`s that it amounts to."""
     m.store(m.frame.scope.slots, "_subject_", m.evaluate(node.subject))
     chain: cst.If | cst.Else | None = None
     for case in reversed(node.cases):
@@ -144,14 +149,14 @@ def _return(m: Machine, node: cst.Return) -> Exit:
 
 def _expression(m: Machine, node: cst.Expr) -> None:
     if m.frame.scope is m.globals and isinstance(node.value, cst.Call) and _does_work(m, node.value):
-        m.event("script", node)
+        m.emit(events.ScriptWork(), m.site(node))
     value = m.evaluate(node.value)
-    if isinstance(value, Tensor) and value.holder and value.op == "cast":
-        value.holder.role = value.holder.role or "module"  # only a module is cast in place
+    if isinstance(value, Tensor) and value.maybe_module and value.op == "cast":
+        value.maybe_module.role = value.maybe_module.role or "module"  # only a module is cast in place
 
 
 def _does_work(m: Machine, call: cst.BaseExpression) -> bool:
-    """Whether a call in the module's body prints or runs the file's own code, as against setting up a library."""
+    """Returns whether a call in the module's body prints or runs the file's own code, and is not a library's."""
     while isinstance(call, cst.Call | cst.Attribute):
         call = call.func if isinstance(call, cst.Call) else call.value
     first = m.value(call) if isinstance(call, cst.Name) else None
@@ -159,7 +164,7 @@ def _does_work(m: Machine, call: cst.BaseExpression) -> bool:
 
 
 def _assert(m: Machine, node: cst.Assert) -> None:
-    m.record(Const(None), "assert", (m.value(node.test),), node)
+    m.emit(events.Assertion(m.value(node.test)), m.site(node))
 
 
 def _declare(m: Machine, node: cst.Global | cst.Nonlocal) -> None:
@@ -171,29 +176,21 @@ def _declare(m: Machine, node: cst.Global | cst.Nonlocal) -> None:
         scope.outer_names[item.name.value] = outer or m.globals
 
 
-def _raise(m: Machine, node: cst.Raise) -> Exit:
-    return Exit.RAISE
-
-
-def _maybe(m: Machine, statements: Sequence[cst.CSTNode]) -> None:
-    test = undecided()
-    m.join(test, supposing(m, test, lambda: m.execute(statements))[1], {})
-
-
 def _loop(m: Machine, node: cst.For | cst.While) -> None:
     loops.run_loop(m, node)
     if node.orelse:
-        _maybe(m, node.orelse.body.body)
+        finished = condition_of(m, Number())
+        m.join(finished, run_assuming(m, finished, partial(m.execute, node.orelse.body.body))[1], {})
 
 
-_HANDLERS: dict[type, Callable[[Machine, Any], Exit | Test | None]] = {
+_HANDLERS: dict[type, Callable[[Machine, Any], Exit | Condition | None]] = {
     cst.SimpleStatementLine: lambda m, node: execute(m, node.body),
     cst.Expr: _expression,
     cst.Assign: assignments.run_assign,
     cst.AnnAssign: assignments.run_annotated,
     cst.AugAssign: assignments.run_augmented,
     cst.Return: _return,
-    cst.Raise: _raise,
+    cst.Raise: lambda m, node: Exit.RAISE,
     cst.Break: lambda m, node: Exit.JUMP,
     cst.Continue: lambda m, node: Exit.JUMP,
     cst.Assert: _assert,

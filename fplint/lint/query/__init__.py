@@ -1,1 +1,1 @@
-"""The questions that rules ask of a trace."""
+"""Answers the questions that several rules ask of a trace. What one rule alone needs is in that rule's file."""

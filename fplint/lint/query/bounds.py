@@ -1,10 +1,10 @@
-"""How large a value can be, by interval arithmetic. Used to keep rules silent, so it leans towards small."""
+"""Bounds a value by interval arithmetic. Rules use this to stay silent, so it leans towards small bounds."""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fplint.lint.query.graph import CARRIERS, ancestors, is_setting, origin, same, selecting_test, squared
+from fplint.lint.query.graph import MOVES, ancestors, is_hyperparameter, origin, same_value, selecting_test, squared
 from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.dtypes import BOOL
 from fplint.lint.symbolic.values import Seq, Value, is_none
@@ -33,8 +33,8 @@ _FIXED = {
     "zeros": Bounds(0, 0),
     "ones": Bounds(1, 1),
 }
-_SAME = CARRIERS | {"mean", "max", "min", "amax", "amin", "tensor", "topk", "sort", "dropout", "cat", "stack"}
-MAXIMA = frozenset({"max", "amax", "maximum", "logsumexp", "cummax", "topk", "logaddexp"})
+_SAME = MOVES | {"mean", "max", "min", "amax", "amin", "tensor", "topk", "sort", "dropout", "cat", "stack"}
+_MAXIMA = frozenset({"max", "amax", "maximum", "logsumexp", "cummax", "topk", "logaddexp"})
 
 
 def bounds(value: Value, depth: int = 9) -> Bounds:
@@ -65,7 +65,7 @@ def bounds(value: Value, depth: int = 9) -> Bounds:
         return _of_pair(value, first, bounds(args[1], depth - 1))
     if op == "clamp":
         low, high = value.argument(1, "min", "a_min"), value.argument(2, "max", "a_max")
-        # A limit that is not known is there for a reason.
+        # A limit that is not known is taken to be 1 in size, since nobody clamps to a value that overflows.
         floor = -INF if low is None or is_none(low) else -1 if low.number is None else low.number
         ceiling = INF if high is None or is_none(high) else 1 if high.number is None else high.number
         return Bounds(min(max(first.low, floor), ceiling), max(min(first.high, ceiling), floor))
@@ -107,9 +107,9 @@ def _of_one(op: str, operand: Bounds) -> Bounds:
 
 def _of_pair(value: Value, a: Bounds, b: Bounds) -> Bounds:
     op, (left, right) = value.op, value.args
-    if op == "sub" and is_maximum(right):
+    if op == "sub" and _is_maximum(right):
         return Bounds(-INF, 0)
-    is_opposite = any(x.op == "neg" and same(x.args[0], y) for x, y in ((left, right), (right, left)))
+    is_opposite = any(x.op == "neg" and same_value(x.args[0], y) for x, y in ((left, right), (right, left)))
     if op in ("mul", "minimum") and is_opposite:
         return Bounds(-INF, 0)
     if op in ("add", "sub"):
@@ -119,7 +119,7 @@ def _of_pair(value: Value, a: Bounds, b: Bounds) -> Bounds:
     if op not in ("mul", "div"):
         pick = {"either": None, "max": max, "maximum": max}.get(op, min)
         return Bounds(pick(a.low, b.low), pick(a.high, b.high)) if pick else _union([a, b])
-    if op == "div" and (is_maximum(right) or _is_unit(value)):
+    if op == "div" and (_is_maximum(right) or _is_unit(value)):
         return SIGNED_UNIT
     # An unknown gain or temperature is taken for a moderate, positive one.
     if _is_gain(right) and not left.is_scalar:
@@ -138,28 +138,28 @@ def _is_gain(value: Value) -> bool:
     if value.number is not None:
         return False
     learned = value.op == "exp" and origin(value.args[0]).op == "parameter"
-    return is_setting(value) or learned or origin(value).op == "parameter"
+    return is_hyperparameter(value) or learned or origin(value).op == "parameter"
 
 
-def is_maximum(value: Value) -> bool:
-    """Whether it is the maximum of something, give or take a guard."""
-    passes = CARRIERS | {"add", "mul", "clamp", "where", "masked_fill", "nan_to_num", "setitem", "either", "neg", "abs"}
-    return any(each.op in MAXIMA for each in ancestors(value, lambda each: each.op in passes))
+def _is_maximum(value: Value) -> bool:
+    """Returns whether it is the maximum of something, give or take a guard."""
+    passes = MOVES | {"add", "mul", "clamp", "where", "masked_fill", "nan_to_num", "setitem", "either", "neg", "abs"}
+    return any(each.op in _MAXIMA for each in ancestors(value, passes))
 
 
 def _is_unit(value: Value) -> bool:
-    """Rows of length one."""
+    """Returns whether the rows have length one."""
     value = origin(value)
     if value.op in ("cat", "stack") and isinstance(parts := value.args[0], Seq) and parts.items:
         value = origin(parts.items[0])
     if value.op == "div" and len(value.args) == 2:
-        divisor = ancestors(value.args[1], lambda each: each.op in CARRIERS | {"add", "clamp"})
+        divisor = ancestors(value.args[1], MOVES | {"add", "clamp"})
         return any(each.op in ("norm", "vector_norm", "sqrt") and each.library for each in divisor)
     return value.op == "normalize" or (value.op == "mul" and any(arg.op == "rsqrt" for arg in value.args))
 
 
 def _is_cosine(value: Value) -> bool:
-    """A product with unit vectors on one side almost always has them on the other."""
+    """Returns whether this is a product with unit vectors, which almost always has them on the other side too."""
     product = origin(value.args[0]) if value.op == "sum" else value
     if product.op != "mul" if value.op == "sum" else product.op not in MATMULS:
         return False

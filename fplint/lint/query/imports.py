@@ -1,4 +1,4 @@
-"""Searching the first-party modules that a file imports."""
+"""Searches the first-party modules that a file imports."""
 
 import re
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from fplint.lint.query.program import Program
 from fplint.lint.source import code_only, with_line_feeds
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|.*)", re.MULTILINE)
-_MOST_MODULES = 200
+_MAX_MODULES = 200
 
 
 def mentions(program: Program, pattern: re.Pattern[str]) -> bool:
-    """Other files are only searched: parsing them would cost more than linting this one."""
+    """Returns whether the file or its imports match. They are not parsed, which would cost more than the lint."""
     pending, seen = [("", program.source)], set()
     for name, source in pending:
         code = code_only(with_line_feeds(source))
         if pattern.search(code):
             return True
         for imported in _imported(name, code):
-            if imported not in seen and len(pending) < _MOST_MODULES:
+            if imported not in seen and len(pending) < _MAX_MODULES:
                 seen.add(imported)
                 if (text := program.imports(imported)) is not None:
                     pending.append((imported, text))
@@ -26,7 +26,7 @@ def mentions(program: Program, pattern: re.Pattern[str]) -> bool:
 
 
 def _imported(importer: str, code: str) -> Iterator[str]:
-    """The modules that this code may import, named as the linted file would name them."""
+    """Yields the modules that this code may import, named as the linted file would name them."""
     for source, names in _IMPORT.findall(code):
         members = [part.split()[0] for part in names.strip("()").split(",") if part.split()]
         if not source:
@@ -34,9 +34,8 @@ def _imported(importer: str, code: str) -> Iterator[str]:
             continue
         for base in _absolute(importer, source):
             yield from _with_packages(base)
-            yield from (
-                f"{base}{'' if base.endswith('.') else '.'}{member}" for member in members if member.isidentifier()
-            )
+            prefix = base if base.endswith(".") else f"{base}."
+            yield from (prefix + member for member in members if member.isidentifier())
 
 
 def _with_packages(name: str) -> Iterator[str]:
@@ -46,7 +45,7 @@ def _with_packages(name: str) -> Iterator[str]:
 
 
 def _absolute(importer: str, name: str) -> list[str]:
-    """Both readings of a relative name: the importer may be a module or a package."""
+    """Returns both readings of a relative name, since the importer may be a module or a package."""
     rest = name.lstrip(".")
     levels = len(name) - len(rest)
     if not importer or not levels:

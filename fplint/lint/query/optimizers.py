@@ -1,4 +1,4 @@
-"""Optimizers that step half-precision weights."""
+"""Finds optimizers that step half-precision weights."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.optimizers import ADAPTIVE
 from fplint.lint.symbolic.dtypes import FLOAT16, Precision
+from fplint.lint.symbolic.events import Escape, MasterWeights, OptimizerWeights, ScalerUnscale
 from fplint.lint.symbolic.values import Obj, Value
 
 
-class Training(NamedTuple):
-    """An optimizer that rounds to nearest, on half-precision weights."""
+class HalfTraining(NamedTuple):
+    """An optimizer that rounds to nearest is updating half-precision weights."""
 
     optimizer: Obj
     precision: Precision
@@ -26,20 +27,21 @@ class Training(NamedTuple):
         return self.precision.dtype == FLOAT16 and self.optimizer.kind in ADAPTIVE
 
 
-def half_trainings(program: Program) -> Iterator[Training]:
-    if program.has("masters") or program.is_test:
+def half_trainings(program: Program) -> Iterator[HalfTraining]:
+    if program.has(MasterWeights) or program.is_test:
         return
-    wrapped = {event.args[0] for event in program.find("escape") if _wraps(event.args[1].args[0])}
-    steps = program.find("stepped")
-    stepped = {event.args[0] for event in steps}
-    for event in (*steps, *(each for each in program.find("left") if each.args[0] not in stepped)):
-        optimizer = event.args[0]
-        if event.precision and isinstance(optimizer, Obj) and optimizer not in wrapped:
-            unscale = next((each for each in program.near(event, "scaler.unscale") if each.args[1] is optimizer), None)
-            yield Training(optimizer, event.precision, event.argument(1), unscale or event)
+    wrapped = {event.target for event in program.events(Escape) if _wraps(event.callee)}
+    snapshots = program.events(OptimizerWeights)
+    steps = [each for each in snapshots if each.at_step]
+    stepped = {each.optimizer for each in steps}
+    for weights in (*steps, *(each for each in snapshots if each.optimizer not in stepped)):
+        if weights.precision and weights.optimizer not in wrapped:
+            near = (each for each in program.near(weights, ScalerUnscale) if isinstance(each, ScalerUnscale))
+            step = next((each for each in near if each.optimizer is weights.optimizer), weights)
+            yield HalfTraining(weights.optimizer, weights.precision, weights.scaler, step)
 
 
 def _wraps(callee: Value) -> bool:
-    """Whether code that is given an optimizer may put master weights or its own rounding in between."""
+    """Returns whether code that is given an optimizer may put master weights or its own rounding in between."""
     name = getattr(callee, "name", "").rpartition(".")[2].lower()
     return not any(word in name for word in ("schedul", "lr", "warmup", "train", "checkpoint", "save", "load", "log"))

@@ -1,45 +1,55 @@
-"""A file's trace, indexed for the rules."""
+"""Indexes a file's trace for the rules."""
 
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import PurePath
+from typing import TypeVar
 
+from fplint.lint.source import SourceFile
 from fplint.lint.symbolic.dtypes import FLOAT64
+from fplint.lint.symbolic.events import DefaultDtypeSet, Event
 from fplint.lint.symbolic.values import Seq, Value
+
+Kind = str | type[Event]  # the name of an operation, or the class of an event
+E = TypeVar("E", bound=Event)
 
 _NEAR = 32  # of each kind, on each side; so that a long script costs no more than its length
 
 
 class Program:
-    def __init__(self, trace: list[Value], source: str, filename: str, imports: Callable[[str], str | None]) -> None:
+    def __init__(self, trace: list[Value], file: SourceFile, imports: Callable[[str], str | None]) -> None:
         self.trace = trace
-        self.source = source
+        self.source = file.text
         self.imports = imports
-        self._path = PurePath(filename)
-        self._by_op: defaultdict[str, list[Value]] = defaultdict(list)
+        self._path = PurePath(file.name)
+        self._by_kind: defaultdict[object, list[Value]] = defaultdict(list)
         for value in trace:
-            self._by_op[value.op].append(value)
+            self._by_kind[value.op or type(value)].append(value)
 
-    def find(self, *ops: str) -> list[Value]:
-        """The operations and events with these names, in the order in which they run."""
-        found = [value for op in ops for value in self._by_op.get(op, ())]
-        return sorted(found, key=lambda value: value.order) if len(ops) > 1 else found
+    def find(self, *kinds: Kind) -> list[Value]:
+        """Returns the operations and events of these kinds, in the order in which they run."""
+        found = [value for kind in kinds for value in self._by_kind.get(kind, ())]
+        return sorted(found, key=lambda value: value.order) if len(kinds) > 1 else found
 
-    def near(self, value: Value, *ops: str) -> list[Value]:
-        """Those of the same root that run shortly before or after the value."""
+    def events(self, *kinds: type[E]) -> list[E]:
+        """Returns what `find` does, typed so that the events' fields can be read."""
+        return [event for event in self.find(*kinds) if isinstance(event, kinds)]
+
+    def near(self, value: Value, *kinds: Kind) -> list[Value]:
+        """Returns those of the same root that run shortly before or after the value."""
         found = []
-        for values in (self._by_op.get(op, []) for op in ops):
+        for values in (self._by_kind.get(kind, []) for kind in kinds):
             index = bisect(values, value.order, key=lambda each: each.order)
             found += values[max(index - _NEAR, 0) : index + _NEAR]
         return sorted((each for each in found if each.context.root is value.context.root), key=lambda each: each.order)
 
-    def has(self, *ops: str) -> bool:
-        return any(op in self._by_op for op in ops)
+    def has(self, *kinds: Kind) -> bool:
+        return any(kind in self._by_kind for kind in kinds)
 
     def users(self, value: Value) -> list[Value]:
-        """The operations and events that take this value."""
+        """Returns the operations and events that take this value."""
         return self._users.get(value, [])
 
     @cached_property
@@ -50,7 +60,7 @@ class Program:
                 users[operand].append(user)
         return users
 
-    @property
+    @cached_property
     def is_test(self) -> bool:
         name = self._path.stem
         is_named_so = name.startswith("test_") or name.endswith(("_test", "_tests")) or name == "conftest"
@@ -62,17 +72,17 @@ class Program:
 
     @cached_property
     def defaults_to_double(self) -> bool:
-        """Whether the file may make float64 the default dtype, so that float32 cannot be assumed."""
-        return any(event.dtype in (None, FLOAT64) for event in self.find("default_dtype"))
+        """Returns whether the file may make float64 the default dtype, so that float32 cannot be assumed."""
+        return any(event.dtype in (None, FLOAT64) for event in self.find(DefaultDtypeSet))
 
     @cached_property
     def may_use_numpy(self) -> bool:
-        """Whether an unknown thing with a tensor's methods may be something else."""
+        """Returns whether an unknown object with a tensor's methods may be something else."""
         return "torch" not in self.source or "numpy" in self.source
 
 
 def operands(value: Value) -> Iterator[Value]:
-    """With lists and `not` opened, and without the layer that ran the operation."""
+    """Yields a value's operands, with lists and `not` opened, and without the layer that ran the operation."""
     for arg in (*value.args, *(arg for name, arg in value.kwargs.items() if name != "layer")):
         if isinstance(arg, Seq):
             yield from arg.items[:16]

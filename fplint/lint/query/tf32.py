@@ -1,34 +1,26 @@
-"""TF32 policy: who sets torch's flags, to what, and in which order."""
+"""Finds the reads and writes of torch's TF32 flags, and their order."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from fplint.lint.query.program import Program
-from fplint.lint.query.scaling import BACKWARDS
-from fplint.lint.query.scripts import is_entry_point
 from fplint.lint.stubs.flags import CUDNN_TF32, MATMUL_TF32, PRECISION
 from fplint.lint.stubs.table import CONVOLUTIONS, MATMULS
-from fplint.lint.symbolic.values import Const, Obj, Value
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.values import Const, Value
 
-_BACKENDS = "torch.backends."
-_LEGACY = {PRECISION: "matmul", MATMUL_TF32: "matmul", CUDNN_TF32: "cudnn"}
-# What each `fp32_precision` governs.
-_NEW = {
-    f"{_BACKENDS}{owner}fp32_precision": scope
-    for owner, scope in {
-        "": "all",
-        "cuda.matmul.": "matmul",
-        "cudnn.": "cudnn",
-        "cudnn.conv.": "cudnn.conv",
-        "cudnn.rnn.": "cudnn.rnn",
-        **{f"mkldnn.{op}": f"mkldnn.{op}" for op in ("", "matmul.", "conv.", "rnn.")},
-    }.items()
+LEGACY_FLAGS = {PRECISION: "matmul", MATMUL_TF32: "matmul", CUDNN_TF32: "cudnn"}
+# These map each `fp32_precision` to what it governs.
+NEW_FLAGS = {
+    "torch.backends.fp32_precision": "all",
+    "torch.backends.cuda.matmul.fp32_precision": "matmul",
+    **{f"torch.backends.{scope}.fp32_precision": scope for scope in ("cudnn", "cudnn.conv", "cudnn.rnn", "mkldnn")},
+    **{f"torch.backends.mkldnn.{op}.fp32_precision": f"mkldnn.{op}" for op in ("matmul", "conv", "rnn")},
 }
 
 
-class Setting(NamedTuple):
-    """A write or a read of a TF32 flag."""
+class FlagAccess(NamedTuple):
+    """The code writes or reads a TF32 flag."""
 
     at: Value
     flag: str
@@ -38,7 +30,7 @@ class Setting(NamedTuple):
 
     @property
     def tf32(self) -> bool | None:
-        """Whether it switches TF32 on, if it is a literal."""
+        """Returns whether it switches TF32 on, if it is a literal."""
         if not isinstance(self.value, Const) or self.value.default:
             return None
         if self.flag == PRECISION:
@@ -47,7 +39,7 @@ class Setting(NamedTuple):
             return self.value.value if isinstance(self.value.value, bool) else None
         return {"ieee": False, "tf32": True}.get(self.value.value)
 
-    def covers(self, other: "Setting") -> bool:
+    def covers(self, other: "FlagAccess") -> bool:
         return self.scope == "all" or other.scope.startswith(self.scope)
 
     def __str__(self) -> str:
@@ -58,42 +50,35 @@ class Setting(NamedTuple):
         return f"{name}({value})" if self.flag == PRECISION else f"{name} = {value}"
 
 
-def settings(program: Program) -> list[Setting]:
+def flag_accesses(program: Program) -> list[FlagAccess]:
     found = []
-    for event in program.find("flag.write", "flag.read"):
-        flag = event.args[0].text or ""
-        if scope := _LEGACY.get(flag) or _NEW.get(flag):
-            found.append(Setting(event, flag, scope, flag in _LEGACY, event.argument(1)))
+    for event in program.events(events.FlagRead, events.FlagWrite):
+        if scope := LEGACY_FLAGS.get(event.flag) or NEW_FLAGS.get(event.flag):
+            value = event.value if isinstance(event, events.FlagWrite) else None
+            found.append(FlagAccess(event, event.flag, scope, event.flag in LEGACY_FLAGS, value))
     return found
 
 
-def allowed_values(flag: str) -> tuple[object, ...] | None:
-    """What a flag accepts, or None if torch has no such flag."""
-    if flag == PRECISION:
-        return ("highest", "high", "medium")
-    if flag in _NEW:
-        return ("ieee", "tf32", "none", *(("bf16",) if _NEW[flag].startswith(("all", "mkldnn")) else ()))
-    return (True, False) if flag in (*_LEGACY, f"{_BACKENDS}mkldnn.allow_tf32") else None
-
-
-def _pairs(program: Program) -> Iterator[tuple[Setting, Setting]]:
-    """Each write, with each later setting on its path, up to the next write of the same flag."""
-    found = settings(program)
+def access_pairs(program: Program) -> Iterator[tuple[FlagAccess, FlagAccess]]:
+    """Yields each write, with each later setting on its path, up to the next write of the same flag."""
+    found = flag_accesses(program)
     for index, first in enumerate(found):
-        for second in found[index + 1 : index + 32] if first.value is not None else ():
+        if first.value is None:
+            continue
+        for second in found[index + 1 : index + 32]:
             a, b = first.at.context, second.at.context
-            if (a.root is b.root or (a.call is None and not a.in_main)) and (a.implies(b) or b.implies(a)):
+            if (a.root is b.root or (a.call is None and not a.in_main)) and a.nests_with(b):
                 yield first, second
                 if second.flag == first.flag and second.value is not None:
                     break
 
 
-def _disagree(first: Setting, second: Setting) -> bool:
+def disagree(first: FlagAccess, second: FlagAccess) -> bool:
     return first.tf32 is not None and second.tf32 is not None and first.tf32 != second.tf32
 
 
-def _computes_between(program: Program, first: Setting, second: Setting) -> bool:
-    work = program.find("forward", "call", "skipped", *MATMULS, *CONVOLUTIONS, *BACKWARDS)
+def computes_between(program: Program, first: FlagAccess, second: FlagAccess) -> bool:
+    work = program.find("forward", "call", events.SkippedCall, *MATMULS, *CONVOLUTIONS, *events.BACKWARDS)
     start, end = sorted((first.at.order, second.at.order))
     return any(start < each.order < end and not _is_bookkeeping(each) for each in work)
 
@@ -103,55 +88,13 @@ def _is_bookkeeping(step: Value) -> bool:
     return name.startswith(("torch.cuda.", "torch.distributed.", "os.", "random.", "numpy.random.", "logging."))
 
 
-def contradictions(program: Program) -> Iterator[tuple[Setting, Setting]]:
-    for first, second in _pairs(program):
-        a, b = first.at.context, second.at.context
-        if not _disagree(first, second) or a.root is not b.root or a.path != b.path or not second.covers(first):
+def is_restored(program: Program, access: FlagAccess) -> bool:
+    """Returns whether the file also writes back a value that it read, or sets the flag back after using it."""
+    for other in flag_accesses(program):
+        if other.value is None or other.scope != access.scope or other.at is access.at:
             continue
-        is_mixed = first.is_legacy != second.is_legacy and second.scope != "all"  # that is FP104's
-        if not is_mixed and not _computes_between(program, first, second) and not is_restored(program, second):
-            yield first, second
-
-
-def mixed_apis(program: Program) -> Iterator[tuple[Setting, Setting]]:
-    found = settings(program)
-    for first, second in _pairs(program):
-        new, legacy = (second, first) if first.is_legacy else (first, second)
-        if new.is_legacy or not legacy.is_legacy or not (new.covers(legacy) or legacy.covers(new)):
-            continue
-        if second.value is not None:
-            if _disagree(first, second) and second.scope != "all":
-                yield first, second
-        elif second.is_legacy:
-            # The read raises if the legacy flag, which is off for matmuls and on for cuDNN, says otherwise.
-            writes = (each for each in found if each.is_legacy and each.value and each.scope == legacy.scope)
-            if all(each.at.order > second.at.order for each in writes) and new.tf32 is not (legacy.scope == "cudnn"):
-                yield first, second
-
-
-def is_restored(program: Program, setting: Setting) -> bool:
-    """Whether the file also writes back a value that it read, or sets the flag back after using it."""
-    for other in settings(program):
-        if other.value is None or other.scope != setting.scope or other.at is setting.at:
-            continue
-        is_saved = other.value.op in ("flag.read", "attribute", "either")
-        undoes = other.at.context.call is setting.at.context.call and _computes_between(program, setting, other)
+        is_saved = isinstance(other.value, events.FlagRead) or other.value.op in ("attribute", "either")
+        undoes = other.at.context.call is access.at.context.call and computes_between(program, access, other)
         if is_saved or undoes:
             return True
-    return setting.value is not None and setting.value.op == "flag.read"
-
-
-def module_method(setting: Setting) -> str | None:
-    """`__init__` or `forward`, if one of a module's leads to this setting."""
-    call = setting.at.context.call
-    while call is not None:
-        if call.name in ("__init__", "forward") and isinstance(call.receiver, Obj) and call.receiver.role == "module":
-            return call.name
-        call = call.caller
-    return None
-
-
-def runs_on_import(program: Program, setting: Setting) -> bool:
-    """In a file that others import for what it defines."""
-    defines = re.search(r"^(?:class|def) ", program.source, re.MULTILINE)
-    return setting.at.context.root.order == 0 and defines is not None and not is_entry_point(program)
+    return isinstance(access.value, events.FlagRead)

@@ -1,12 +1,13 @@
-"""`.to()`, `.half()` and their kin, on tensors, on modules, and on things that may be either."""
+"""Stubs casts and moves between devices, on tensors, modules and objects that may be either."""
 
 from fplint.lint.stubs import modules
 from fplint.lint.stubs.registry import function, method
-from fplint.lint.stubs.tensors import make, some_device
-from fplint.lint.symbolic import dtypes
+from fplint.lint.stubs.tensors import make
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.dtypes import FLOATS, Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Number, Obj, Ref, Tensor, Value, is_none, storage
+from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Tensor, Value, is_none, storage
 
 _SHORTHANDS = {name: dtypes.NAMED[name] for name in ("half", "bfloat16", "float", "double", "long", "int", "bool")}
 _SHORTHANDS["byte"] = dtypes.INT
@@ -14,7 +15,7 @@ _BUILTIN_TYPES = {"builtins.float": dtypes.FLOAT64, "builtins.int": dtypes.INT, 
 
 
 def dtype_argument(value: Value | None) -> Precision | None:
-    """A dtype, however it is spelled: `torch.half`, `"float16"` or `torch.HalfTensor`."""
+    """Returns a dtype, however it is spelled: `torch.half`, `"float16"` or `torch.HalfTensor`."""
     if isinstance(value, DType):
         return value.named
     name = value.name if isinstance(value, Ref) else (value and value.text) or ""
@@ -23,32 +24,32 @@ def dtype_argument(value: Value | None) -> Precision | None:
     return Precision(found) if found else None
 
 
-def note_device(m: Machine, device: Value | None, call: Call) -> None:
+def record_device(m: Machine, device: Value | None, call: Call) -> None:
     if device is not None and ((device.text or "").startswith("cuda") or isinstance(device.number, int)):
-        m.event("gpu", call.node)
+        m.emit(events.GpuUse(), call.site)
 
 
 def convert(m: Machine, value: Value, precision: Precision | None, call: Call, copy_only: bool = False) -> Tensor:
     if not copy_only and precision:
-        precision = precision.at(call.node, "cast to")
-    tensor = make(m, Call("clone" if copy_only else "cast", (value,), {}, call.node), precision, value.library)
+        precision = precision.at(call.site, "cast to")
+    tensor = make(m, Call("clone" if copy_only else "cast", (value,), {}, call.site), precision, value.library)
     tensor.library = tensor.library or ("numpy" if call.op == "astype" else "torch")
     tensor.mixed = value.mixed
     if isinstance(value, Tensor):
-        tensor.zero_dim, tensor.holder = value.zero_dim, value.holder
+        tensor.zero_dim, tensor.maybe_module = value.zero_dim, value.maybe_module
         if copy_only and call.op in ("to", "cuda"):
             tensor.base = storage(value)
     elif isinstance(value, Obj):
-        tensor.holder = value
+        tensor.maybe_module = value
     return tensor
 
 
 def _cast(m: Machine, receiver: Value, precision: Precision | None, call: Call) -> Value:
-    thing = receiver.holder if isinstance(receiver, Tensor) and receiver.op != "forward" else receiver
-    if isinstance(thing, Obj) and (precision is None or precision.dtype in FLOATS):
-        modules.cast(m, thing, precision and precision.at(call.node, "cast to"), call.node)
-    if isinstance(thing, Obj) and (thing.role == "module" or thing.cls):
-        return thing
+    obj = receiver.maybe_module if isinstance(receiver, Tensor) and receiver.op != "forward" else receiver
+    if isinstance(obj, Obj) and (precision is None or precision.dtype in FLOATS):
+        modules.cast(m, obj, precision and precision.at(call.site, "cast to"), call.site)
+    if isinstance(obj, Obj) and (obj.role == "module" or obj.cls):
+        return obj
     return convert(m, receiver, precision, call)
 
 
@@ -60,12 +61,12 @@ def _moved(m: Machine, receiver: Value, call: Call) -> Value:
 
 @method("tensor module ?", " ".join(_SHORTHANDS))
 def _shorthand(m: Machine, receiver: Value, call: Call) -> Value | None:
-    return None if call.args else _cast(m, receiver, Precision(_SHORTHANDS[call.op], doubt=m.context.doubt), call)
+    return None if call.args else _cast(m, receiver, Precision(_SHORTHANDS[call.op], guard=m.context.guard), call)
 
 
 @method("tensor module ?", "to")
 def _to(m: Machine, receiver: Value, call: Call) -> Value:
-    note_device(m, call.argument(0, "device"), call)
+    record_device(m, call.argument(0, "device"), call)
     dtype = call.kwargs.get("dtype") or next((arg for arg in call.args if isinstance(arg, DType)), None)
     if dtype is None and len(call.args) > 1 and not isinstance(call.args[1], Const):
         dtype = call.args[1]
@@ -86,7 +87,7 @@ def _to(m: Machine, receiver: Value, call: Call) -> Value:
 
 @method("tensor module ?", "cuda")
 def _cuda(m: Machine, receiver: Value, call: Call) -> Value:
-    m.event("gpu", call.node)
+    m.emit(events.GpuUse(), call.site)
     return _moved(m, receiver, call)
 
 
@@ -111,22 +112,22 @@ def _promote_types(m: Machine, call: Call) -> Value:
 def _device(m: Machine, call: Call) -> Value:
     name = call.argument(0, "type", "device")
     if name is not None and name.text is not None:
-        return Const(name.text, call.node, default=True)
-    return some_device(m)
+        return Const(name.text, call.site, default=True)
+    return m.unknown(kind="device")
 
 
 @function("torch", "is_available")
 def _is_available(m: Machine, call: Call) -> Value | None:
-    """People who write for a GPU, with a CPU to fall back on, run on the GPU."""
+    """Assumes a GPU: people who write for one, with a CPU to fall back on, run on the GPU."""
     return m.process.setdefault("<has gpu>", Const(True, default=True))
 
 
 @function("torch", "current_accelerator")
 def _accelerator(m: Machine, call: Call) -> Value:
-    return Const("cuda", call.node, default=True)
+    return Const("cuda", call.site, default=True)
 
 
 @function("torch", "set_device set_default_device")
 def _set_device(m: Machine, call: Call) -> Value:
-    note_device(m, Const("cuda") if call.op == "set_device" else call.argument(0, "device"), call)
+    record_device(m, Const("cuda") if call.op == "set_device" else call.argument(0, "device"), call)
     return m.unknown()

@@ -1,12 +1,12 @@
-"""Reading from and writing to sequences, dicts and unknown things."""
+"""Reads and writes the items of sequences, dicts and unknown objects."""
 
 from collections.abc import Hashable
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import tensors
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import OTHERS, Call, Const, DType, Map, Number, Obj, Seq, Tensor, Value
+from fplint.lint.symbolic.values import OTHERS, Const, DType, Map, Number, Obj, Seq, Tensor, Value
 
 CHILDREN = "<children>"  # the slot of a container module
 
@@ -18,21 +18,21 @@ def key_of(value: Value) -> Hashable:
 
 
 def child_of(m: Machine, parent: Obj, name: str) -> Obj:
-    """An attribute or item of an unknown thing: unknown too, but the same one each time."""
+    """Returns an attribute or item of an unknown object. It is unknown too, but the same one each time."""
     child = m.unknown()
     child.op, child.args, child.parent, child.name, child.mixed = "attribute", (parent,), parent, name, parent.mixed
-    child.order = child.slots.born = parent.order
+    child.order = child.slots.created = parent.order
     parent.slots[name] = child
     return child
 
 
 def contents(m: Machine, value: Value) -> Value:
-    """The sequence or dict inside a container module, else the value itself."""
+    """Returns the sequence or dict inside a container module, else the value itself."""
     return (m.load(value.slots, CHILDREN) or value) if isinstance(value, Obj) else value
 
 
 def element_of(m: Machine, iterable: Value | None) -> Value:
-    """What iterating gives."""
+    """Returns what iterating gives."""
     iterable = contents(m, iterable) if iterable else None
     if isinstance(iterable, Seq):
         if iterable.op == "shape":
@@ -54,7 +54,7 @@ def entry_of(m: Machine, mapping: Map, key: Hashable) -> Value | None:
     return mapping.slots.get(key) or mapping.slots.get(OTHERS)
 
 
-def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | None) -> Value:
+def get_item(m: Machine, container: Value, index: Value, site: SourceNode | None) -> Value:
     if isinstance(container, Obj) and CHILDREN in container.slots and index.number is None and m.context.loops:
         m.context.loops[-1].repeats = False  # `for i in range(n): self.layers[i]` is a loop over the layers
     container = contents(m, container)
@@ -63,10 +63,10 @@ def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | Non
     if isinstance(container, Map):
         return entry_of(m, container, key_of(index)) or m.unknown()
     if index.text is not None:
-        return m.attribute(container, index.text, node)
+        return m.attribute(container, index.text, site)
     if isinstance(container, Obj) and container.cls:
         if container.cls.find("__getitem__"):
-            return m.call_method(container, Call("__getitem__", (index,), {}, node))
+            return m.call_method(container, Call("__getitem__", (index,), {}, site))
         return m.unknown()
     is_for_arrays = (
         isinstance(index, Seq) or index.library or index.op in ("slice", "gt", "ge", "lt", "le", "bitwise_not")
@@ -75,7 +75,7 @@ def get_item(m: Machine, container: Value, index: Value, node: cst.CSTNode | Non
         name = f"[{key_of(index)}]"
         return container.slots.get(name) or child_of(m, container, name)
     if isinstance(container, Tensor | Obj):
-        return tensors.apply(m, Call("index", (container, index), {}, node))
+        return tensors.apply(m, Call("index", (container, index), {}, site))
     return m.unknown()
 
 
@@ -84,16 +84,14 @@ def _item_of_sequence(m: Machine, sequence: Seq, index: Value) -> Value:
         bounds = [bound.value for bound in index.args if isinstance(bound, Const)]
         if sequence.exact and len(bounds) == 3 and all(type(b) in (int, type(None)) for b in bounds) and bounds[2] != 0:
             return Seq(sequence.items[slice(*bounds)])
-        part = Seq(sequence.items, exact=False, repeats=sequence.repeats)
-        part.op = sequence.op
-        return part
+        return Seq(sequence.items, exact=False, repeats=sequence.repeats, op=sequence.op)
     position = index.number
     if sequence.exact and isinstance(position, int) and -len(sequence.items) <= position < len(sequence.items):
         return sequence.items[position]
     return element_of(m, sequence)
 
 
-def set_item(m: Machine, container: Value, index: Value, value: Value, node: cst.CSTNode | None) -> Value | None:
+def set_item(m: Machine, container: Value, index: Value, value: Value, site: SourceNode | None) -> Value | None:
     """Returns the container's new value if it is a tensor."""
     container = contents(m, container)
     if isinstance(container, Map):
@@ -101,9 +99,9 @@ def set_item(m: Machine, container: Value, index: Value, value: Value, node: cst
     elif isinstance(container, Seq):
         container.items, container.exact = [m.merge_all([*container.items[:16], value])], False
     elif index.text is not None:
-        m.set_attribute(container, index.text, value, node)
+        m.set_attribute(container, index.text, value, site)
     elif isinstance(container, Tensor):
-        return tensors.apply(m, Call("setitem", (container, index, m.resolve(value)), {}, node))
+        return tensors.apply(m, Call("setitem", (container, index, m.resolve(value)), {}, site))
     elif isinstance(container, Obj):
         m.store(container.slots, f"[{key_of(index)}]", value)
     return None
@@ -114,9 +112,9 @@ def unpack(m: Machine, value: Value, count: int) -> list[Value]:
         if value.exact and len(value.items) == count:
             return value.items
         if len(value.items) == 1 and isinstance(part := value.items[0], Tensor) and part.op == "split":
-            return [tensors.apply(m, Call("index", (part, Const(index)), {}, part.node)) for index in range(count)]
+            return [tensors.apply(m, Call("index", (part, Const(index)), {}, part.site)) for index in range(count)]
         if value.op != "shape" and len(value.items) != 1:
             return [m.unknown() for _ in range(count)]
     if isinstance(value, Tensor) and value.op == "forward":
-        value = value.holder or value
+        value = value.maybe_module or value
     return [element_of(m, value) for _ in range(count)]

@@ -1,25 +1,11 @@
-"""Finding the model for a call."""
+"""Finds the stub for a call."""
 
-from fplint.lint.stubs import (  # noqa: F401 (they register on import)
-    casts,
-    checks,
-    factories,
-    flags,
-    frameworks,
-    layers,
-    modules,
-    optimizers,
-    options,
-    parameters,
-    python,
-    scopes,
-    table,
-    tensors,
-)
+from fplint.lint.stubs import layers, modules, optimizers, python, scopes, table, tensors
 from fplint.lint.stubs.containers import contents
 from fplint.lint.stubs.registry import FUNCTIONS, METHODS
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Map, Obj, Seq, Tensor, Value, is_opaque
+from fplint.lint.symbolic.values import Const, DType, Map, Obj, Seq, Tensor, Value, is_opaque
 
 _TENSOR_NAMESPACES = {
     **dict.fromkeys(("torch", "torch.nn.functional", "torch.special", "torch.linalg", "torch.Tensor"), "torch"),
@@ -29,17 +15,13 @@ _TENSOR_NAMESPACES = {
 # Methods of strings, sets, loggers and so on too, which say nothing about an unknown receiver.
 _AMBIGUOUS = frozenset({"split", "index", "copy", "add", "sub", "sort", "select", "pad", "normalize", "embedding"})
 # NumPy's arrays have no such methods.
-_TORCH_ONLY = {name for name, result in table.RESULTS.items() if result is table.Result.FLOATING} - {
-    "mean",
-    "var",
-    "std",
-}
+_TORCH_ONLY = table.GROUPS[table.Result.FLOATING] - {"mean", "var", "std"}
 _TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
 _ROLES_OF_BASES = {"Module": "module", "Optimizer": "optimizer", "GradScaler": "scaler", "TestCase": "testcase"}
 
 
 def role_of_base(name: str) -> str:
-    """The role of an instance of the library class with this dotted name."""
+    """Returns the role of an instance of the library class with this dotted name."""
     last = name.rpartition(".")[2]
     if name.startswith("torch.nn.") and last not in ("Parameter", "Buffer"):
         return "module"
@@ -56,14 +38,14 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
         return scopes.autocast(m, call, name)
     if call.op == "is_available" and namespace not in ("torch.cuda", "torch.accelerator"):
         return None
-    if model := FUNCTIONS.get((package, call.op)):
-        return model(m, call)
+    if stub := FUNCTIONS.get((package, call.op)):
+        return stub(m, call)
     if namespace in _TENSOR_NAMESPACES and (tensors.knows(call.op) or namespace == "torch.nn.functional"):
         if package == "numpy" and len(call.args) == 1 and call.args[0].is_scalar:
             return python.call_math(m, call)
         return tensors.apply(m, call, _TENSOR_NAMESPACES[namespace])
     if namespace.endswith((".linalg", ".fft")) and package in ("torch", "numpy") and call.op != "matrix_rank":
-        return tensors.make(m, Call("linalg", call.args, {}, call.node), None, package)
+        return tensors.make(m, Call("linalg", call.args, {}, call.site), None, package)
     if (namespace, call.op) == ("torch", "polar"):
         return tensors.make(m, call, None)
     if optimizers.is_known(name):
@@ -73,25 +55,27 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     if call.op in ("from_pretrained", "from_config"):
         return modules.load_pretrained(m, call)
     if name.startswith(("torchvision.models.", "timm.create_model", "timm.models.create_model")):
-        module = m.record(m.unknown("module"), "zoo", (Const(name), *call.args), call.node)
+        module = m.record(m.unknown("module"), "zoo", (Const(name), *call.args), call.site)
         module.slots[modules.WEIGHTS] = DType(tensors.default_float(m))
         return module
     return None
 
 
-def call_object(m: Machine, thing: Obj, call: Call) -> Value | None:
-    if thing.role == "module" or (is_opaque(thing) and modules.WEIGHTS in thing.slots):
-        thing.role = "module"
-        return layers.run(m, thing, call)
+def call_object(m: Machine, obj: Obj, call: Call) -> Value | None:
+    if obj.role == "module" or (is_opaque(obj) and modules.WEIGHTS in obj.slots):
+        obj.role = "module"
+        return layers.run(m, obj, call)
     return None
 
 
 def call_inherited(m: Machine, instance: Obj, call: Call) -> Value | None:
-    """A method that an instance of this file's class has from a library's."""
+    """Calls a method that an instance of this file's class inherits from a library's class."""
     if call.op != "__init__":
         return call_method(m, instance, call)
-    for base in instance.cls.foreign_bases if instance.cls else ():
-        inner = Call(base.rpartition(".")[2], call.args, call.kwargs, call.node, call.is_open)
+    if instance.cls is None:
+        return None
+    for base in instance.cls.external_bases:
+        inner = Call(base.rpartition(".")[2], call.args, call.kwargs, call.site, call.is_open)
         if role_of_base(base) == "optimizer":
             optimizers.build(m, inner, into=instance)
         elif base.startswith("torch.nn.") and inner.op != "Module":
@@ -108,8 +92,8 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
         role = receiver.role or ("?" if is_opaque(receiver) else "")
     else:
         role = {Seq: "list", Map: "dict"}.get(type(receiver)) or ("str" if receiver.text is not None else "")
-    if model := METHODS.get((role, call.op)):
-        return model(m, receiver, call)
+    if stub := METHODS.get((role, call.op)):
+        return stub(m, receiver, call)
     if role == "?" and (call.op == "where" or (call.op == "view" and isinstance(call.argument(0, "dtype"), DType))):
         return _call_on_tensor(m, tensors.make(m, Call("clone", (receiver,), {}, None), None, ""), call)
     if role == "?" and call.op not in _AMBIGUOUS and tensors.knows(call.op) and not (call.op == "log" and call.args):
@@ -118,19 +102,19 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
 
 
 def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
-    if model := METHODS.get(("tensor", call.op)):
-        return model(m, tensor, call)
+    if stub := METHODS.get(("tensor", call.op)):
+        return stub(m, tensor, call)
     if call.op == "view" and isinstance(dtype := call.argument(0, "dtype"), DType):
-        return tensors.make(m, Call("bits", (tensor,), {}, call.node), dtype.named)
+        return tensors.make(m, Call("bits", (tensor,), {}, call.site), dtype.named)
     if call.op == "where" and len(call.args) == 2:
-        return tensors.apply(m, Call("where", (call.args[0], tensor, call.args[1]), {}, call.node))
+        return tensors.apply(m, Call("where", (call.args[0], tensor, call.args[1]), {}, call.site))
     if tensors.knows(call.op):
         return _apply_method(m, tensor, call)
-    if tensor.holder and tensor.op != "forward":
-        return m.call_method(tensor.holder, call)
+    if tensor.maybe_module and tensor.op != "forward":
+        return m.call_method(tensor.maybe_module, call)
     return None
 
 
 def _apply_method(m: Machine, receiver: Value, call: Call) -> Value:
     library = "torch" if call.op in _TORCH_ONLY else ""
-    return tensors.apply(m, Call(call.op, (receiver, *call.args), call.kwargs, call.node), library)
+    return tensors.apply(m, Call(call.op, (receiver, *call.args), call.kwargs, call.site), library)

@@ -1,47 +1,50 @@
-"""Calls into code that is neither in this file nor modelled."""
+"""Handles calls into code that is not in this file and has no stub."""
 
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import modules
 from fplint.lint.stubs.modules import ESCAPED
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.callables import Call, Partial, UserFunction
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, Function, Map, Obj, Partial, Ref, Seq, Tensor, Value
+from fplint.lint.symbolic.values import Const, Map, Obj, Ref, Seq, Tensor, Value, items_of
 
 # Libraries that keep float32 master weights, or their own loss scale.
-_KEEP_MASTERS = ("deepspeed", "apex.amp", "apex.fp16_utils", "colossalai", "megatron", "fairscale")
+_MASTER_WEIGHT_LIBRARIES = ("deepspeed", "apex.amp", "apex.fp16_utils", "colossalai", "megatron", "fairscale")
 _CHANGE_NOTHING = ("torch", "builtins", "logging", "wandb", "tqdm", "torchinfo", "safetensors")
 
 
-def call(m: Machine, callee: Value, made: Call) -> Value:
-    given = [m.resolve(arg) for arg in (*made.args, *made.kwargs.values())]
-    result = m.record(m.unknown(), "call", (callee, *given), made.node)
+def call(m: Machine, callee: Value, request: Call) -> Value:
+    given = [m.resolve(arg) for arg in (*request.args, *request.kwargs.values())]
+    result = m.record(m.unknown(), "call", (callee, *given), request.site)
     name = callee.name if isinstance(callee, Ref) else ""
-    if name.startswith(_KEEP_MASTERS) or "fsdp" in name.lower() or "deepspeed" in name.lower():
-        m.event("masters", made.node)
+    if name.startswith(_MASTER_WEIGHT_LIBRARIES) or "fsdp" in name.lower() or "deepspeed" in name.lower():
+        m.emit(events.MasterWeights(), request.site)
     state = m.context.autocast
-    if state.enabled and (given or made.is_open):
+    if state.enabled and (given or request.is_open):
         result.mixed = state.precision
     else:
         result.mixed = next((each.mixed for each in (callee, *given) if each.mixed), None)
     for argument in given:
         if isinstance(argument, Partial):
             argument = argument.target
-        if isinstance(argument, Function) and m.context.root.entry and m.context.call is None:
+        if isinstance(argument, UserFunction) and m.context.root.entry and m.context.call is None:
             m.launched.add(argument.definition)
-            m.event("command_line", made.node)
+            m.emit(events.ScriptWork(), request.site)
         elif name.partition(".")[0] not in _CHANGE_NOTHING:
-            _escape(m, argument, result)
+            _escape(m, argument, callee, request.site)
     return result
 
 
-def _escape(m: Machine, value: Value, call: Value, depth: int = 1) -> None:
+def _escape(m: Machine, value: Value, callee: Value, site: SourceNode | None, depth: int = 1) -> None:
     if isinstance(value, Seq | Map):
-        for item in (value.items if isinstance(value, Seq) else list(value.slots.values()))[: 16 * depth]:
-            _escape(m, m.resolve(item), call, depth - 1)
-    elif thing := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
-        if thing.role in ("optimizer", "scaler"):
-            m.event("escape", call.node, thing, call)
-        elif modules.weights_of(m, thing) and isinstance(call.args[0], Ref | Function):
-            m.store(thing.slots, ESCAPED, Const(True))
-        elif thing.cls and depth:
-            for member in list(thing.slots.values()):
+        for item in items_of(value)[: 16 * depth]:
+            _escape(m, m.resolve(item), callee, site, depth - 1)
+    elif obj := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
+        if obj.role in ("optimizer", "scaler"):
+            m.emit(events.Escape(obj, callee), site)
+        elif modules.weights_of(m, obj) and isinstance(callee, Ref | UserFunction):
+            m.store(obj.slots, ESCAPED, Const(True))
+        elif obj.cls and depth:
+            for member in list(obj.slots.values()):
                 if isinstance(member, Obj) and member.role == "scaler":
-                    m.event("escape", call.node, member, call)
+                    m.emit(events.Escape(member, callee), site)

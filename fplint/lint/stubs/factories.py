@@ -1,15 +1,16 @@
-"""Functions that make tensors and arrays."""
+"""Stubs the functions that make tensors and arrays."""
 
 from functools import partial
 
 from fplint.lint.stubs import casts
 from fplint.lint.stubs.arithmetic import as_number
 from fplint.lint.stubs.registry import function, method
-from fplint.lint.stubs.tensors import DEFAULT_DTYPE, apply, default_float, make, named
-from fplint.lint.symbolic import dtypes
+from fplint.lint.stubs.tensors import DEFAULT_DTYPE, apply, default_float, make
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.dtypes import BOOLEAN, FLOATS, INTEGER, Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Number, Seq, Tensor, Value, is_none
+from fplint.lint.symbolic.values import Const, DType, Number, Seq, Tensor, Value, is_none, named_dtype
 
 RANDOM = frozenset({"rand", "randn", "normal", "uniform"})
 _SIZED = "zeros ones empty full eye rand randn normal uniform arange linspace logspace randint randperm"
@@ -17,21 +18,21 @@ _LIKE = "zeros_like ones_like empty_like full_like rand_like randn_like randint_
 _NEW = "new_zeros new_ones new_empty new_full new_tensor"
 
 
-def _made(m: Machine, call: Call, implied: Precision | None, library: str) -> Tensor:
+def _create(m: Machine, call: Call, implied: Precision | None, library: str) -> Tensor:
     given = call.kwargs.get("dtype")
     precision = (None if call.is_open else implied) if is_none(given) else _requested(given, library)
-    if precision and (precision.node is None or not is_none(given)):
-        precision = precision.at(call.node, "made in")
-    casts.note_device(m, call.kwargs.get("device"), call)
+    if precision and (precision.site is None or not is_none(given)):
+        precision = precision.at(call.site, "made in")
+    casts.record_device(m, call.kwargs.get("device"), call)
     return make(m, call, precision, library)
 
 
 def _requested(dtype: Value | None, library: str) -> Precision | None:
-    return casts.dtype_argument(dtype) if library == "numpy" or not isinstance(dtype, DType) else named(dtype)
+    return casts.dtype_argument(dtype) if library == "numpy" or not isinstance(dtype, DType) else named_dtype(dtype)
 
 
 def of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> Precision | None:
-    """The dtype that is inferred from nested lists of numbers."""
+    """Returns the dtype that is inferred from nested lists of numbers."""
     if isinstance(data, Seq) and data.items and depth:
         found = [of_data(m, m.resolve(item), library, depth - 1) for item in data.items[:16]]
         floats = [each for each in found if each and each.dtype in FLOATS]
@@ -46,8 +47,9 @@ def of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> Pre
 
 
 def _sized(m: Machine, call: Call, library: str) -> Tensor:
-    if call.op in ("arange", "linspace", "logspace", "eye", "randperm") or len(call.args) > 1:
-        for size in call.args[: 0 if call.op in ("normal", "full") or library == "numpy" else 3]:
+    takes_sizes = call.op in ("arange", "linspace", "logspace", "eye", "randperm") or len(call.args) > 1
+    if takes_sizes and library == "torch" and call.op not in ("normal", "full"):
+        for size in call.args[:3]:
             as_number(size)
     implied: Precision | None = default_float(m, library)
     if call.op == "full":
@@ -59,8 +61,8 @@ def _sized(m: Machine, call: Call, library: str) -> Tensor:
     elif call.op == "normal" and call.args and not call.args[0].is_scalar:
         implied = call.args[0].precision
     if library == "numpy" and len(call.args) > 1 and isinstance(call.args[-1], DType):
-        implied = named(call.args[-1])
-    tensor = _made(m, call, implied, library)
+        implied = named_dtype(call.args[-1])
+    tensor = _create(m, call, implied, library)
     tensor.zero_dim = bool(call.args) and isinstance(size := call.args[0], Seq) and size.exact and not size.items
     return tensor
 
@@ -76,7 +78,7 @@ def _from_data(m: Machine, call: Call, library: str) -> Value | None:
         tensor.library = library
         return tensor
     kwargs = call.kwargs if given is None else {**call.kwargs, "dtype": given}
-    tensor = _made(m, Call("tensor", (data,), kwargs, call.node, call.is_open), of_data(m, data, library), library)
+    tensor = _create(m, Call("tensor", (data,), kwargs, call.site, call.is_open), of_data(m, data, library), library)
     tensor.zero_dim = data.is_scalar
     return tensor
 
@@ -90,18 +92,18 @@ for _library in ("torch", "numpy"):
 def _like(m: Machine, call: Call) -> Value | None:
     if not call.args:
         return None
-    plain = Call(call.op.removesuffix("_like"), (Seq([], exact=False), *call.args[1:]), call.kwargs, call.node)
-    return _made(m, plain, call.args[0].precision, "torch")
+    plain = Call(call.op.removesuffix("_like"), (Seq([], exact=False), *call.args[1:]), call.kwargs, call.site)
+    return _create(m, plain, call.args[0].precision, "torch")
 
 
 @method("tensor ?", _NEW)
 def _new(m: Machine, like: Value, call: Call) -> Value:
-    return _made(m, Call(call.op.removeprefix("new_"), call.args, call.kwargs, call.node), like.precision, "torch")
+    return _create(m, Call(call.op.removeprefix("new_"), call.args, call.kwargs, call.site), like.precision, "torch")
 
 
 @method("tensor", "normal_ uniform_")
 def _refill(m: Machine, tensor: Tensor, call: Call) -> Value:
-    return make(m, Call(call.op.removesuffix("_"), (), {}, call.node), tensor.precision)
+    return make(m, Call(call.op.removesuffix("_"), (), {}, call.site), tensor.precision)
 
 
 @function("torch", " ".join(("Tensor", *dtypes.TENSOR_TYPES)))
@@ -111,23 +113,23 @@ def _legacy(m: Machine, call: Call) -> Value:
     if data is not None and data.library:
         return casts.convert(m, data, precision, call)
     op = "tensor" if len(call.args) == 1 and data and not data.is_scalar else "empty"
-    return make(m, Call(op, call.args, {"dtype": DType(precision)}, call.node), precision.at(call.node, "made in"))
+    return make(m, Call(op, call.args, {"dtype": DType(precision)}, call.site), precision.at(call.site, "made in"))
 
 
 @function("torch", "meshgrid")
 def _meshgrid(m: Machine, call: Call) -> Value:
     axes = call.args[0].items if call.args and isinstance(call.args[0], Seq) else call.args
     return Seq(
-        [apply(m, Call("expand", (m.resolve(axis),), {}, call.node), "torch") for axis in axes], not call.is_open
+        [apply(m, Call("expand", (m.resolve(axis),), {}, call.site), "torch") for axis in axes], not call.is_open
     )
 
 
 @function("torch", "set_default_dtype set_default_tensor_type")
 def _set_default(m: Machine, call: Call) -> Value:
     given = casts.dtype_argument(call.argument(0))
-    dtype = DType(given and given.at(call.node, "default dtype set to"))
-    m.event("default_dtype", call.node).precision = given
-    m.store_for_now(m.process, DEFAULT_DTYPE, dtype, DType(default_float(m)))
+    dtype = DType(given and given.at(call.site, "default dtype set to"))
+    m.emit(events.DefaultDtypeSet(given), call.site)
+    m.store_for_root(m.process, DEFAULT_DTYPE, dtype, DType(default_float(m)))
     return m.unknown()
 
 
@@ -138,12 +140,11 @@ def _get_default(m: Machine, call: Call) -> Value:
 
 @function("torch numpy", "finfo")
 def _finfo(m: Machine, call: Call) -> Value:
-    info, precision = m.unknown(), named(call.argument(0)) if call.args else default_float(m)
-    info.kind = "finfo"
+    info, precision = m.unknown(kind="finfo"), named_dtype(call.argument(0)) if call.args else default_float(m)
     for name in ("max", "min", "eps", "tiny", "smallest_normal"):
         info.slots[name] = Number("finfo")
     if precision and not precision.assumed and precision.dtype in FLOATS - {dtypes.HALF, dtypes.FLOAT}:
         fmt = precision.format
         limits = {"max": fmt.max, "min": -fmt.max, "eps": fmt.epsilon, "tiny": fmt.min_normal}
-        info.slots.update({name: Const(limit, call.node) for name, limit in limits.items()})
+        info.slots.update({name: Const(limit, call.site) for name, limit in limits.items()})
     return info

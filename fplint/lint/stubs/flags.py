@@ -1,11 +1,12 @@
-"""Reads and writes of torch's process-wide flags."""
+"""Records reads and writes of torch's process-wide flags and seed."""
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import scopes
 from fplint.lint.stubs.registry import function, method
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, Value
+from fplint.lint.symbolic.values import Value
 
 PRECISION = "torch.set_float32_matmul_precision()"
 MATMUL_TF32 = "torch.backends.cuda.matmul.allow_tf32"
@@ -17,43 +18,44 @@ _OWNERS = frozenset({"torch", "backends", "cuda", "cudnn", "cublas", "mkldnn", "
 _ENDINGS = ("allow_tf32", "fp32_precision", "float32_matmul_precision", "benchmark", "deterministic")
 
 
-def read(m: Machine, name: str, node: cst.CSTNode | None) -> Value | None:
+def read(m: Machine, name: str, site: SourceNode | None) -> Value | None:
     if not name.startswith("torch.backends.") or not name.endswith(_ENDINGS):
         return None
-    return m.record(m.unknown(), "flag.read", (Const(name),), node)
+    return m.emit(events.FlagRead(name), site)
 
 
-def write(m: Machine, owner: str, name: str, value: Value, node: cst.CSTNode | None) -> None:
+def write(m: Machine, owner: str, name: str, value: Value, site: SourceNode | None) -> None:
     if (owner, name) == ("torch.backends.cudnn", "enabled") and value.number != 1:
-        m.event("cudnn.off", node)
+        m.emit(events.CudnnConfigured(), site)
     elif owner.startswith("torch") and _OWNERS.issuperset(owner.split(".")) and name.endswith(_ENDINGS):
-        m.event("flag.write", node, Const(f"{owner}.{name}"), value)
+        m.emit(events.FlagWrite(f"{owner}.{name}", value), site)
 
 
 @function("torch", "set_float32_matmul_precision")
 def _set_precision(m: Machine, call: Call) -> Value:
-    return m.event("flag.write", call.node, Const(PRECISION), call.argument(0, "precision") or m.unknown())
+    return m.emit(events.FlagWrite(PRECISION, call.argument(0, "precision") or m.unknown()), call.site)
 
 
 @function("torch", "get_float32_matmul_precision")
 def _get_precision(m: Machine, call: Call) -> Value:
-    return m.record(m.unknown(), "flag.read", (Const(PRECISION),), call.node)
+    return m.emit(events.FlagRead(PRECISION), call.site)
 
 
 @function("torch", "use_deterministic_algorithms")
 def _deterministic(m: Machine, call: Call) -> Value:
-    return m.event("flag.write", call.node, Const(DETERMINISTIC), call.argument(0, "mode") or m.unknown())
+    return m.emit(events.FlagWrite(DETERMINISTIC, call.argument(0, "mode") or m.unknown()), call.site)
 
 
 @function("torch", "flags set_flags")
 def _cudnn_flags(m: Machine, call: Call) -> Value:
-    m.event("cudnn.flags", call.node)
-    return scopes.manager(m, "harmless", call.node)
+    m.emit(events.CudnnConfigured(), call.site)
+    return scopes.manager(m, "harmless", call.site)
 
 
 @function("torch", "manual_seed")
 def _seed(m: Machine, call: Call) -> Value:
-    return m.record(m.unknown(), "seed", call.args[:1], call.node)
+    m.emit(events.Seed(call.argument(0)), call.site)
+    return m.unknown()
 
 
 @method("?", "manual_seed")

@@ -1,15 +1,29 @@
-"""The layers of torch.nn, and calling a module."""
+"""Builds the layers of torch.nn, and calls modules."""
 
 import copy
 
 from fplint.lint.stubs import modules, scopes, table, tensors
 from fplint.lint.stubs.arithmetic import as_number
-from fplint.lint.stubs.casts import note_device
+from fplint.lint.stubs.casts import record_device
 from fplint.lint.stubs.containers import CHILDREN
-from fplint.lint.stubs.modules import AUTOCAST, LEARNS, WEIGHTS
+from fplint.lint.stubs.modules import AUTOCAST, RAN_WITH_GRAD, WEIGHTS
 from fplint.lint.stubs.registry import function, method
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Map, Obj, Seq, Slots, Tensor, Value, is_none
+from fplint.lint.symbolic.values import (
+    Const,
+    DType,
+    Map,
+    Obj,
+    Seq,
+    Slots,
+    Tensor,
+    Value,
+    is_none,
+    items_of,
+    named_dtype,
+)
 
 _SIZES = ("1d", "2d", "3d")
 RECURRENT = frozenset({"RNN", "LSTM", "GRU"})
@@ -52,10 +66,10 @@ _CONTAINERS = frozenset({"Sequential", "ModuleList", "ModuleDict", "ParameterLis
 
 
 def has_weights(module: Obj) -> bool:
-    """Whether it has parameters of its own that this file does not show."""
+    """Returns whether it has parameters of its own that this file does not show."""
     if module.kind:
         return module.kind in _WEIGHTED
-    return module.cls is None or not all(base.endswith("Module") for base in module.cls.foreign_bases)
+    return module.cls is None or not all(base.endswith("Module") for base in module.cls.external_bases)
 
 
 def is_convolutional(layer: Value) -> bool:
@@ -63,7 +77,7 @@ def is_convolutional(layer: Value) -> bool:
 
 
 def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
-    layer = into or m.record(m.unknown("module"), "layer", call.args, call.node, call.kwargs)
+    layer = into or m.record(m.unknown("module"), "layer", call.args, call.site, call.kwargs)
     layer.kind = call.op
     if call.op in _CONTAINERS:
         given = call.argument(0, "modules")
@@ -75,90 +89,83 @@ def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
         layer.slots[CHILDREN] = Seq(whole.items, whole.exact) if isinstance(whole, Seq) else whole
         layer.slots[CHILDREN].context = m.context
     elif call.op in _WEIGHTED:
-        for size in call.args[:2] if _WEIGHTED[call.op] else ():
-            as_number(size)
+        if _WEIGHTED[call.op]:
+            for size in call.args[:2]:
+                as_number(size)
         dtype = call.kwargs.get("dtype")
-        precision = tensors.default_float(m) if is_none(dtype) and not call.is_open else tensors.named(dtype)
-        layer.slots[WEIGHTS] = DType(precision and (precision if dtype is None else precision.at(call.node, "made in")))
-        note_device(m, call.kwargs.get("device"), call)
+        precision = tensors.default_float(m) if is_none(dtype) and not call.is_open else named_dtype(dtype)
+        layer.slots[WEIGHTS] = DType(precision and (precision if dtype is None else precision.at(call.site, "made in")))
+        record_device(m, call.kwargs.get("device"), call)
     return layer
 
 
 def optional(m: Machine, layer: Value, container: Value) -> Value:
-    """A layer as it is added to a container: inside a branch, it is there only if the branch is taken."""
-    for test in m.frame.tests if modules.is_module(layer) else ():
+    """Returns a layer as it is added to a container: inside a branch, it is there only if the branch is taken."""
+    if not modules.is_module(layer):
+        return layer
+    for test in m.frame.tests:
         if test.key not in container.context.path:
             layer = m.choose(test, layer, build(m, Call("Identity", (), {}, None)))
     return layer
 
 
 def run_own(m: Machine, module: Obj, call: Call, name: str) -> Value:
-    """Call an instance of one of this file's classes."""
-    inner = Call(name, call.args, call.kwargs, call.node, call.is_open)
+    """Calls an instance of one of this file's classes."""
+    inner = Call(name, call.args, call.kwargs, call.site, call.is_open)
     region = m.load(module.slots, AUTOCAST)
     if region is None:
         return m.call_method(module, inner)
-    output = m.resolve(m.within(scopes.enter(m, region, call.node), lambda: m.call_method(module, inner)))
+    output = m.resolve(m.within(scopes.enter(m, region, call.site), lambda: m.call_method(module, inner)))
     # The frameworks widen what the model returns.
     return tensors.make(m, Call("cast", (output,), {}, None), None) if isinstance(output, Tensor) else output
 
 
 @method("module", "forward __call__")
 def run(m: Machine, module: Obj, call: Call) -> Value | None:
-    """Call a library's layer, or an unknown module."""
-    if m.context.grad or LEARNS not in module.slots:
-        module.slots[LEARNS] = Const(m.context.grad)
+    """Calls a library's layer, or an unknown module."""
+    if m.context.grad or RAN_WITH_GRAD not in module.slots:
+        module.slots[RAN_WITH_GRAD] = Const(m.context.grad)
     if module.kind == "Sequential" and call.args:
-        return _run_in_turn(m, module, call)
+        return _run_sequential(m, module, call)
     if module.kind == "Identity":
         return call.argument(0)
     op = _WEIGHTED.get(module.kind) or _WEIGHTLESS.get(module.kind)
     if op and (call.args or call.kwargs):
         args = call.args or tuple(call.kwargs.values())
         weight = (modules.parameter_of(m, module, None),) if module.kind in _WEIGHTED else ()
-        settings = {
-            "layer": module,
-            **{key: module.kwargs[key] for key in ("eps", "reduction") if key in module.kwargs},
-        }
-        return tensors.apply(m, Call(op, (*args, *weight), settings, call.node), "torch")
-    output = tensors.make(m, Call("forward", (module, *call.args, *call.kwargs.values()), {}, call.node), None)
-    output.holder, state = m.unknown(), m.context.autocast
+        settings = {key: module.kwargs[key] for key in ("eps", "reduction") if key in module.kwargs}
+        return tensors.apply(m, Call(op, (*args, *weight), {"layer": module, **settings}, call.site), "torch")
+    output = tensors.make(m, Call("forward", (module, *call.args, *call.kwargs.values()), {}, call.site), None)
+    output.maybe_module, state = m.unknown(), m.context.autocast
     output.mixed = state.precision if state.enabled else next((arg.mixed for arg in call.args if arg.mixed), None)
-    output.holder.mixed = output.mixed
+    output.maybe_module.mixed = output.mixed
     if state.enabled is False and AUTOCAST not in module.slots:
-        output.precision = tensors.named(m.load(module.slots, WEIGHTS))
+        output.precision = named_dtype(m.load(module.slots, WEIGHTS))
     if module.kind in RECURRENT or module.kind == "MultiheadAttention":
         return Seq([output, m.unknown()])
     return output
 
 
-def _run_in_turn(m: Machine, module: Obj, call: Call) -> Value:
-    children, value = m.load(module.slots, CHILDREN), call.args[0]
-    layers = (
-        children.items if isinstance(children, Seq) else children.slots.values() if isinstance(children, Map) else ()
-    )
+def _run_sequential(m: Machine, module: Obj, call: Call) -> Value:
+    layers, value = items_of(m.load(module.slots, CHILDREN)), call.args[0]
     for layer in list(layers):
-        value = m.resolve(m.call(layer, Call("", (value,), {}, call.node)))
+        value = m.resolve(m.call(layer, Call("", (value,), {}, call.site)))
     return value if layers else m.unknown()
 
 
 @function("torch", "DataParallel DistributedDataParallel compile script weight_norm spectral_norm")
+@function("torch", "convert_sync_batchnorm Variable")
 def _wrapper(m: Machine, call: Call) -> Value | None:
     wrapped = call.argument(0, "module", "model")
     if call.op == "compile":
         module = modules.as_module(wrapped) if wrapped else None
-        m.event("compile", call.node).precision = modules.weights_of(m, module) if module else None
+        m.emit(events.Compile(modules.weights_of(m, module) if module else None), call.site)
     return wrapped
-
-
-@function("torch", "convert_sync_batchnorm")
-def _converted(m: Machine, call: Call) -> Value | None:
-    return call.argument(0, "module")
 
 
 @function("torch", "checkpoint")
 def _checkpoint(m: Machine, call: Call) -> Value | None:
-    return m.call(call.args[0], Call("", call.args[1:], {}, call.node, call.is_open)) if call.args else None
+    return m.call(call.args[0], Call("", call.args[1:], {}, call.site, call.is_open)) if call.args else None
 
 
 @function("copy", "deepcopy")
@@ -167,7 +174,7 @@ def deep_copy(m: Machine, call: Call) -> Value | None:
     module = modules.as_module(original) if original else None
     if module is None or (isinstance(original, Tensor) and WEIGHTS not in module.slots):
         is_tensor = isinstance(original, Tensor)
-        return tensors.apply(m, Call("clone", call.args[:1], {}, call.node)) if is_tensor else original
+        return tensors.apply(m, Call("clone", call.args[:1], {}, call.site)) if is_tensor else original
     copies = {part: copy.copy(part) for part in modules.parts(m, module)}
 
     def copied(value: Value, depth: int = 1) -> Value:
@@ -175,17 +182,17 @@ def deep_copy(m: Machine, call: Call) -> Value | None:
         if isinstance(value, Seq) and depth:
             return Seq([copied(item, 0) for item in value.items], value.exact)
         if isinstance(value, Tensor) and value.op in ("parameter", "buffer"):
-            twin = tensors.make(m, Call(value.op, (), {}, value.node), value.precision)
-            tensors.slots_of(twin).update(value.slots or {})
-            return twin
+            clone = tensors.make(m, Call(value.op, (), {}, value.site), value.precision)
+            tensors.slots_of(clone).update(value.slots or {})
+            return clone
         part = modules.as_module(value)
         return copies.get(part, value) if part else value
 
-    for part, twin in copies.items():
-        twin.order, twin.context, twin.slots = m.tick(), m.context, Slots(m.clock)
-        twin.parent = copies.get(part.parent, part.parent) if part.parent else None
+    for part, clone in copies.items():
+        clone.order, clone.context, clone.slots = m.tick(), m.context, Slots(m.clock)
+        clone.parent = copies.get(part.parent, part.parent) if part.parent else None
         # An unknown part that nothing was known of is made anew when it is next asked for.
         for name, value in part.slots.items():
             if getattr(value, "parent", None) is not part or value in copies:
-                twin.slots[name] = copied(value)
+                clone.slots[name] = copied(value)
     return copies[module]

@@ -1,36 +1,48 @@
-"""Modules: their parts, and what a cast or a freeze does to them."""
+"""Tracks the parts of modules, and what a cast or a freeze does to them."""
 
 from collections.abc import Iterator
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import tensors
-from fplint.lint.symbolic import dtypes
+from fplint.lint.stubs.containers import CHILDREN
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.dtypes import FLOATS, Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import UNSET, Call, Const, DType, Map, Obj, Seq, Tensor, Value, is_none, is_opaque
+from fplint.lint.symbolic.values import (
+    UNSET,
+    Const,
+    DType,
+    Obj,
+    Tensor,
+    Value,
+    is_none,
+    is_opaque,
+    items_of,
+    named_dtype,
+)
 
 # Slots that no attribute can be named.
 WEIGHTS = "<weights>"
 TRAINABLE = "<trainable>"
 ESCAPED = "<escaped>"  # passed to unknown code since its last cast
 AUTOCAST = "<autocast>"  # a framework runs its forward pass under this region
-LEARNS = "<learns>"  # whether any of its forward passes so far recorded gradients
+RAN_WITH_GRAD = "<ran with grad>"  # whether any of its forward passes so far recorded gradients
 DESCENDANT = "<descendant>"  # whichever part a loop over `modules()` is at
 
 
 def as_module(value: Value) -> Obj | None:
-    thing = value.holder if isinstance(value, Tensor) and value.op != "forward" else value
-    return thing if isinstance(thing, Obj) else None
+    obj = value.maybe_module if isinstance(value, Tensor) and value.op != "forward" else value
+    return obj if isinstance(obj, Obj) else None
 
 
 def is_module(value: Value) -> bool:
-    thing = as_module(value)
-    return thing is not None and thing.role == "module"
+    obj = as_module(value)
+    return obj is not None and obj.role == "module"
 
 
 def inherited(m: Machine, module: Obj, slot: str) -> Value | None:
-    """A slot of the module or, for an unknown part, of what it is a part of."""
+    """Returns a slot of the module or, for an unknown part, of what it is a part of."""
     for _ in range(8):
         if (found := m.load(module.slots, slot)) is not None or module.parent is None:
             return found
@@ -39,21 +51,20 @@ def inherited(m: Machine, module: Obj, slot: str) -> Value | None:
 
 
 def weights_of(m: Machine, module: Obj) -> Precision | None:
-    return tensors.named(inherited(m, module, WEIGHTS))
+    return named_dtype(inherited(m, module, WEIGHTS))
 
 
 def members(m: Machine, module: Obj) -> Iterator[tuple[object, Value]]:
     for name, slot in list(module.slots.items()):
         value = m.resolve(slot)
-        if name == "<children>":
-            items = value.items if isinstance(value, Seq) else value.slots.values() if isinstance(value, Map) else ()
-            yield from ((name, m.resolve(item)) for item in items)
+        if name == CHILDREN:
+            yield from ((name, m.resolve(item)) for item in items_of(value))
         elif name != AUTOCAST:
             yield name, value
 
 
 def parts(m: Machine, module: Obj) -> list[Obj]:
-    """The module and all that are known to be in it."""
+    """Returns the module and all that are known to be in it."""
     found, pending = {module: None}, [module]
     while pending:
         parent = pending.pop()
@@ -72,28 +83,27 @@ def parts(m: Machine, module: Obj) -> list[Obj]:
     return list(found)
 
 
-def cast(m: Machine, module: Obj, precision: Precision | None, node: cst.CSTNode | None, buffers: bool = True) -> None:
+def cast(m: Machine, module: Obj, precision: Precision | None, site: SourceNode | None, buffers: bool = True) -> None:
     dtype = DType(precision)
     if module.role == "module" or module.name == DESCENDANT:
-        m.event("module.cast", node).precision = precision
+        m.emit(events.ModuleCast(precision), site)
     if module.name == DESCENDANT and module.parent:  # it may be any of the parts
         for part in parts(m, module.parent):
             if WEIGHTS in part.slots and part is not module:
-                blurred = DType(dtypes.either(weights_of(m, part), precision))
-                m.store_for_now(part.slots, WEIGHTS, blurred, part.slots[WEIGHTS])
+                uncertain = DType(dtypes.either(weights_of(m, part), precision))
+                m.store_for_root(part.slots, WEIGHTS, uncertain, part.slots[WEIGHTS])
     for part in parts(m, module):
-        m.store_for_now(part.slots, WEIGHTS, dtype, part.slots.get(WEIGHTS, UNSET))
+        m.store_for_root(part.slots, WEIGHTS, dtype, part.slots.get(WEIGHTS, UNSET))
         if ESCAPED in part.slots:
             m.store(part.slots, ESCAPED, Const(False))
         for name, member in members(m, part):
             follows = member.op == "parameter" or (buffers and member.op == "buffer" and member.dtype in FLOATS)
-            if isinstance(member, Tensor) and follows and name != "<children>":
+            if isinstance(member, Tensor) and follows and name != CHILDREN:
                 is_intercepted = member.op == "buffer" and part.cls is not None and part.cls.find("_apply")
-                recast = tensors.make(
-                    m, Call(member.op, (member,), {}, member.node), None if is_intercepted else precision
-                )
+                new_precision = None if is_intercepted else precision
+                recast = tensors.make(m, Call(member.op, (member,), {}, member.site), new_precision)
                 recast.slots, recast.zero_dim = member.slots, member.zero_dim
-                m.store_for_now(part.slots, name, recast, part.slots[name])
+                m.store_for_root(part.slots, name, recast, part.slots[name])
 
 
 def set_trainable(m: Machine, module: Obj, trainable: Value) -> None:
@@ -108,42 +118,42 @@ def own_parameters(m: Machine, module: Obj) -> list[Tensor]:
     return [each for _, each in members(m, module) if isinstance(each, Tensor) and each.op == "parameter"]
 
 
-def parameter_of(m: Machine, module: Obj, node: cst.CSTNode | None, op: str = "parameter") -> Tensor:
-    """One tensor that stands for the module's parameters."""
+def parameter_of(m: Machine, module: Obj, site: SourceNode | None, op: str = "parameter") -> Tensor:
+    """Returns one tensor that stands for the module's parameters."""
     precision = weights_of(m, module)
     if precision is None and module.cls:
         found = [weights_of(m, part) for part in parts(m, module) if WEIGHTS in part.slots]
         precision = found[0] if found else None
         for other in found[1:]:
             precision = dtypes.either(precision, other)
-    tensor = tensors.make(m, Call(op, (), {}, node), precision)
+    tensor = tensors.make(m, Call(op, (), {}, site), precision)
     tensor.owner = module
     return tensor
 
 
-def attribute(m: Machine, thing: Obj, name: str, node: cst.CSTNode | None) -> Value | None:
-    if name in ("weight", "bias") and (thing.role == "module" or weights_of(m, thing)) and not thing.cls:
-        tensor = parameter_of(m, thing, node)
+def attribute(m: Machine, obj: Obj, name: str, site: SourceNode | None) -> Value | None:
+    if name in ("weight", "bias") and (obj.role == "module" or weights_of(m, obj)) and not obj.cls:
+        tensor = parameter_of(m, obj, site)
         tensor.selected = name == "bias"
         return tensor
-    if thing.role != "module":
+    if obj.role != "module":
         return None
     if name == "dtype":
-        return DType(weights_of(m, thing))
-    return thing if name in ("module", "_orig_mod") else None  # of a wrapper, which is taken for what it wraps
+        return DType(weights_of(m, obj))
+    return obj if name in ("module", "_orig_mod") else None  # of a wrapper, which is taken for what it wraps
 
 
 def load_pretrained(m: Machine, call: Call) -> Obj:
     module = m.unknown()
-    module.op, module.node = "call", call.node
+    module.op, module.site = "call", call.site
     dtype = call.kwargs.get("dtype") or call.kwargs.get("torch_dtype")
     if not is_none(dtype) and not any("quantiz" in name or name.startswith("load_in") for name in call.kwargs):
         name = dtype.text if dtype else None
-        precision = Precision(dtypes.NAMED[name]) if name in dtypes.NAMED else tensors.named(dtype)
+        precision = Precision(dtypes.NAMED[name]) if name in dtypes.NAMED else named_dtype(dtype)
         module.role = "module"
-        module.slots[WEIGHTS] = DType(precision and precision.at(call.node, "loaded in"))
-    if not is_none(dtype) and getattr(tensors.named(dtype), "dtype", None) != dtypes.FLOAT32:
-        m.event("loaded.reduced", call.node)
+        module.slots[WEIGHTS] = DType(precision and precision.at(call.site, "loaded in"))
+    if not is_none(dtype) and getattr(named_dtype(dtype), "dtype", None) != dtypes.FLOAT32:
+        m.emit(events.ReducedLoad(), call.site)
     if (device := call.kwargs.get("device_map")) and (device.text or "").startswith(("cuda", "auto")):
-        m.event("gpu", call.node)
+        m.emit(events.GpuUse(), call.site)
     return module

@@ -1,19 +1,19 @@
-"""Optimizers, loss scalers and backward passes, and which weights an optimizer ends up stepping."""
+"""Stubs optimizers, loss scalers and backward passes, and works out which weights an optimizer steps."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import layers, modules, tensors
 from fplint.lint.stubs.containers import contents
-from fplint.lint.stubs.modules import DESCENDANT, ESCAPED, LEARNS, TRAINABLE, WEIGHTS
+from fplint.lint.stubs.modules import DESCENDANT, ESCAPED, RAN_WITH_GRAD, TRAINABLE, WEIGHTS
 from fplint.lint.stubs.registry import function, method
-from fplint.lint.symbolic import dtypes
-from fplint.lint.symbolic.conditions import test_of, truth
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call
+from fplint.lint.symbolic.conditions import condition_of, truth
 from fplint.lint.symbolic.dtypes import Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, Map, Number, Obj, Seq, Tensor, Value
+from fplint.lint.symbolic.values import Const, Map, Number, Obj, Seq, Tensor, Value, items_of, named_dtype
 
 # These divide by a second moment that they keep in the weights' dtype.
 ADAPTIVE = frozenset({"Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam", "RMSprop", "Adagrad"})
@@ -36,7 +36,7 @@ def is_known(name: str) -> bool:
 
 
 def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
-    optimizer = into or m.record(m.unknown("optimizer"), "optimizer", call.args, call.node, call.kwargs)
+    optimizer = into or m.record(m.unknown("optimizer"), "optimizer", call.args, call.site, call.kwargs)
     optimizer.kind = "" if into else call.op
     given = contents(m, call.argument(0, "params") or m.unknown())
     items = [m.resolve(item) for item in given.items] if isinstance(given, Seq) else []
@@ -57,8 +57,7 @@ def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
 
 
 def parameters_of(m: Machine, optimizer: Obj) -> Iterator[Value]:
-    groups = m.load(optimizer.slots, "param_groups")
-    for group in groups.items if isinstance(groups, Seq) else ():
+    for group in items_of(m.load(optimizer.slots, "param_groups")):
         params = m.load(group.slots, "params") if isinstance(group, Map) else None
         params = contents(m, params) if params else group
         yield from map(m.resolve, params.items) if isinstance(params, Seq) else (params,)
@@ -69,7 +68,7 @@ def _weights(m: Machine, parameter: Value) -> Iterator[_Weights]:
         yield _Weights(None, None)
     elif parameter.owner is None:
         slots = tensors.slots_of(parameter)
-        precision = tensors.named(m.load(slots, WEIGHTS)) if WEIGHTS in slots else parameter.precision
+        precision = named_dtype(m.load(slots, WEIGHTS)) if WEIGHTS in slots else parameter.precision
         yield _Weights(precision, truth(m, slots.get(TRAINABLE), absent=True))
     else:
         found = [each for part in modules.parts(m, parameter.owner) for each in _own_weights(m, part)]
@@ -78,7 +77,7 @@ def _weights(m: Machine, parameter: Value) -> Iterator[_Weights]:
 
 def _weights_of(m: Machine, module: Obj) -> _Weights:
     trainable = truth(m, modules.inherited(m, module, TRAINABLE), absent=True)
-    is_idle = not truth(m, module.slots.get(LEARNS), absent=True)  # a teacher, perhaps
+    is_idle = not truth(m, module.slots.get(RAN_WITH_GRAD), absent=True)  # a teacher, perhaps
     return _Weights(modules.weights_of(m, module), None if trainable and is_idle else trainable)
 
 
@@ -93,7 +92,7 @@ def _own_weights(m: Machine, module: Obj) -> Iterator[_Weights]:
 
 
 def half_weights(m: Machine, optimizer: Obj) -> Precision | None:
-    """The dtype of half-precision weights that this optimizer is sure to update."""
+    """Returns the dtype of half-precision weights that this optimizer is sure to update."""
     if ESCAPED in optimizer.slots:
         return None
     for parameter in parameters_of(m, optimizer):
@@ -109,30 +108,25 @@ def half_weights(m: Machine, optimizer: Obj) -> Precision | None:
     return None
 
 
-def step(m: Machine, optimizer: Value, node: cst.CSTNode | None, scaler: Value | None = None) -> None:
-    """Note the weights as they are now, when they are updated."""
+def step(m: Machine, optimizer: Value, site: SourceNode | None, scaler: Value | None = None) -> None:
+    """Records the weights as they are now, when they are updated."""
     if isinstance(optimizer, Obj) and optimizer.op == "optimizer":
         scaler = scaler or m.load(optimizer.slots, SCALER)
-        m.event("stepped", node, optimizer, *([scaler] if scaler else [])).precision = half_weights(m, optimizer)
+        m.emit(events.OptimizerWeights(optimizer, scaler, at_step=True, precision=half_weights(m, optimizer)), site)
 
 
-def review(m: Machine, start: int) -> None:
-    """At the end of a root, note the weights of the optimizers that it built, for any that are stepped elsewhere."""
-    result = m.context.root.result
+def record_final_weights(m: Machine, start: int) -> None:
+    """Records the weights of the optimizers that a root built, in case they are stepped in another file."""
+    outer, result = m.context, m.context.root.result
     returned = [m.resolve(each) for each in result.items] if isinstance(result, Seq) else [result]
     for optimizer in m.trace[start:]:
         if optimizer.op == "optimizer" and isinstance(optimizer, Obj):
+            m.context = optimizer.context
             # A cast after it was built may be for export, unless the optimizer lives on.
-            is_half = optimizer.precision or optimizer in returned
-            now = m.within(optimizer.context, lambda o=optimizer: _left(m, o))  # type: ignore[misc]
-            now.precision = now.precision if is_half else None
-
-
-def _left(m: Machine, optimizer: Obj) -> Value:
-    scaler = m.load(optimizer.slots, SCALER)
-    event = m.event("left", optimizer.node, optimizer, *([scaler] if scaler else []))
-    event.precision = half_weights(m, optimizer)
-    return event
+            precision = half_weights(m, optimizer) if optimizer.precision or optimizer in returned else None
+            scaler = m.load(optimizer.slots, SCALER)
+            m.emit(events.OptimizerWeights(optimizer, scaler, at_step=False, precision=precision), optimizer.site)
+    m.context = outer
 
 
 @method("optimizer", "add_param_group")
@@ -144,7 +138,7 @@ def _add_group(m: Machine, optimizer: Obj, call: Call) -> Value:
 
 @method("optimizer ?", "zero_grad")
 def _zero_grad(m: Machine, optimizer: Obj, call: Call) -> Value:
-    m.event("zero_grad", call.node, optimizer)
+    m.emit(events.ZeroGrad(optimizer), call.site)
     return m.unknown()
 
 
@@ -154,21 +148,19 @@ def _step(m: Machine, optimizer: Obj, call: Call) -> Value | None:
     if closure is not None and optimizer.role != "optimizer":
         return _scaler_step(m, optimizer, call) if isinstance(closure, Obj) and closure.role == "optimizer" else None
     if closure is not None:
-        m.call(closure, Call("", (), {}, call.node))
-    m.event("optimizer.step", call.node, optimizer)
-    step(m, optimizer, call.node)
+        m.call(closure, Call("", (), {}, call.site))
+    m.emit(events.OptimizerStep(optimizer), call.site)
+    step(m, optimizer, call.site)
     return m.unknown()
 
 
 @function("torch", "GradScaler ShardedGradScaler")
 def _scaler(m: Machine, call: Call) -> Value:
-    scaler = m.record(m.unknown("scaler"), "scaler", call.args, call.node, call.kwargs)
-    scaler.kind = call.op
-    return scaler
+    return m.record(m.unknown("scaler", call.op), "scaler", call.args, call.site, call.kwargs)
 
 
 def _is_off(m: Machine, scaler: Obj) -> bool:
-    test = test_of(m, scaler.kwargs.get("enabled", Const(True)))
+    test = condition_of(m, scaler.kwargs.get("enabled", Const(True)))
     return test.certain and not test.outcome
 
 
@@ -179,7 +171,7 @@ def _scale(m: Machine, scaler: Obj, call: Call) -> Value | None:
         return None
     if _is_off(m, scaler):
         return loss
-    scaled = tensors.make(m, Call("scale", (loss, scaler), {}, call.node), None, library="")
+    scaled = tensors.make(m, Call("scale", (loss, scaler), {}, call.site), None, library="")
     scaled.mixed = loss.mixed
     return scaled
 
@@ -190,9 +182,9 @@ def _scaler_step(m: Machine, scaler: Obj, call: Call) -> Value | None:
     if optimizer is None:
         return None
     if _is_off(m, scaler):
-        return m.call_method(optimizer, Call("step", (), {}, call.node))
-    m.event("scaler.step", call.node, scaler, optimizer)
-    step(m, optimizer, call.node, scaler if truth(m, scaler.kwargs.get("enabled"), absent=True) else None)
+        return m.call_method(optimizer, Call("step", (), {}, call.site))
+    m.emit(events.ScalerStep(optimizer, scaler), call.site)
+    step(m, optimizer, call.site, scaler if truth(m, scaler.kwargs.get("enabled"), absent=True) else None)
     return m.unknown()
 
 
@@ -200,7 +192,7 @@ def _scaler_step(m: Machine, scaler: Obj, call: Call) -> Value | None:
 def _unscale(m: Machine, scaler: Obj, call: Call) -> Value:
     if not _is_off(m, scaler):
         scaler.role = "scaler"
-        m.event("scaler.unscale", call.node, scaler, call.argument(0, "optimizer") or m.unknown())
+        m.emit(events.ScalerUnscale(call.argument(0, "optimizer") or m.unknown(), scaler), call.site)
     return m.unknown()
 
 
@@ -208,13 +200,13 @@ def _unscale(m: Machine, scaler: Obj, call: Call) -> Value:
 def _update(m: Machine, scaler: Obj, call: Call) -> Value | None:
     if scaler.role != "scaler" and (call.args or call.kwargs):
         return None
-    m.event("scaler.update", call.node, scaler)
+    m.emit(events.ScalerUpdate(scaler), call.site)
     return m.unknown()
 
 
 @method("scaler", "load_state_dict")
 def _restore(m: Machine, scaler: Obj, call: Call) -> Value:
-    return m.event("scaler.restore", call.node, scaler)
+    return m.emit(events.ScalerRestored(scaler), call.site)
 
 
 @method("scaler ?", "get_scale")
@@ -233,12 +225,12 @@ def _scaler_of(loss: Value, depth: int = 4) -> Value | None:
 @method("tensor ?", "backward")
 def backward(m: Machine, loss: Value, call: Call) -> Value:
     if isinstance(loss, Obj) and call.args:  # `engine.backward(loss)`, of a framework that is not known
-        m.event("managed.backward", call.node, loss)
+        m.emit(events.FrameworkBackward(None), call.site)
     elif isinstance(scaler := _scaler_of(loss), Obj):
         scaler.role = "scaler"
-        m.event("scaled.backward", call.node, scaler, loss)
+        m.emit(events.ScaledBackward(scaler, loss), call.site)
     else:
-        m.event("backward", call.node, loss, *call.args, *filter(None, [call.kwargs.get("gradient")]))
+        m.emit(events.Backward(loss, call.argument(0, "gradient")), call.site)
     return m.unknown()
 
 
@@ -246,24 +238,21 @@ def backward(m: Machine, loss: Value, call: Call) -> Value:
 def _autograd_backward(m: Machine, call: Call) -> Value | None:
     loss = call.argument(0, "tensors")
     loss = m.merge_all(loss.items) if isinstance(loss, Seq) else loss
-    return loss and backward(m, loss, Call("backward", (), {}, call.node))
+    return loss and backward(m, loss, Call("backward", (), {}, call.site))
 
 
 @function("torch", "grad")
 def _autograd_grad(m: Machine, call: Call) -> Value:
-    return Seq([tensors.make(m, Call("grad", call.args[:1], {}, call.node), None)], exact=False)
+    return Seq([tensors.make(m, Call("grad", call.args[:1], {}, call.site), None)], exact=False)
 
 
 @function("torch", "clip_grad_norm_ clip_grad_norm clip_grad_value_")
 def _clip(m: Machine, call: Call) -> Value:
     limit = call.argument(1, "max_norm", "clip_value") or m.unknown()
-    given = call.argument(0, "parameters")
-    owners = [p.owner for p in given.items if isinstance(p, Tensor) and p.owner] if isinstance(given, Seq) else []
-    m.event("clip", call.node, limit, *owners)
+    m.emit(events.Clip(limit, owners_of(call.argument(0, "parameters"))), call.site)
     return m.unknown()
 
 
-def owners_of(optimizer: Value) -> list[Obj]:
-    """The modules whose parameters an optimizer was built on."""
-    given = optimizer.argument(0, "params") if optimizer.op == "optimizer" else None
-    return [p.owner for p in given.items if isinstance(p, Tensor) and p.owner] if isinstance(given, Seq) else []
+def owners_of(parameters: Value | None) -> list[Obj]:
+    """Returns the modules that a list of parameters belongs to."""
+    return [each.owner for each in items_of(parameters) if isinstance(each, Tensor) and each.owner]

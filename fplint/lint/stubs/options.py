@@ -1,18 +1,16 @@
-"""Defaults that are declared away from the code that uses them: command lines, dataclasses, test parameters."""
+"""Finds defaults that are declared away from their use: in command lines, dataclasses and test parameters."""
 
 from fplint.lint.stubs.registry import function, method
+from fplint.lint.symbolic import events
+from fplint.lint.symbolic.callables import Call, UserClass, UserFunction
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Class, Const, DType, Function, Number, Obj, Ref, Seq, Value
+from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, items_of
 
-_MOST_CASES = 4
-
-
-def _as_default(value: Value) -> Value:
-    return value.as_default() if isinstance(value, Const) else value
+_MAX_CASES = 4
 
 
 def _option(m: Machine, call: Call) -> tuple[str, Value] | None:
-    """The name and the default of an option of argparse or click."""
+    """Returns the name and the default of an option of argparse or click."""
     flags = [arg.text for arg in call.args if arg.text]
     dest = call.kwargs.get("dest")
     name = (dest and dest.text) or next((flag for flag in flags if flag.startswith("--")), flags[0] if flags else None)
@@ -22,28 +20,23 @@ def _option(m: Machine, call: Call) -> tuple[str, Value] | None:
     default = call.kwargs.get("default")
     if default is None and (action is not None or "is_flag" in call.kwargs):
         switch = {"store_true": False, "store_false": True}.get(action.text or "") if action else False
-        default = None if switch is None else Const(switch, call.node)
+        default = None if switch is None else Const(switch, call.site)
     is_plain = converter is None or (isinstance(converter, Ref) and converter.name.startswith("builtins."))
     if default is not None and default.text is not None and converter is not None:
-        if isinstance(converter, Function) or (isinstance(converter, Ref) and converter.name == "builtins.float"):
-            default = m.resolve(m.call(converter, Call("", (default,), {}, call.node)))
+        if isinstance(converter, UserFunction) or (isinstance(converter, Ref) and converter.name == "builtins.float"):
+            default = m.resolve(m.call(converter, Call("", (default,), {}, call.site)))
         elif not is_plain and call.op == "add_argument":
             default = None
     if default is None and isinstance(converter, Ref) and converter.name in ("builtins.int", "builtins.float"):
         default = Number(integral=converter.name == "builtins.int")
-    return name.partition("/")[0].lstrip("-").replace("-", "_"), _as_default(default or m.unknown())
+    return name.partition("/")[0].lstrip("-").replace("-", "_"), (default or m.unknown()).as_default()
 
 
 @function("argparse configargparse", "ArgumentParser")
 def _parser(m: Machine, call: Call) -> Value:
     parser = m.unknown("parser")
-    for parent in call.kwargs["parents"].items if isinstance(call.kwargs.get("parents"), Seq) else ():  # type: ignore[attr-defined]
+    for parent in items_of(call.kwargs.get("parents")):
         parser.slots.update(getattr(m.resolve(parent), "slots", {}))
-    return parser
-
-
-@method("parser", "add_argument_group add_mutually_exclusive_group")
-def _group(m: Machine, parser: Obj, call: Call) -> Value:
     return parser
 
 
@@ -56,13 +49,13 @@ def _add_argument(m: Machine, parser: Obj, call: Call) -> Value:
 
 @method("parser", "set_defaults")
 def _set_defaults(m: Machine, parser: Obj, call: Call) -> Value:
-    parser.slots.update({name: _as_default(value) for name, value in call.kwargs.items()})
+    parser.slots.update({name: value.as_default() for name, value in call.kwargs.items()})
     return m.unknown()
 
 
 @method("parser", "parse_args parse_known_args")
 def _parse(m: Machine, parser: Obj, call: Call) -> Value:
-    m.event("command_line", call.node)
+    m.emit(events.ScriptWork(), call.site)
     parsed = m.unknown()
     parsed.slots.update(parser.slots)
     return parsed if call.op == "parse_args" else Seq([parsed, m.unknown()])
@@ -71,7 +64,7 @@ def _parse(m: Machine, parser: Obj, call: Call) -> Value:
 @function("argparse types", "Namespace SimpleNamespace")
 def _namespace(m: Machine, call: Call) -> Value:
     namespace = m.unknown()
-    namespace.slots.update({name: _as_default(value) for name, value in call.kwargs.items()})
+    namespace.slots.update({name: value.as_default() for name, value in call.kwargs.items()})
     return namespace
 
 
@@ -83,61 +76,57 @@ def _environment(m: Machine, call: Call) -> Value | None:
 
 @function("click", "option")
 def _click_option(m: Machine, call: Call) -> Value:
-    decorator = m.unknown("manager")
-    decorator.kind = "option"
-    decorator.slots.update(filter(None, [_option(m, call)]))
+    decorator = m.unknown("manager", "option")
+    if option := _option(m, call):
+        decorator.slots.setdefault(*option)
     return decorator
 
 
-def option_default(m: Machine, callee: Function, name: str) -> Value | None:
+def option_default(callee: UserFunction, name: str) -> Value | None:
     options = (each for each in callee.decorators if isinstance(each, Obj) and each.kind == "option")
     return next((each.slots[name] for each in options if name in each.slots), None)
 
 
 @function("dataclasses attr attrs pydantic", "field Field")
 def _field(m: Machine, call: Call) -> Value:
-    made, factory = m.unknown(), call.kwargs.get("default_factory")
-    default = m.call(factory, Call("", (), {}, call.node)) if factory else call.kwargs.get("default")
-    made.kind, made.slots["default"] = "field", _as_default(default or m.unknown())
+    made, factory = m.unknown(kind="field"), call.kwargs.get("default_factory")
+    default = m.call(factory, Call("", (), {}, call.site)) if factory else call.kwargs.get("default")
+    made.slots["default"] = (default or m.unknown()).as_default()
     return made
 
 
 @function("tyro simple_parsing draccus pyrallis", "cli parse")
 def _from_command_line(m: Machine, call: Call) -> Value | None:
-    m.event("command_line", call.node)
+    m.emit(events.ScriptWork(), call.site)
     target = call.argument(0, "config_class")
-    return m.call(target, Call("", (), {}, None)) if isinstance(target, Class | Function) else None
+    return m.call(target, Call("", (), {}, None)) if isinstance(target, UserClass | UserFunction) else None
 
 
 @function("transformers trl", "HfArgumentParser TrlParser")
 def _dataclass_parser(m: Machine, call: Call) -> Value:
-    parser = m.unknown("dataclasses")
-    parser.args = call.args
-    return parser
+    return m.construct("dataclasses", call)
 
 
 @method("dataclasses", "parse_args_into_dataclasses parse_args_and_config")
 def _parse_dataclasses(m: Machine, parser: Obj, call: Call) -> Value:
-    m.event("command_line", call.node)
+    m.emit(events.ScriptWork(), call.site)
     classes = parser.argument(0) or m.unknown()
     items = classes.items if isinstance(classes, Seq) else [classes]
-    return Seq([m.call(each, Call("", (), {}, None)) if isinstance(each, Class) else m.unknown() for each in items])
+    return Seq([m.call(each, Call("", (), {}, None)) if isinstance(each, UserClass) else m.unknown() for each in items])
 
 
 @function("pytest", "parametrize")
 def _parametrize(m: Machine, call: Call) -> Value:
-    decorator = m.unknown("manager")
-    decorator.kind, decorator.args = "parametrize", call.args
-    return decorator
+    return m.construct("manager", call)
 
 
-def test_parameters(m: Machine, test: Function) -> list[dict[str, Value]]:
-    """The arguments of each run of a test that is parametrized by dtype."""
+def parametrized_arguments(test: UserFunction) -> list[dict[str, Value]]:
+    """Returns the arguments of each run of a test that is parametrized by dtype."""
     for decorator in test.decorators:
         if isinstance(decorator, Obj) and decorator.kind == "parametrize" and len(decorator.args) == 2:
             names, cases = decorator.args
             keys = [name.strip() for name in (names.text or "").split(",")]
             rows = [row.items if isinstance(row, Seq) else [row] for row in getattr(cases, "items", ())]
             if any(isinstance(value, DType) for row in rows for value in row):
-                return [dict(zip(keys, row, strict=False)) for row in rows[:_MOST_CASES]]
+                return [dict(zip(keys, row, strict=False)) for row in rows[:_MAX_CASES]]
     return [{}]

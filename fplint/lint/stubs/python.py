@@ -1,4 +1,4 @@
-"""Python's built-in functions and containers, and a little of its library."""
+"""Stubs Python's built-in functions and containers, and a little of its library."""
 
 import builtins
 import math
@@ -7,44 +7,27 @@ from fplint.lint.stubs import arithmetic, layers, tensors
 from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of
 from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.callables import Call, Partial, Super
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import (
-    NONE,
-    OTHERS,
-    Call,
-    Class,
-    Const,
-    Function,
-    Map,
-    Number,
-    Obj,
-    Partial,
-    Ref,
-    Seq,
-    Super,
-    Tensor,
-    Value,
-)
+from fplint.lint.symbolic.values import NONE, OTHERS, Const, Map, Number, Obj, Ref, Seq, Tensor, Value
 
 _SHORT_LOOP = 32  # passes; fewer cannot lose much of a total
-_LONGEST_LIST = 64
+_MAX_LIST_LENGTH = 64
 
 
 @function("builtins", "super")
 def _super(m: Machine, call: Call) -> Value | None:
-    running, activation = m.frame.function, m.context.call
-    return (
-        Super(activation.receiver, running.cls)
-        if running and running.cls and activation and activation.receiver
-        else None
-    )
+    running, invocation = m.frame.function, m.context.call
+    if running and running.cls and invocation and invocation.receiver:
+        return Super(invocation.receiver, running.cls)
+    return None
 
 
 @function("builtins", "len int round id ord")
 def _integer(m: Machine, call: Call) -> Value:
     given = contents(m, call.args[0]) if call.args else NONE
     if call.op == "int" and given.number is not None:
-        return arithmetic.fold("int", int, (given,), call.node)
+        return arithmetic.fold("int", int, (given,), call.site)
     return Number(call.op, call.args, integral=len(call.args) == 1)
 
 
@@ -53,7 +36,7 @@ def _float(m: Machine, call: Call) -> Value:
     given = call.argument(0) or NONE
     if isinstance(given, Const):
         try:
-            return Const(float(given.value), call.node, given.default)
+            return Const(float(given.value), call.site, given.default)
         except (TypeError, ValueError):
             return Number()
     return item(m, given, call) if given.library else Number("float", call.args)
@@ -61,13 +44,13 @@ def _float(m: Machine, call: Call) -> Value:
 
 @method("tensor ?", "item")
 def item(m: Machine, tensor: Value, call: Call) -> Value:
-    return m.record(Number(integral=tensor.dtype in (dtypes.INT, dtypes.BOOL)), "item", (tensor,), call.node)
+    return m.record(Number(integral=tensor.dtype in (dtypes.INT, dtypes.BOOL)), "item", (tensor,), call.site)
 
 
 @method("tensor ?", "size numel dim nelement")
 def _size(m: Machine, tensor: Tensor | Obj, call: Call) -> Value | None:
     is_whole_shape = call.op == "size" and not call.args and not call.kwargs
-    return tensors.attribute(m, tensor, "shape", call.node) if is_whole_shape else Number(integral=True)
+    return tensors.attribute(m, tensor, "shape", call.site) if is_whole_shape else Number(integral=True)
 
 
 @function("builtins", "bool")
@@ -89,7 +72,7 @@ def _predicate(m: Machine, call: Call) -> Value:
 @function("builtins", "abs min max")
 def _extreme(m: Machine, call: Call) -> Value:
     if call.args and all(arg.is_scalar for arg in call.args):
-        return arithmetic.fold(call.op, getattr(builtins, call.op), call.args, call.node)
+        return arithmetic.fold(call.op, getattr(builtins, call.op), call.args, call.site)
     if call.op == "abs":
         return tensors.apply(m, call)
     return Number(call.op, call.args) if any(arg.is_scalar for arg in call.args) else m.unknown()
@@ -99,7 +82,7 @@ def _extreme(m: Machine, call: Call) -> Value:
 def _sum(m: Machine, call: Call) -> Value:
     term = element_of(m, call.argument(0))
     if isinstance(term, Tensor):
-        return tensors.apply(m, Call("add", (term, m.unknown() if not term.library else term), {}, call.node))
+        return tensors.apply(m, Call("add", (term, m.unknown() if not term.library else term), {}, call.site))
     total = m.unknown()
     total.mixed = term.mixed
     return total
@@ -107,9 +90,8 @@ def _sum(m: Machine, call: Call) -> Value:
 
 @function("math", "sqrt log log2 log10 exp pow sin cos tan floor ceil isnan")
 def call_math(m: Machine, call: Call) -> Value:
-    return (
-        arithmetic.fold(call.op, getattr(math, call.op), call.args, call.node) if hasattr(math, call.op) else Number()
-    )
+    operation = getattr(math, call.op, None)
+    return arithmetic.fold(call.op, operation, call.args, call.site) if operation else Number()
 
 
 @function("builtins", "print repr str type")
@@ -126,14 +108,14 @@ def _getattr(m: Machine, call: Call) -> Value | None:
         return None
     owner, name = call.args[:2]
     if name.text is None:
-        return m.attribute(owner, OTHERS, call.node) if isinstance(owner, Obj) else m.unknown()
-    return m.attribute(owner, name.text, call.node)
+        return m.attribute(owner, OTHERS, call.site) if isinstance(owner, Obj) else m.unknown()
+    return m.attribute(owner, name.text, call.site)
 
 
 @function("builtins", "setattr")
 def _setattr(m: Machine, call: Call) -> Value:
     if len(call.args) == 3:
-        m.set_attribute(call.args[0], call.args[1].text or OTHERS, call.args[2], call.node)
+        m.set_attribute(call.args[0], call.args[1].text or OTHERS, call.args[2], call.site)
     return NONE
 
 
@@ -142,9 +124,7 @@ def _range(m: Machine, call: Call) -> Value:
     is_short = all(
         isinstance(arg, Const) and not arg.default and abs(arg.number or 0) <= _SHORT_LOOP for arg in call.args
     )
-    steps = Seq([Number(integral=True)], exact=False, repeats=True)
-    steps.op = "short range" if is_short else steps.op
-    return steps
+    return Seq([Number(integral=True)], exact=False, repeats=True, op="short range" if is_short else "sequence")
 
 
 @function("builtins tqdm itertools", "list tuple set iter reversed sorted tqdm cycle islice")
@@ -152,9 +132,7 @@ def _listed(m: Machine, call: Call) -> Value | None:
     given = contents(m, call.args[0]) if call.args else Seq([])
     if isinstance(given, Seq):
         same_order = call.op in ("list", "tuple", "iter", "tqdm")
-        result = Seq(given.items, given.exact and same_order, given.repeats or call.op == "cycle")
-        result.op = given.op
-        return result
+        return Seq(given.items, given.exact and same_order, given.repeats or call.op == "cycle", given.op)
     return given if isinstance(given, Obj) and not given.cls else None
 
 
@@ -163,26 +141,23 @@ def _next(m: Machine, call: Call) -> Value:
     return element_of(m, call.argument(0))
 
 
-def _repeats(iterable: Value) -> bool:
-    return iterable.repeats if isinstance(iterable, Seq) else not isinstance(iterable, Map)
-
-
 @function("builtins", "zip enumerate")
 def _zip(m: Machine, call: Call) -> Value | None:
-    columns = [contents(m, arg) for arg in call.args[: 1 if call.op == "enumerate" else None]]
+    iterables = call.args[:1] if call.op == "enumerate" else call.args
+    columns = [contents(m, arg) for arg in iterables]
     if not columns or call.is_open:
         return None
     lists = [column.items for column in columns if isinstance(column, Seq) and column.exact]
     exact = len(lists) == len(columns)
     rows = [*zip(*lists, strict=False)] if exact else [tuple(element_of(m, column) for column in columns)]
     counted = [(Number(integral=True), *row) if call.op == "enumerate" else row for row in rows]
-    return Seq([Seq(row) for row in counted], exact, repeats=all(map(_repeats, columns)))
+    return Seq([Seq(row) for row in counted], exact, repeats=all(column.repeats for column in columns))
 
 
 @function("itertools", "chain")
 def _chain(m: Machine, call: Call) -> Value:
     items = [item for arg in call.args for item in (arg.items if isinstance(arg, Seq) else [m.unknown()])]
-    return Seq(items[:_LONGEST_LIST], exact=False, repeats=any(map(_repeats, call.args)))
+    return Seq(items[:_MAX_LIST_LENGTH], exact=False, repeats=any(arg.repeats for arg in call.args))
 
 
 @function("builtins", "filter map")
@@ -190,7 +165,7 @@ def _filter(m: Machine, call: Call) -> Value | None:
     if len(call.args) != 2 or not isinstance(source := call.args[1], Seq):
         return None
     items = source.items[:8]
-    results = [m.resolve(m.call(call.args[0], Call("", (each,), {}, call.node))) for each in items]
+    results = [m.resolve(m.call(call.args[0], Call("", (each,), {}, call.site))) for each in items]
     if call.op == "map":
         return Seq(results, source.exact and len(items) == len(source.items), source.repeats)
     for each, kept in zip(items, results, strict=True):
@@ -224,24 +199,15 @@ def _typed(m: Machine, call: Call) -> Value | None:
     return call.argument(1)
 
 
-@function("torch", "spawn start_processes")
-def _spawn(m: Machine, call: Call) -> Value | None:
-    worker, given = call.argument(0, "fn"), call.argument(1, "args") or Seq([])
-    if not isinstance(worker, Function | Partial | Class) or not isinstance(given, Seq):
-        return None
-    m.call(worker, Call("", (Const(0, default=True), *given.items), {}, call.node, not given.exact))
-    return m.unknown()
-
-
 @method("list", "append add insert extend")
 def _append(m: Machine, items: Seq, call: Call) -> Value:
     added = list(call.args[-1:])
     if call.op == "extend":
-        added = added[0].items[:_LONGEST_LIST] if added and isinstance(added[0], Seq) else [m.unknown()]
+        added = added[0].items[:_MAX_LIST_LENGTH] if added and isinstance(added[0], Seq) else [m.unknown()]
     added = [layers.optional(m, each, items) for each in added]
     items.repeats |= any(loop.repeats for loop in m.context.loops)
     items.exact = False
-    items.items = (added + items.items if call.op == "insert" else items.items + added)[-_LONGEST_LIST:]
+    items.items = (added + items.items if call.op == "insert" else items.items + added)[-_MAX_LIST_LENGTH:]
     return NONE
 
 
@@ -259,22 +225,20 @@ def _get(m: Machine, mapping: Map, call: Call) -> Value | None:
     found = entry_of(m, mapping, key)
     if found is None and call.op == "setdefault":
         m.store(mapping.slots, key, fallback)
-    return found or (fallback.as_default() if isinstance(fallback, Const) else fallback)
+    return found or fallback.as_default()
 
 
 @method("dict", "items values")
 def _entries(m: Machine, mapping: Map, call: Call) -> Value:
-    values = list(mapping.slots.values())[:_LONGEST_LIST] or [m.unknown()]
+    values = list(mapping.slots.values())[:_MAX_LIST_LENGTH] or [m.unknown()]
     return Seq([Seq([m.unknown(), value]) if call.op == "items" else value for value in values], exact=False)
 
 
 @method("dict", "update")
 def _update(m: Machine, mapping: Map, call: Call) -> Value:
-    given = call.argument(0)
-    if given is not None and not isinstance(given, Map):
-        given = Map(0)
-        given.slots.update({key: m.unknown() for key in (*mapping.slots, OTHERS)})
-    for key, value in (*(given.slots.items() if given else ()), *call.kwargs.items()):
+    given = call.argument(0) or Map(0)
+    entries = given.slots if isinstance(given, Map) else {key: m.unknown() for key in (*mapping.slots, OTHERS)}
+    for key, value in (*entries.items(), *call.kwargs.items()):
         m.store(mapping.slots, key, value)
     return NONE
 
@@ -282,6 +246,12 @@ def _update(m: Machine, mapping: Map, call: Call) -> Value:
 @method("str", "lower startswith endswith")
 def _string_method(m: Machine, string: Const, call: Call) -> Value | None:
     if call.op == "lower":
-        return Const(string.value.lower(), string.node, string.default)
+        return Const(string.value.lower(), string.site, string.default)
     part = call.args[0].text if call.args else None
     return None if part is None else Const(getattr(string.value, call.op)(part), None, string.default)
+
+
+@method("module", "cpu to_empty share_memory")
+@method("parser", "add_argument_group add_mutually_exclusive_group")
+def _return_self(m: Machine, receiver: Obj, call: Call) -> Value:
+    return receiver

@@ -1,63 +1,60 @@
-"""Context managers and decorators: autocast, no_grad, and those that are not known."""
+"""Stubs context managers and decorators: autocast, no_grad, and those that are not known."""
 
 from collections.abc import Sequence
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs.registry import function
-from fplint.lint.stubs.tensors import named
-from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call, UserFunction
 from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import OFF, UNDECIDED, Autocast, Context
 from fplint.lint.symbolic.dtypes import Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Function, Number, Obj, Ref, Seq, Value, is_none
+from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, is_none, named_dtype
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
 _CHOSEN_DTYPE = "<autocast dtype>"
 _HARMLESS = "nullcontext suppress open record_function profile sdpa_kernel sdp_kernel catch_warnings"
 
 
-def manager(m: Machine, kind: str, node: cst.CSTNode | None, **settings: Value) -> Obj:
-    made = m.unknown("manager")
-    made.kind, made.node, made.kwargs = kind, node, settings
-    return made
+def manager(m: Machine, kind: str, site: SourceNode | None, **settings: Value) -> Obj:
+    return m.construct("manager", Call(kind, (), settings, site))
 
 
-def region(m: Machine, precision: Precision | None, node: cst.CSTNode | None, **settings: Value) -> Obj:
-    return manager(m, "autocast", node, dtype=DType(precision and precision.at(node, "autocast to")), **settings)
+def region(m: Machine, precision: Precision | None, site: SourceNode | None, **settings: Value) -> Obj:
+    return manager(m, "autocast", site, dtype=DType(precision and precision.at(site, "autocast to")), **settings)
 
 
 def autocast(m: Machine, call: Call, name: str) -> Obj:
-    """`torch.autocast(device_type, dtype, enabled)`, or the older `torch.cuda.amp.autocast(enabled, dtype)`."""
+    """Stubs `torch.autocast(device_type, dtype, enabled)` and the older `torch.cuda.amp.autocast(enabled, dtype)`."""
     device = next((each for each in ("cuda", "cpu") if f".{each}." in name), None)
     enabled = call.argument(0 if device else 2, "enabled") or (m.unknown() if call.is_open else Const(True))
     if device is None and (given := call.argument(0, "device_type")):
         device = (given.text or "").partition(":")[0]
     dtype = call.argument(1, "dtype")
     usual = {"cuda": dtypes.FLOAT16, "cpu": dtypes.BFLOAT16}.get(device or "", dtypes.HALF)
-    precision = Precision(usual, doubt=m.context.doubt) if is_none(dtype) and not call.is_open else named(dtype)
+    precision = Precision(usual, guard=m.context.guard) if is_none(dtype) and not call.is_open else named_dtype(dtype)
     if is_none(dtype) and (chosen := m.load(m.globals.slots, _CHOSEN_DTYPE)):
-        precision = named(chosen)
+        precision = named_dtype(chosen)
     if precision and precision.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         enabled = Const(False)
     elif precision and not precision.is_half:
         precision = None
     if is_none(dtype) and m.context.autocast.enabled:
         precision = m.context.autocast.precision  # a nested region keeps the outer one's
-    return region(m, precision, call.node, enabled=enabled, cache=call.kwargs.get("cache_enabled", Const(True)))
+    return region(m, precision, call.site, enabled=enabled, cache=call.kwargs.get("cache_enabled", Const(True)))
 
 
 @function("torch", "no_grad inference_mode enable_grad set_grad_enabled")
 def _grad_mode(m: Machine, call: Call) -> Value:
     mode = truth(m, call.argument(0, "mode"), absent=True)
     enabled = mode if call.op.endswith(("enable_grad", "enabled")) else mode is False
-    return manager(m, "grad", call.node, enabled=Const(enabled is not False))
+    return manager(m, "grad", call.site, enabled=Const(enabled is not False))
 
 
 @function("torch", "custom_fwd")
 def _custom_forward(m: Machine, call: Call) -> Value:
-    return m.unknown() if "cast_inputs" in call.kwargs else manager(m, "harmless", call.node)
+    return m.unknown() if "cast_inputs" in call.kwargs else manager(m, "harmless", call.site)
 
 
 @function("torch", "is_autocast_enabled")
@@ -78,21 +75,21 @@ def _set_autocast_dtype(m: Machine, call: Call) -> Value:
 
 @function("torch", "clear_autocast_cache")
 def _clear_cache(m: Machine, call: Call) -> Value:
-    return m.event("autocast.clear", call.node)
+    return m.emit(events.AutocastCacheCleared(), call.site)
 
 
 @function("contextlib builtins torch warnings", _HARMLESS)
 def _harmless(m: Machine, call: Call) -> Value:
-    return manager(m, "harmless", call.node)
+    return manager(m, "harmless", call.site)
 
 
 @function("pytest", "raises warns")
 def expecting_error(m: Machine, call: Call) -> Value:
-    return manager(m, "raises", call.node)
+    return manager(m, "raises", call.site)
 
 
 def manager_yielding_in(m: Machine, contexts: Sequence[Context]) -> Value:
-    """A `@contextmanager` function's result: the body runs where it yields."""
+    """Returns the result of a `@contextmanager` function, under which a body runs in the context of the `yield`."""
     states = {(context.autocast.enabled, context.autocast.precision, context.grad) for context in contexts}
     if len(states) > 1:
         return m.unknown()
@@ -101,14 +98,15 @@ def manager_yielding_in(m: Machine, contexts: Sequence[Context]) -> Value:
     return made
 
 
-def enter(m: Machine, entered: Value, node: cst.CSTNode | None) -> Context:
+def enter(m: Machine, entered: Value, site: SourceNode | None) -> Context:
     context = m.context
     kind = entered.kind if isinstance(entered, Obj) and entered.role == "manager" else None
     if kind == "autocast":
         enabled, outermost = truth(m, entered.kwargs["enabled"], absent=True), context.autocast.outermost
         if enabled and outermost is None:
-            outermost = m.event("autocast", node, cache=entered.kwargs.get("cache", Const(True)))
-        state = Autocast(enabled, named(entered.kwargs["dtype"]) if enabled else None, outermost)
+            caches_weights = bool(entered.kwargs.get("cache", Const(True)).number)
+            outermost = m.emit(events.AutocastEntered(caches_weights), site)
+        state = Autocast(enabled, named_dtype(entered.kwargs["dtype"]) if enabled else None, outermost)
         return context._replace(autocast=state)
     if kind == "grad":
         return context._replace(grad=bool(truth(m, entered.kwargs["enabled"], absent=True)))
@@ -129,15 +127,15 @@ def _callee_name(entered: Value) -> str:
 
 
 def decorate(m: Machine, decorator: Value) -> Context:
-    """The context of a decorated function's body. Unknown decorators may switch autocast off."""
+    """Returns the context of a decorated function's body. Unknown decorators may switch autocast off."""
     if isinstance(decorator, Ref):
         package, name = decorator.name.partition(".")[0], decorator.name.rpartition(".")[2]
         if name in _WITHOUT_GRAD:
             return m.context._replace(grad=False)
         if (package, name) == ("torch", "compile"):
-            m.event("compile", None)
+            m.emit(events.Compile(None), None)
         if package in ("builtins", "torch", "functools", "contextlib", "abc", "typing"):
             return m.context
-    elif isinstance(decorator, Function) and m.context.autocast is OFF:
+    elif isinstance(decorator, UserFunction) and m.context.autocast is OFF:
         return m.context
-    return enter(m, decorator, decorator.node)
+    return enter(m, decorator, decorator.site)

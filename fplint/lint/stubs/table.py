@@ -1,4 +1,4 @@
-"""What torch's operations do to dtypes. tests/lint/test_table.py checks every entry against torch."""
+"""Lists what torch's operations do to dtypes. tests/lint/test_table.py checks every entry against torch."""
 
 from enum import Enum, auto
 
@@ -39,7 +39,7 @@ LOSSES = _names(
 )
 REDUCTIONS = _names("sum mean prod norm vector_norm var std amax amin max min logsumexp")
 
-_GROUPS = {
+GROUPS = {
     Result.KEEP: SELECTIONS
     | MAX_POOLS
     | _names(
@@ -71,7 +71,7 @@ _GROUPS = {
     Result.PAIR: _names("max min sort topk median kthvalue cummax"),
     Result.SPLIT: _names("chunk split unbind"),
 }
-RESULTS = {name: result for result, names in _GROUPS.items() for name in names}
+RESULTS = {name: result for result, names in GROUPS.items() for name in names}
 
 ALIASES = {
     **dict.fromkeys(("concat", "concatenate"), "cat"),

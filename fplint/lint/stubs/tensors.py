@@ -1,15 +1,27 @@
-"""Tensor operations: applying the table to operands."""
+"""Applies the table of operations to tensors."""
 
 from collections.abc import Sequence
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.stubs import table
 from fplint.lint.stubs.table import Result
-from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic import dtypes, events
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, Precision
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Call, Const, DType, Number, Obj, Seq, Slots, Tensor, Value, is_none, storage
+from fplint.lint.symbolic.values import (
+    Const,
+    DType,
+    Number,
+    Obj,
+    Seq,
+    Slots,
+    Tensor,
+    Value,
+    is_none,
+    named_dtype,
+    storage,
+)
 
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
 _ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result.DIVIDE)
@@ -20,15 +32,11 @@ def default_float(m: Machine, library: str = "torch") -> Precision:
     if library == "numpy":
         return dtypes.DOUBLE
     chosen = m.load(m.process, DEFAULT_DTYPE)
-    return dtypes.DEFAULT_FLOAT if chosen is None else named(chosen) or dtypes.SOME_FLOAT
-
-
-def named(dtype: Value | None) -> Precision | None:
-    return dtype.named if isinstance(dtype, DType) else None
+    return dtypes.DEFAULT_FLOAT if chosen is None else named_dtype(chosen) or dtypes.SOME_FLOAT
 
 
 def make(m: Machine, call: Call, precision: Precision | None, library: str = "torch") -> Tensor:
-    tensor = m.record(Tensor(), call.op, call.args, call.node, call.kwargs)
+    tensor = m.record(Tensor(), call.op, call.args, call.site, call.kwargs)
     tensor.precision, tensor.library = precision, library
     return tensor
 
@@ -39,7 +47,7 @@ def knows(name: str) -> bool:
 
 
 def apply(m: Machine, call: Call, library: str = "") -> Value:
-    """The result of an operation, in whichever of its spellings."""
+    """Returns the result of an operation, in whichever of its spellings."""
     in_place = call.op.endswith("_") or call.op == "setitem"
     op, args, kwargs = call.op.removesuffix("_"), call.args, call.kwargs
     if not args and "input" in kwargs:
@@ -53,7 +61,7 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
         op = "nonzero"
     if not args:
         return m.unknown()
-    tensor = m.record(Tensor(), op, args, call.node, kwargs)
+    tensor = m.record(Tensor(), op, args, call.site, kwargs)
     library = "numpy" if op == "numpy" else library
     result, first = table.RESULTS.get(op), args[0]
     operands = _operands(m, tensor, result)
@@ -64,10 +72,10 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
     if in_place:
         tensor.precision, tensor.in_place, tensor.base = first.precision, True, storage(first)
         if tensor.half and op in _ADDITIONS:
-            note_update(m, first, tensor, call.node, outlives_call=True)
+            record_store(m, first, tensor, call.site, outlives_call=True)
         return tensor
     if "dtype" in kwargs and not is_none(kwargs["dtype"]):
-        tensor.precision = (given := named(kwargs["dtype"])) and given.at(call.node, "computed in")
+        tensor.precision = (given := named_dtype(kwargs["dtype"])) and given.at(call.site, "computed in")
     else:
         tensor.precision = _precision(m, tensor, result, operands)
         if m.context.autocast.enabled is not False and tensor.library != "numpy":
@@ -122,7 +130,7 @@ def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequ
 
 
 def _promote(m: Machine, operands: Sequence[Value], library: str) -> Precision | None:
-    """Python numbers count least, then tensors without dimensions."""
+    """Returns the promoted dtype. As in torch, Python numbers count least, then tensors without dimensions."""
     if len(operands) == 1:
         return operands[0].precision
     tensors = [each for each in operands if not each.is_scalar]
@@ -165,20 +173,11 @@ def _shaped(m: Machine, tensor: Tensor, result: Result | None) -> Value:
     if tensor.op in ("max", "min") and len(tensor.args) > 1 and not tensor.args[1].is_scalar:
         tensor.precision = None  # with another tensor, or along a dimension
         return tensor
-    pair = Seq([tensor, make(m, Call("argmax", tensor.args, {}, tensor.node), INTEGER)])
-    pair.op = "pair"
-    return pair
+    return Seq([tensor, make(m, Call("argmax", tensor.args, {}, tensor.site), INTEGER)], op="pair")
 
 
-def note_update(m: Machine, old: Value, new: Value, node: cst.CSTNode | None, *, outlives_call: bool) -> None:
-    """`new` is stored in half precision where `old` was."""
-    m.event("update", node, old, new, outlives_call=Const(outlives_call)).precision = old.half or new.half
-
-
-def some_device(m: Machine) -> Obj:
-    device = m.unknown()
-    device.kind = "device"
-    return device
+def record_store(m: Machine, old: Value, new: Value, site: SourceNode | None, *, outlives_call: bool) -> None:
+    m.emit(events.HalfStore(old, new, outlives_call, old.half or new.half), site)
 
 
 def slots_of(tensor: Tensor) -> Slots:
@@ -186,12 +185,10 @@ def slots_of(tensor: Tensor) -> Slots:
     return tensor.slots
 
 
-def attribute(m: Machine, value: Tensor | Obj, name: str, node: cst.CSTNode | None) -> Value | None:
-    """The attributes of a tensor, or of an unknown thing that has one of their names."""
+def attribute(m: Machine, value: Tensor | Obj, name: str, site: SourceNode | None) -> Value | None:
+    """Returns the attributes of a tensor, or of an unknown object that has one of their names."""
     if name == "shape":
-        shape = Seq([], exact=False)
-        shape.op = "shape"
-        return shape
+        return Seq([], exact=False, op="shape")
     if name == "dtype":
         dtype = DType(value.precision)
         dtype.args = (value,)
@@ -199,15 +196,15 @@ def attribute(m: Machine, value: Tensor | Obj, name: str, node: cst.CSTNode | No
     if name in ("ndim", "requires_grad"):
         return Number(name, (value,), integral=True)
     if name in ("T", "mT"):
-        return apply(m, Call("t", (value,), {}, node))
+        return apply(m, Call("t", (value,), {}, site))
     if name == "grad":
-        return make(m, Call("grad", (value,), {}, node), value.precision)
+        return make(m, Call("grad", (value,), {}, site), value.precision)
     if name == "device":
-        return some_device(m)
+        return m.unknown(kind="device")
     if isinstance(value, Obj):
         return None
     if name in ("data", "values"):
         return value
     if name in ("logits", "last_hidden_state", "sample") and value.op == "forward":
-        return apply(m, Call("index", (value,), {}, node))
+        return apply(m, Call("index", (value,), {}, site))
     return None

@@ -1,28 +1,15 @@
-"""Deciding tests, and running code on the assumption that one holds."""
+"""Decides conditions, and runs code on the assumption that one holds."""
 
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from fplint.lint.symbolic.callables import UserClass, UserFunction
+from fplint.lint.symbolic.context import Condition
 from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, HALF, HALVES, INT
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.state import Writes
-from fplint.lint.symbolic.values import (
-    UNSET,
-    Choice,
-    Class,
-    Const,
-    DType,
-    Function,
-    Map,
-    Number,
-    Obj,
-    Ref,
-    Seq,
-    Test,
-    Value,
-    is_none,
-)
+from fplint.lint.symbolic.memory import Writes
+from fplint.lint.symbolic.values import UNSET, Choice, Const, DType, Map, Number, Obj, Ref, Seq, Value, is_none
 
 T = TypeVar("T")
 
@@ -49,66 +36,66 @@ def _key(value: Value, depth: int = 5) -> Hashable:
     return value.name if isinstance(value, Ref) else value
 
 
-def negation(test: Test) -> Test:
+def negation(test: Condition) -> Condition:
     outcome = None if test.outcome is None else not test.outcome
-    return Test(test.key, not test.positive, outcome, test.certain, test.subject)
+    return Condition(test.key, not test.positive, outcome, test.certain, test.subject)
 
 
-def test_of(m: Machine, value: Value) -> Test:
+def condition_of(m: Machine, value: Value) -> Condition:
     if isinstance(value, Choice):
-        return _test_of_choice(m, value)
+        return _condition_of_choice(m, value)
     if value.op == "not":
-        return negation(test_of(m, value.args[0]))
+        return negation(condition_of(m, value.args[0]))
     if value.op == "ne":
-        return negation(test_of(m, Number("eq", value.args)))
+        return negation(condition_of(m, Number("eq", value.args)))
     key = _key(value)
     if key in m.context.path:
-        return Test(key, True, m.context.path[key], True, value)
+        return Condition(key, True, m.context.path[key], True, value)
     if isinstance(value, Const):
-        return Test(key, True, bool(value.value), not value.default, value)
+        return Condition(key, True, bool(value.value), not value.default, value)
     if value.op in ("and", "or"):
-        parts = [test_of(m, part) for part in value.args]
+        parts = [condition_of(m, part) for part in value.args]
         decisive = value.op == "or"
         if deciding := [part for part in parts if part.outcome is decisive]:
-            return Test(key, True, decisive, any(part.certain for part in deciding), value)
+            return Condition(key, True, decisive, any(part.certain for part in deciding), value)
         if all(part.outcome is not None for part in parts):
-            return Test(key, True, not decisive, all(part.certain for part in parts), value)
-    if _is_something(value) and not isinstance(value, Seq | Map) and not value.library and not value.is_scalar:
-        return Test(key, True, True, True, value)
-    return Test(key, True, None, False, value)
+            return Condition(key, True, not decisive, all(part.certain for part in parts), value)
+    if _is_not_none(value) and not isinstance(value, Seq | Map) and not value.library and not value.is_scalar:
+        return Condition(key, True, True, True, value)
+    return Condition(key, True, None, False, value)
 
 
-def _test_of_choice(m: Machine, choice: Choice) -> Test:
+def _condition_of_choice(m: Machine, choice: Choice) -> Condition:
     if (side := m.side(choice)) is not None:
-        return test_of(m, side)
+        return condition_of(m, side)
     if choice in m.context.path:
-        return Test(choice, True, m.context.path[choice], True, choice)
-    then, otherwise = test_of(m, choice.then), test_of(m, choice.otherwise)
+        return Condition(choice, True, m.context.path[choice], True, choice)
+    then, otherwise = condition_of(m, choice.then), condition_of(m, choice.otherwise)
     if then.certain and otherwise.certain:
         if then.outcome == otherwise.outcome:
             return then
         return choice.test if then.outcome else negation(choice.test)
     if choice.test.outcome is None:
-        return Test(choice, True, then.outcome if then.outcome == otherwise.outcome else None, False, choice)
-    return Test(choice, True, (then if choice.test.outcome else otherwise).outcome, False, choice)
+        return Condition(choice, True, then.outcome if then.outcome == otherwise.outcome else None, False, choice)
+    return Condition(choice, True, (then if choice.test.outcome else otherwise).outcome, False, choice)
 
 
 def truth(m: Machine, value: Value | None, absent: bool) -> bool | None:
-    """Whether an optional argument is true by default."""
-    return absent if value is None else test_of(m, value).outcome
+    """Returns whether an optional argument is true by default."""
+    return absent if value is None else condition_of(m, value).outcome
 
 
-def _is_something(value: Value) -> bool:
-    """Whether it is certainly not None."""
+def _is_not_none(value: Value) -> bool:
+    """Returns whether it is certainly not None."""
     if isinstance(value, Obj):
         return bool(value.kind or value.cls)
     if isinstance(value, DType):
         return value.named is not None
-    return isinstance(value, Function | Class | Seq | Map) or (value.op != "either" and bool(value.library))
+    return isinstance(value, UserFunction | UserClass | Seq | Map) or (value.op != "either" and bool(value.library))
 
 
 def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
-    """The outcome of a comparison of plain Python values, or None if it may be one of tensors."""
+    """Returns the outcome of a comparison of plain Python values, or None if it may be one of tensors."""
     if isinstance(a, Choice) and isinstance(b, Const | DType | Seq):
         if (side := m.side(a)) is not None:
             return compare(m, op, side, b)
@@ -122,7 +109,7 @@ def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
         return Number("or", tuple(compare(m, "eq", a, item) or Number() for item in b.items))
     if isinstance(a, Const) and isinstance(b, Const):
         return _compare_constants(op, a, b)
-    if op in ("is", "eq") and is_none(b) and _is_something(a):
+    if op in ("is", "eq") and is_none(b) and _is_not_none(a):
         return Const(False)
     if isinstance(a, DType) and isinstance(b, DType):
         return _compare_dtypes(a, b)
@@ -156,8 +143,8 @@ def _mentions_dtype(value: Value, depth: int = 4) -> bool:
     return bool(depth) and value.op in _PURE and any(_mentions_dtype(arg, depth - 1) for arg in value.args)
 
 
-def _is_doubtful(m: Machine, test: Test) -> bool:
-    """Whether dtypes worked out so far may not hold where `test` does."""
+def _may_change_dtypes(m: Machine, test: Condition) -> bool:
+    """Returns whether dtypes worked out so far may not hold where `test` does."""
     if test.outcome is None:
         return _mentions_dtype(test.subject)
     if test.outcome:
@@ -167,8 +154,8 @@ def _is_doubtful(m: Machine, test: Test) -> bool:
     return test.key in m.tested or not (isinstance(subject, Const) and subject.op == "const" and not subject.value)
 
 
-def assume(m: Machine, test: Test) -> None:
-    """Go on as if `test` were true."""
+def assume(m: Machine, test: Condition) -> None:
+    """Goes on as if `test` were true."""
     path = dict(m.context.path)
     pending = [test]
     while pending:
@@ -177,14 +164,14 @@ def assume(m: Machine, test: Test) -> None:
             continue
         path[part.key] = part.positive
         if part.subject.op == ("and" if part.positive else "or"):
-            inner = [test_of(m, arg) for arg in part.subject.args]
+            inner = [condition_of(m, arg) for arg in part.subject.args]
             pending += inner if part.positive else map(negation, inner)
-    m.context = m.context._replace(path=path, doubt=test if _is_doubtful(m, test) else m.context.doubt)
+    m.context = m.context._replace(path=path, guard=test if _may_change_dtypes(m, test) else m.context.guard)
     m.frame.tests += (test,)
 
 
-def supposing(m: Machine, test: Test, run: Callable[[], T]) -> tuple[T, Writes]:
-    """Run as if `test` were true, and take the writes back."""
+def run_assuming(m: Machine, test: Condition, run: Callable[[], T]) -> tuple[T, Writes]:
+    """Runs as if `test` were true, and take the writes back."""
 
     def assumed() -> T:
         assume(m, test)
@@ -194,8 +181,3 @@ def supposing(m: Machine, test: Test, run: Callable[[], T]) -> tuple[T, Writes]:
     result = m.isolated(assumed)
     m.frame.tests = tests
     return result
-
-
-def undecided() -> Test:
-    subject = Number()
-    return Test(subject, True, None, False, subject)

@@ -1,4 +1,4 @@
-"""Where and under what conditions an operation runs."""
+"""Describes where and under what conditions an operation runs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.symbolic.dtypes import Precision
 
 if TYPE_CHECKING:
+    from fplint.lint.symbolic.events import AutocastEntered
     from fplint.lint.symbolic.values import Value
 
 
 @dataclass(eq=False)
 class Root:
-    """One run from the top: the module's body, or a function that nothing calls."""
+    """A root is one run from the top: of the module's body, or of a function that nothing calls."""
 
     order: int = 0
     owner: Root | None = None  # the run that built the instance whose method this is
@@ -31,27 +31,36 @@ class Root:
 
 @dataclass(eq=False)
 class Loop:
-    node: cst.CSTNode
     order: int
     repeats: bool  # over steps or data, as against over a model's parts or a short list
     short: bool = False  # over a small literal range
 
 
 @dataclass(eq=False)
-class Activation:
-    """One call of a function of this file."""
+class Invocation:
+    """An invocation is one call of a function of this file."""
 
     name: str
-    site: cst.CSTNode | None
+    site: SourceNode | None
     receiver: Value | None
     order: int
-    caller: Activation | None
+    caller: Invocation | None
+
+
+class Condition(NamedTuple):
+    """Conditions with equal keys have the same outcome."""
+
+    key: Hashable
+    positive: bool  # False if the condition is the negation of what `key` stands for
+    outcome: bool | None  # by default, unless `certain`
+    certain: bool
+    subject: Value
 
 
 class Autocast(NamedTuple):
     enabled: bool | None  # None: undecided
     precision: Precision | None = None
-    outermost: Value | None = None  # the region whose exit drops the cached weights
+    outermost: AutocastEntered | None = None  # the region whose exit drops the cached weights
 
 
 OFF = Autocast(False)
@@ -64,21 +73,25 @@ class Context(NamedTuple):
     root: Root
     path: Path  # the outcome of each test that leads here
     loops: tuple[Loop, ...] = ()
-    call: Activation | None = None
+    call: Invocation | None = None
     autocast: Autocast = OFF
     grad: bool = True
     expects_error: bool = False  # inside `pytest.raises` or the like
     in_main: bool = False  # under `if __name__ == "__main__"`
-    # Set in a branch whose test may contradict the dtypes that were worked out before it.
-    doubt: object = None
+    # The condition of a branch that may contradict the dtypes that were worked out before it.
+    guard: object = None
 
     def may_accompany(self, other: Context) -> bool:
-        """Whether one run can pass through both."""
+        """Returns whether one run can pass through both."""
         return all(other.path.get(test, outcome) == outcome for test, outcome in self.path.items())
 
     def implies(self, other: Context) -> bool:
-        """Whether every run that comes here passes through `other` too."""
+        """Returns whether every run that comes here passes through `other` too."""
         return all(self.path.get(test) == outcome for test, outcome in other.path.items())
+
+    def nests_with(self, other: Context) -> bool:
+        """Returns whether the conditions of one are among the other's, so that nothing unknown keeps them apart."""
+        return self.implies(other) or other.implies(self)
 
 
 NOWHERE = Context(Root(), {})

@@ -1,10 +1,9 @@
-"""What is known of a dtype, and why."""
+"""Describes what is known of a dtype, and where it was decided."""
 
 from typing import NamedTuple
 
-import libcst as cst
-
 from fplint.domain.formats import BF16, FP16, FP32, FP64, Format
+from fplint.lint.source import SourceNode
 
 FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = "float16", "bfloat16", "float32", "float64"
 HALF = "half-precision"  # float16 or bfloat16, undecided which
@@ -38,10 +37,10 @@ TENSOR_TYPES = {
 
 class Precision(NamedTuple):
     dtype: str
-    node: cst.CSTNode | None = None  # where it was decided
+    site: SourceNode | None = None  # where it was decided
     how: str = "made"  # completes "... float16", for a finding's cause
     assumed: bool = False  # only torch's default, which code elsewhere may change
-    doubt: object = None  # the `Context.doubt` under which it was named
+    guard: object = None  # the `Context.guard` under which it was named
 
     @property
     def is_half(self) -> bool:
@@ -53,11 +52,11 @@ class Precision(NamedTuple):
 
     @property
     def exact_integers(self) -> int:
-        """Every whole number up to this one is representable."""
+        """Returns the limit up to which every whole number is representable."""
         return int(1 / self.format.roundoff)
 
-    def at(self, node: cst.CSTNode | None, how: str) -> "Precision":
-        return Precision(self.dtype, node, how, self.assumed, self.doubt)
+    def at(self, site: SourceNode | None, how: str) -> "Precision":
+        return Precision(self.dtype, site, how, self.assumed, self.guard)
 
 
 SOME_FLOAT = Precision(FLOAT)
@@ -70,7 +69,7 @@ _RANK = {BOOL: 0, INT: 1, FLOAT16: 2, BFLOAT16: 2, HALF: 2, FLOAT32: 3, FLOAT: 4
 
 
 def promote(a: Precision | None, b: Precision | None) -> Precision | None:
-    """The dtype of an operation on two tensors with dimensions."""
+    """Returns the dtype of an operation on two tensors with dimensions."""
     if a is None or b is None:
         known = a or b
         if known is None or known.dtype not in FLOATS:
@@ -82,7 +81,7 @@ def promote(a: Precision | None, b: Precision | None) -> Precision | None:
 
 
 def either(a: Precision | None, b: Precision | None) -> Precision | None:
-    """What holds whichever of the two it is."""
+    """Returns what holds whichever of the two it is."""
     if a is None or b is None:
         return None
     if a.dtype == b.dtype:

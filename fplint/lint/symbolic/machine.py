@@ -1,4 +1,4 @@
-"""What the parts of the interpreter share, and how they call each other."""
+"""Holds the state of a run, and declares the methods through which stubs call back into the interpreter."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -8,13 +8,15 @@ from enum import Enum
 
 import libcst as cst
 
-from fplint.lint.symbolic.context import Context, Root
-from fplint.lint.symbolic.state import State
-from fplint.lint.symbolic.values import Call, Choice, Class, Function, Scope, Slots, Test, Value
+from fplint.lint.source import SourceFile, SourceNode
+from fplint.lint.symbolic.callables import Call, LexicalScope, UserClass, UserFunction
+from fplint.lint.symbolic.context import Condition, Context, Root
+from fplint.lint.symbolic.memory import Memory
+from fplint.lint.symbolic.values import Choice, Slots, Value
 
 
 class Exit(Enum):
-    """How a statement ends, if not by going on to the next."""
+    """A statement that does not go on to the next one ends in one of these ways."""
 
     JUMP = "return, break or continue"
     RAISE = "raise"
@@ -22,21 +24,21 @@ class Exit(Enum):
 
 @dataclass
 class Frame:
-    scope: Scope
-    function: Function | None = None
-    returns: list[tuple[tuple[Test, ...], Value]] = field(default_factory=list)
+    scope: LexicalScope
+    function: UserFunction | None = None
+    returns: list[tuple[tuple[Condition, ...], Value]] = field(default_factory=list)
     yields: list[tuple[Context, Value]] = field(default_factory=list)
-    tests: tuple[Test, ...] = ()  # those assumed true since the function was entered
+    tests: tuple[Condition, ...] = ()  # those assumed true since the function was entered
 
 
-class Machine(State, ABC):
-    def __init__(self) -> None:
+class Machine(Memory, ABC):
+    def __init__(self, file: SourceFile) -> None:
         super().__init__()
-        self.globals = Scope(Slots(0), None)
+        self.globals = LexicalScope(file, Slots(0), None)
         self.frame = Frame(self.globals)
         self.process = Slots(0)  # process-wide state: the default dtype, command-line options
-        self.definitions: dict[cst.CSTNode, Function | Class] = {}
-        self.visitors: defaultdict[cst.CSTNode, set[Root]] = defaultdict(set)
+        self.definitions: dict[cst.CSTNode, UserFunction | UserClass] = {}
+        self.callers: defaultdict[cst.CSTNode, set[Root]] = defaultdict(set)
         self.trial_runs: dict[cst.CSTNode, Root] = {}  # of definitions, on made-up arguments
         self.launched: set[cst.CSTNode] = set()
         self.active: list[cst.CSTNode] = []
@@ -46,25 +48,28 @@ class Machine(State, ABC):
 
     @abstractmethod
     def evaluate(self, node: cst.BaseExpression) -> Value:
-        """The value of an expression, which may be a `Choice`."""
+        """Returns the value of an expression, which may be a `Choice`."""
 
     @abstractmethod
     def execute(self, statements: Sequence[cst.CSTNode]) -> Exit | None: ...
 
     @abstractmethod
-    def call(self, callee: Value, call: Call) -> Value: ...
+    def call(self, callee: Value, request: Call) -> Value: ...
 
     @abstractmethod
-    def call_method(self, receiver: Value, call: Call) -> Value: ...
+    def call_method(self, receiver: Value, request: Call) -> Value: ...
 
     @abstractmethod
-    def attribute(self, value: Value, name: str, node: cst.CSTNode | None) -> Value: ...
+    def attribute(self, value: Value, name: str, site: SourceNode | None) -> Value: ...
 
     @abstractmethod
-    def set_attribute(self, target: Value, name: str, value: Value, node: cst.CSTNode | None) -> None: ...
+    def set_attribute(self, target: Value, name: str, value: Value, site: SourceNode | None) -> None: ...
 
     @abstractmethod
-    def assign(self, target: cst.BaseExpression, value: Value, node: cst.CSTNode | None = None) -> None: ...
+    def assign(self, target: cst.BaseExpression, value: Value, site: SourceNode | None = None) -> None: ...
+
+    def site(self, node: cst.CSTNode) -> SourceNode:
+        return SourceNode(self.frame.scope.file, node)
 
     def value(self, node: cst.BaseExpression) -> Value:
         value = self.evaluate(node)
@@ -76,8 +81,8 @@ class Machine(State, ABC):
         self.context = outer
         return result
 
-    def store_for_now(self, slots: Slots, key: Hashable, value: Value, old: Value) -> None:
-        """Store what the next root must not see: nothing says that, say, an export runs before training."""
-        if slots.born < self.context.root.order:
+    def store_for_root(self, slots: Slots, key: Hashable, value: Value, old: Value) -> None:
+        """Stores a value that the next root must not see: nothing says that an export, say, runs before training."""
+        if slots.created < self.context.root.order:
             self.undo_after_root.append((slots, key, old))
         self.store(slots, key, value)

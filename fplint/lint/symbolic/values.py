@@ -1,42 +1,56 @@
-"""The symbolic values. Each remembers the operation and operands that made it, so together they form a graph."""
+"""Defines the symbolic values. Each keeps the operation and operands that made it, so they form a graph."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import libcst as cst
 
-from fplint.lint.symbolic.context import NOWHERE, Context, Root
+from fplint.lint.source import SourceNode
+from fplint.lint.symbolic.context import NOWHERE, Condition, Context
 from fplint.lint.symbolic.dtypes import Precision
 
-NO_KEYWORDS: Mapping[str, Value] = MappingProxyType({})
+if TYPE_CHECKING:
+    from fplint.lint.symbolic.callables import UserClass
 
 
 class Slots(dict[Hashable, "Value"]):
-    """Variables, attributes or entries. Write through `State.store`, so that a branch can be undone."""
+    """Slots hold variables, attributes or entries. Write through `Memory.store`, so that a branch can be undone."""
 
-    __slots__ = ("born",)
+    __slots__ = ("created",)
 
-    def __init__(self, born: int) -> None:
-        self.born = born
+    def __init__(self, created: int) -> None:
+        self.created = created
+
+    def restore(self, key: Hashable, old: Value) -> None:
+        if old is UNSET:
+            self.pop(key, None)
+        else:
+            self[key] = old
 
 
 class Value:
-    """Something that the program computes or does. A bare `Value` is an event."""
+    """A value is something that the program computes, or an `Event` that it causes."""
 
     op = ""
     args: tuple[Value, ...] = ()
-    kwargs: Mapping[str, Value] = NO_KEYWORDS
-    node: cst.CSTNode | None = None
+    kwargs: Mapping[str, Value] = MappingProxyType({})
+    site: SourceNode | None = None
     context: Context = NOWHERE
     order = 0
     precision: Precision | None = None
     library = ""  # "torch" or "numpy", once it is certain to be a tensor or an array
     mixed: Precision | None = None  # the autocast dtype of a forward pass that it comes from
     is_scalar = False  # a Python number
+    number: float | None = None  # these two are set on constants only
+    text: str | None = None
+    repeats = True  # whether a loop over it is over steps or data: see `Loop`
+
+    @property
+    def node(self) -> cst.CSTNode | None:
+        return self.site.node if self.site else None
 
     @property
     def dtype(self) -> str | None:
@@ -46,50 +60,39 @@ class Value:
     def half(self) -> Precision | None:
         return self.precision if self.precision and self.precision.is_half else None
 
-    @property
-    def number(self) -> float | None:
-        return None
-
-    @property
-    def text(self) -> str | None:
-        return None
+    def as_default(self) -> Value:
+        return self
 
     def argument(self, index: int | None, *names: str) -> Value | None:
-        """An operand, given by position or by keyword."""
+        """Returns an operand, given by position or by keyword."""
         if index is not None and index < len(self.args):
             return self.args[index]
         return next((self.kwargs[name] for name in names if name in self.kwargs), None)
 
 
 class Const(Value):
-    """A known Python constant. A `default` one is what holds unless the user or another caller says otherwise."""
+    """This is a known Python constant. A `default` one holds unless the user or another caller says otherwise."""
 
     op = "const"
-    stand_in: Obj | None = None  # what a default of None is when it is not None
+    placeholder: Obj | None = None  # what a default of None is when it is not None
 
-    def __init__(self, value: Any, node: cst.CSTNode | None = None, default: bool = False) -> None:
+    def __init__(self, value: Any, site: SourceNode | None = None, default: bool = False) -> None:
         self.value = value
-        self.node = node
+        self.site = site
         self.default = default
         self.is_scalar = isinstance(value, int | float)
-
-    @property
-    def number(self) -> float | None:
-        return self.value if self.is_scalar else None
-
-    @property
-    def text(self) -> str | None:
-        return self.value if isinstance(self.value, str) else None
+        self.number = value if self.is_scalar else None
+        self.text = value if isinstance(value, str) else None
 
     def as_default(self) -> Const:
-        softened = Const(self.value, self.node, default=True)
+        softened = Const(self.value, self.site, default=True)
         if self.is_scalar:
             softened.op, softened.args = self.op, self.args
         return softened
 
 
 class Number(Value):
-    """A Python number or truth value that is not known."""
+    """This is a Python number or truth value that is not known."""
 
     is_scalar = True
 
@@ -107,142 +110,66 @@ class DType(Value):
 
 
 class Ref(Value):
-    """Something imported, by its dotted name."""
+    """A reference names something imported, by its dotted name."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
 
 class Seq(Value):
-    """A list, tuple or iterator. Unless it is `exact`, `items` are only the kinds of thing in it."""
+    """A sequence is a list, tuple or iterator. Unless it is `exact`, `items` are only the kinds of value in it."""
 
-    op = "sequence"
-
-    def __init__(self, items: Sequence[Value], exact: bool = True, repeats: bool = False) -> None:
+    def __init__(self, items: Sequence[Value], exact: bool = True, repeats: bool = False, op: str = "sequence") -> None:
         self.items = list(items)
         self.exact = exact
-        self.repeats = repeats  # see `Loop`
+        self.repeats = repeats
+        self.op = op
 
 
 class Map(Value):
-    """A dict. What is stored under keys that are not known is in the slot `OTHERS`."""
+    """A map is a dict. What is stored under keys that are not known is in the slot `OTHERS`."""
 
-    def __init__(self, born: int) -> None:
-        self.slots = Slots(born)
+    repeats = False
+
+    def __init__(self, created: int) -> None:
+        self.slots = Slots(created)
 
 
 class Tensor(Value):
-    """The result of a tensor operation or of arithmetic. Without a `library` it may be a plain number too."""
+    """This is the result of a tensor operation or of arithmetic. Without a `library` it may be a plain number."""
 
     zero_dim = False
     in_place = False
-    is_kept = False  # in an attribute or an entry, which outlives the call
+    is_stored = False  # in an attribute or an entry, which outlives the call
     base: Value | None = None  # the tensor whose memory it shares
-    holder: Obj | None = None  # the unknown thing that it is a cast of, which may turn out to be a module
+    maybe_module: Obj | None = None  # the unknown object that it is a cast of, which may turn out to be a module
     owner: Obj | None = None  # the module whose parameters it stands for
     selected = False  # stands for only some of them
     slots: Slots | None = None
 
 
 class Obj(Value):
-    """An instance of a class of this file (`cls`), of a known library class (`kind`), or something unknown."""
+    """An object is an instance of a class of this file (`cls`), of a known library class (`kind`), or unknown."""
 
-    cls: Class | None = None
+    cls: UserClass | None = None
     kind = ""
-    role = ""  # "module", "optimizer", "scaler" and so on: the key of its methods in `models/`
-    parent: Obj | None = None  # the unknown thing that it is an attribute or an item of
+    role = ""  # "module", "optimizer", "scaler" and so on: the key of its methods in `stubs/`
+    parent: Obj | None = None  # the unknown object that it is an attribute or an item of
     name = ""
 
-    def __init__(self, born: int) -> None:
-        self.order = born
-        self.slots = Slots(born)
-
-
-class Test(NamedTuple):
-    """A condition. Tests with equal keys have the same outcome."""
-
-    key: Hashable
-    positive: bool  # False if the condition is the negation of what `key` stands for
-    outcome: bool | None  # by default, unless `certain`
-    certain: bool
-    subject: Value
+    def __init__(self, created: int) -> None:
+        self.order = created
+        self.slots = Slots(created)
 
 
 class Choice(Value):
-    """One of two values, by the outcome of a test. Lives in slots only: `State.resolve` picks or merges."""
+    """A choice is one of two values, by a condition. It lives in slots only: `Memory.resolve` picks or merges."""
 
-    def __init__(self, test: Test, then: Value, otherwise: Value) -> None:
+    def __init__(self, test: Condition, then: Value, otherwise: Value) -> None:
         self.test = test
         self.then = then
         self.otherwise = otherwise
         self.size: int = 1 + sum(side.size for side in (then, otherwise) if isinstance(side, Choice))
-
-
-@dataclass(eq=False)
-class Scope:
-    slots: Slots
-    parent: Scope | None
-    outer_names: dict[str, Scope] = field(default_factory=dict)  # declared global or nonlocal
-    is_class: bool = False
-
-
-@dataclass(eq=False)
-class Function(Value):
-    name: str
-    definition: cst.FunctionDef | cst.Lambda
-    scope: Scope
-    root: Root
-    decorators: tuple[Value, ...] = ()
-    binding: str = ""  # "staticmethod", "classmethod" or "property"
-    cls: Class | None = None
-
-
-@dataclass(eq=False)
-class Class(Value):
-    name: str
-    slots: Slots
-    lineage: list[Class]  # itself, then its bases in this file
-    foreign_bases: list[str]  # the dotted names of the others; "" for one that is not known
-    fields: list[str]  # annotated names, which a dataclass takes as arguments
-    root: Root
-    instances: list[Obj] = field(default_factory=list)
-
-    def find(self, name: str, after: Class | None = None) -> Value | None:
-        start = self.lineage.index(after) + 1 if after in self.lineage else 0
-        return next((cls.slots[name] for cls in self.lineage[start:] if name in cls.slots), None)
-
-
-@dataclass(eq=False)
-class Partial(Value):
-    """A callable with some arguments given: a bound method too."""
-
-    target: Value
-    given: tuple[Value, ...]
-    keywords: Mapping[str, Value] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Super(Value):
-    instance: Value
-    cls: Class
-
-
-class Call(Value):
-    """A call about to be made. `op` is the last part of the callee's name."""
-
-    def __init__(
-        self,
-        op: str,
-        args: Sequence[Value],
-        kwargs: Mapping[str, Value],
-        node: cst.CSTNode | None,
-        is_open: bool = False,
-    ) -> None:
-        self.op = op
-        self.args = tuple(args)
-        self.kwargs = kwargs
-        self.node = node
-        self.is_open = is_open  # `**kwargs` may pass more
 
 
 UNSET = Value()  # in a slot that one side of a branch did not write
@@ -259,5 +186,16 @@ def is_opaque(value: Value) -> bool:
 
 
 def storage(value: Value) -> Value:
-    """The first tensor to use this one's memory."""
+    """Returns the first tensor to use this one's memory."""
     return (value.base or value) if isinstance(value, Tensor) else value
+
+
+def items_of(value: Value | None) -> list[Value]:
+    """Returns the items of a sequence or the values of a dict, and nothing for anything else."""
+    if isinstance(value, Map):
+        return list(value.slots.values())
+    return value.items if isinstance(value, Seq) else []
+
+
+def named_dtype(value: Value | None) -> Precision | None:
+    return value.named if isinstance(value, DType) else None

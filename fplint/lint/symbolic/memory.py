@@ -1,38 +1,23 @@
-"""The interpreter's memory: the trace, and slots whose writes can be undone and merged after a branch."""
+"""Holds the trace, and the slots whose writes can be undone and merged after a branch."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import reduce
 from typing import TypeVar
 
-import libcst as cst
-
+from fplint.lint.source import SourceNode
 from fplint.lint.symbolic import dtypes
-from fplint.lint.symbolic.context import Context, Root
-from fplint.lint.symbolic.values import (
-    NO_KEYWORDS,
-    UNSET,
-    Choice,
-    Const,
-    DType,
-    Number,
-    Obj,
-    Ref,
-    Seq,
-    Slots,
-    Tensor,
-    Test,
-    Value,
-    is_none,
-)
+from fplint.lint.symbolic.callables import Call
+from fplint.lint.symbolic.context import Condition, Context, Root
+from fplint.lint.symbolic.values import UNSET, Choice, Const, DType, Number, Obj, Ref, Seq, Slots, Tensor, Value
 
 V = TypeVar("V", bound=Value)
 T = TypeVar("T")
 Writes = dict[tuple[int, Hashable], tuple[Slots, Value]]
 
-_LARGEST_CHOICE = 24
+_MAX_CHOICE_SIZE = 24
 
 
-class State:
+class Memory:
     def __init__(self) -> None:
         self.context = Context(Root(entry=True), {})
         self.trace: list[Value] = []
@@ -50,27 +35,34 @@ class State:
         value: V,
         op: str,
         args: tuple[Value, ...],
-        node: cst.CSTNode | None,
-        kwargs: Mapping[str, Value] = NO_KEYWORDS,
+        site: SourceNode | None,
+        kwargs: Mapping[str, Value] = Value.kwargs,
     ) -> V:
         self.clock += 1
-        value.op, value.args, value.kwargs, value.node = op, args, kwargs, node
+        value.op, value.args, value.kwargs, value.site = op, args, kwargs, site
         value.context, value.order = self.context, self.clock
         self.trace.append(value)
         return value
 
-    def event(self, op: str, node: cst.CSTNode | None, *args: Value, **kwargs: Value) -> Value:
-        return self.record(Value(), op, args, node, kwargs)
+    def emit(self, event: V, site: SourceNode | None) -> V:
+        """Records an event, as a user of the values in its fields."""
+        return self.record(event, "", tuple(each for each in vars(event).values() if isinstance(each, Value)), site)
 
-    def unknown(self, role: str = "") -> Obj:
+    def unknown(self, role: str = "", kind: str = "") -> Obj:
         self.clock += 1
-        thing = Obj(self.clock)
-        thing.role, thing.context = role, self.context
-        return thing
+        obj = Obj(self.clock)
+        obj.role, obj.kind, obj.context = role, kind, self.context
+        return obj
+
+    def construct(self, role: str, call: Call) -> Obj:
+        """Returns an instance of a library's class, which remembers the arguments that it was built with."""
+        obj = self.unknown(role, call.op)
+        obj.site, obj.args, obj.kwargs = call.site, call.args, call.kwargs
+        return obj
 
     def store(self, slots: Slots, key: Hashable, value: Value) -> None:
-        # What was born inside the branch does not exist outside it, so there is nothing to undo.
-        if slots.born < self._branch_start:
+        # What was created inside the branch does not exist outside it, so there is nothing to undo.
+        if slots.created < self._branch_start:
             self._journal.append((slots, key, slots.get(key, UNSET)))
         slots[key] = value
 
@@ -79,7 +71,7 @@ class State:
         return None if value is UNSET else value
 
     def isolated(self, run: Callable[[], T]) -> tuple[T, Writes]:
-        """Run, then take back what it wrote and return that."""
+        """Runs the function, undoes its writes, and returns them with its result."""
         mark, outer, context = len(self._journal), self._branch_start, self.context
         self._branch_start = self.tick()
         result = run()
@@ -87,10 +79,7 @@ class State:
         while len(self._journal) > mark:
             slots, key, old = self._journal.pop()
             writes.setdefault((id(slots), key), (slots, slots[key]))
-            if old is UNSET:
-                slots.pop(key, None)
-            else:
-                slots[key] = old
+            slots.restore(key, old)
         self._branch_start, self.context = outer, context
         return result, writes
 
@@ -98,19 +87,19 @@ class State:
         for (_, key), (slots, value) in writes.items():
             self.store(slots, key, value)
 
-    def join(self, test: Test, then: Writes, otherwise: Writes) -> None:
+    def join(self, test: Condition, then: Writes, otherwise: Writes) -> None:
         for place, (slots, _) in (then | otherwise).items():
             old = (slots, slots.get(place[1], UNSET))
             self.store(slots, place[1], self.choose(test, then.get(place, old)[1], otherwise.get(place, old)[1]))
 
-    def choose(self, test: Test, then: Value, otherwise: Value) -> Value:
+    def choose(self, test: Condition, then: Value, otherwise: Value) -> Value:
         if then is otherwise:
             return then
         choice = Choice(test, then, otherwise)
-        return choice if choice.size <= _LARGEST_CHOICE else self.unknown()
+        return choice if choice.size <= _MAX_CHOICE_SIZE else self.unknown()
 
     def side(self, choice: Choice) -> Value | None:
-        """The alternative that the current path has settled on."""
+        """Returns the alternative that the current path has settled on."""
         assumed = self.context.path.get(choice.test.key)
         if assumed is None:
             return None
@@ -132,7 +121,7 @@ class State:
         return self.unknown() if merged is UNSET else merged
 
     def merge(self, a: Value, b: Value) -> Value:
-        """What holds for both. Using a value shows that it is set, and using an object that it is not None."""
+        """Returns what holds for both. Using a value shows that it is set, and using an object that it is not None."""
         if a is b or b is UNSET:
             return a
         if a is UNSET:
@@ -143,7 +132,7 @@ class State:
 
     def _merge(self, a: Value, b: Value) -> Value:
         for one, other in ((a, b), (b, a)):
-            if is_none(one) and not isinstance(other, Const | DType):
+            if isinstance(one, Const) and one.value is None and not isinstance(other, Const | DType):
                 return other
         if isinstance(a, Const) and isinstance(b, Const) and a.value == b.value:
             return a
@@ -156,7 +145,7 @@ class State:
         if isinstance(a, Seq) and isinstance(b, Seq):
             if a.exact and b.exact and len(a.items) == len(b.items):
                 return Seq([self.merge_all(pair) for pair in zip(a.items, b.items, strict=True)])
-            return Seq((a.items + b.items)[:_LARGEST_CHOICE], exact=False, repeats=a.repeats or b.repeats)
+            return Seq((a.items + b.items)[:_MAX_CHOICE_SIZE], exact=False, repeats=a.repeats or b.repeats)
         if isinstance(a, Tensor) or isinstance(b, Tensor):
             return self._merge_tensors(a, b)
         merged = self.unknown(a.role if isinstance(a, Obj) and isinstance(b, Obj) and a.role == b.role else "")
@@ -167,7 +156,7 @@ class State:
         merged = self.record(Tensor(), "either", (a, b), None)
         merged.precision = dtypes.either(a.precision, b.precision)
         merged.library, merged.mixed = a.library or b.library, a.mixed and b.mixed
-        holders = {side.holder if isinstance(side, Tensor) else side for side in (a, b)}
-        if len(holders) == 1 and isinstance(holder := holders.pop(), Obj):
-            merged.holder = holder
+        candidates = {side.maybe_module if isinstance(side, Tensor) else side for side in (a, b)}
+        if len(candidates) == 1 and isinstance(maybe_module := candidates.pop(), Obj):
+            merged.maybe_module = maybe_module
         return merged
