@@ -27,7 +27,7 @@ SETUP = "import torch\nscaler, total = torch.amp.GradScaler(), torch.zeros(1).ha
 
 
 def copies(count: int) -> str:
-    """Each with names of its own. With the same names, every copy would also run the last one's layers."""
+    """Returns copies with names of their own. With the same names, each would also run the last one's layers."""
     text = MODEL.read_text(encoding="utf-8")
     defined = re.compile(r"\b(" + "|".join(re.findall(r"^(?:class|def) (\w+)", text, re.MULTILINE)) + r")\b")
     return "".join(defined.sub(rf"\1_{index}", text) for index in range(count))

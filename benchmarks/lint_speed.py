@@ -30,7 +30,7 @@ class Timing:
 
 
 def measure(command: list[str], repeats: int) -> Timing:
-    """The least of several runs, which is the one that was disturbed least."""
+    """Returns the least of several runs, which is the one that was disturbed least."""
     runs = []
     for _ in range(repeats):
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()

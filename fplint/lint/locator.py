@@ -1,7 +1,9 @@
 """Finds where nodes are. libcst's positions cost three times its parser, so only wanted statements get them."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import fields
+from functools import cache
+from typing import Any, NamedTuple
 
 import libcst as cst
 from libcst.metadata import CodePosition, PositionProvider
@@ -17,17 +19,23 @@ class Span(NamedTuple):
     end: Position
 
 
+@cache
+def _child_fields(kind: type) -> list[str] | None:
+    """Returns the fields that may hold a node's children, or None for what is whitespace or not a node."""
+    if not issubclass(kind, cst.CSTNode) or issubclass(kind, _TRIVIA):
+        return None
+    return [field.name for field in fields(kind) if not field.name.startswith(("_", "white"))]
+
+
 def _walk(root: cst.CSTNode) -> Iterator[cst.CSTNode]:
-    pending: list[object] = [root]
+    pending: list[Any] = [root]
     while pending:
         node = pending.pop()
         if isinstance(node, list | tuple):
             pending += node
-        elif hasattr(node, "__dataclass_fields__") and not isinstance(node, _TRIVIA):
-            yield node  # type: ignore[misc]
-            pending += [
-                getattr(node, name) for name in node.__dataclass_fields__ if not name.startswith(("_", "white"))
-            ]
+        elif (names := _child_fields(node.__class__)) is not None:
+            yield node
+            pending += [getattr(node, name) for name in names]
 
 
 class NodeLocator:

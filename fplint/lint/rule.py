@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fplint.lint.fixing.rewrites import Rewrite
 from fplint.lint.query.program import Program
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.values import Value
 
 
@@ -14,7 +14,7 @@ class Violation:
     at: Value
     message: str
     help: str
-    because: Precision | None = None  # the dtype that the finding rests on; where it was decided is shown as a cause
+    because: DTypeInfo | None = None  # the dtype that the finding rests on; where it was decided is shown as a cause
     causes: Mapping[str, Value] = field(default_factory=dict)
     fix: Rewrite | None = None
 

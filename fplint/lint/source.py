@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import libcst as cst
 
@@ -46,7 +45,8 @@ class SourceFile:
     module: cst.Module
 
 
-class SourceNode(NamedTuple):
+@dataclass(slots=True, eq=False)  # one is made for most expressions, and a frozen one is slower to build
+class SourceNode:
     """A syntax node is paired with its file, so that a value can be traced to a line in any file."""
 
     file: SourceFile

@@ -60,6 +60,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query.scaling import first, has_unseen_code, is_optimizer, may_be_scaled, timeline, until
 from fplint.lint.symbolic import events
+from fplint.lint.symbolic.values import Obj, items_of
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -100,7 +101,7 @@ def _lacks_update(program: Program, step: events.ScalerStep) -> bool:
 def _is_local(program: Program, scaler: Value) -> bool:
     """Returns whether every use of the scaler is in this file."""
     result = scaler.context.root.result
-    returned = (result, *getattr(result, "items", ()), *getattr(result, "slots", {}).values())
+    returned = (result, *(result.slots.values() if isinstance(result, Obj) else items_of(result)))
     return scaler.op == "scaler" and scaler not in returned and not has_unseen_code(program.users(scaler))
 
 

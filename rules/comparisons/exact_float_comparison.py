@@ -61,21 +61,18 @@ def _check_side(program: Program, comparison: Value, index: int) -> Violation | 
     value, other = comparison.args[index], comparison.args[1 - index]
     if math.isnan(graph.constant_of(other) or 0):
         return None if "equal_nan" in comparison.kwargs else _against_nan(comparison, index)
-    if comparisons.expects_difference(program, comparison):
-        return None
     tensor = value.args[0] if value.op == "item" and comparisons.is_inexact(other.number) else None
     if tensor and not graph.may_be_double(program, tensor) and not graph.is_whole(tensor):
         message = f"no float32 value is exactly {other.number}, so .item() never equals it"
-        return Violation(comparison, message, _TOLERANCE)
-    if not _depends_on_rounding(program, comparison, value, other):
+        found = Violation(comparison, message, _TOLERANCE)
+    elif _depends_on_rounding(program, comparison, value, other):
+        message = "a computed float is compared exactly: rounding in the last bit decides the outcome"
+        source = graph.origin(value)
+        causes = {} if rewrites.is_nested(comparison, source) else {"computed": source}
+        found = Violation(comparison, message, _TOLERANCE, causes=causes)
+    else:
         return None
-    source = graph.origin(value)
-    return Violation(
-        comparison,
-        "a computed float is compared exactly: rounding in the last bit decides the outcome",
-        _TOLERANCE,
-        causes={} if rewrites.is_nested(comparison, source) else {"computed": source},
-    )
+    return None if comparisons.expects_difference(program, comparison) else found
 
 
 def _depends_on_rounding(program: Program, comparison: Value, value: Value, other: Value) -> bool:

@@ -39,7 +39,7 @@ from collections.abc import Iterator, Sequence
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query import comparisons
 from fplint.lint.query.graph import MOVES, ancestors, consumers, origin
-from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, Precision
+from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, DTypeInfo
 from fplint.lint.symbolic.events import Assertion
 from fplint.lint.symbolic.values import Const, Tensor
 
@@ -86,7 +86,7 @@ def _tolerances(program: Program) -> Iterator[tuple[Value, Sequence[Value], floa
             yield comparison, difference.args[:2], 0, limit
 
 
-def _resolution(program: Program, *sides: Value) -> Precision | None:
+def _resolution(program: Program, *sides: Value) -> DTypeInfo | None:
     """Returns the coarsest dtype that the sides of a comparison were computed in."""
     found = []
     for side in sides:

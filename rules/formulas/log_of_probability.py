@@ -41,7 +41,7 @@ from fplint.lint.query.bounds import bounds
 from fplint.lint.query.formulas import probability_behind
 from fplint.lint.query.graph import MOVES, ancestors, consumers, origin, other_operand, selecting_test
 
-_SAFE_LOGIT = 15  # no probability of such logits rounds to 0 or 1 in float32
+_SAFE_LOGIT = 15  # up to here, the log of a float32 probability is finite
 
 
 def check(program: Program) -> Iterator[Violation]:

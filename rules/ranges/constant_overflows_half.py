@@ -45,7 +45,7 @@ from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import casts
 from fplint.lint.query.constants import CONSTANT_OPERANDS, ConstantUse, constants_in
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin
-from fplint.lint.symbolic.dtypes import BFLOAT16, HALF, Precision
+from fplint.lint.symbolic.dtypes import BFLOAT16, HALF, DTypeInfo
 from fplint.lint.symbolic.values import Tensor
 
 
@@ -67,9 +67,9 @@ def check(program: Program) -> Iterator[Violation]:
         )
 
 
-def _largest(precision: Precision) -> float:
+def _largest(precision: DTypeInfo) -> float:
     """Returns the largest finite value. An undecided half may be bfloat16, so it gets that range."""
-    return (Precision(BFLOAT16) if precision.dtype == HALF else precision).format.max
+    return (DTypeInfo(BFLOAT16) if precision.dtype == HALF else precision).format.max
 
 
 def _constants_narrowed(program: Program) -> Iterator[ConstantUse]:

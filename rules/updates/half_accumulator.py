@@ -44,7 +44,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rewrite, Rule, Value, Violation, rewrites
 from fplint.lint.query.graph import MOVES, origin
 from fplint.lint.query.updates import INITIALISERS, half_updates, initial_value
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -71,7 +71,7 @@ def _scatters_many_terms(scatter: Value) -> bool:
     return initial_value(scatter.args[0]).op in INITIALISERS and all(loop.repeats for loop in scatter.context.loops)
 
 
-def _violation(at: Value, precision: Precision, fix: Rewrite | None) -> Violation:
+def _violation(at: Value, precision: DTypeInfo, fix: Rewrite | None) -> Violation:
     return Violation(
         at,
         f"this total grows in {precision.dtype}: a term under 1/{2 * precision.exact_integers} of it is always lost",

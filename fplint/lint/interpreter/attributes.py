@@ -83,7 +83,7 @@ def _of_import(m: Machine, module: Ref, name: str, site: SourceNode | None) -> V
         return Const(_CONSTANTS[name], site)
     if module.name in ("torch", "numpy") and name in dtypes.NAMED:
         named = dtypes.FLOAT64 if (module.name, name) == ("numpy", "float") else dtypes.NAMED[name]
-        dtype = DType(dtypes.Precision(named, site, guard=m.context.guard))
+        dtype = DType(dtypes.DTypeInfo(named, site, guard=m.context.guard))
         dtype.site = site
         return dtype
     separator = "" if module.name.endswith(".") else "."

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin, same_value
 from fplint.lint.query.program import Program
@@ -28,8 +27,8 @@ def is_inexact(number: float | None) -> bool:
     """Returns whether float32 has to round this literal."""
     if number is None or not math.isfinite(number):
         return False
-    ratio = Fraction(number)
-    return ratio.denominator > 1 and abs(ratio.numerator) >= 2**24
+    numerator, denominator = number.as_integer_ratio()
+    return denominator > 1 and abs(numerator) >= 2**24
 
 
 def literals(value: Value) -> list[float] | None:

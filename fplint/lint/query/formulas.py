@@ -52,7 +52,7 @@ def largest_exponent(exp: Value) -> float:
 
 
 def _is_narrow(exp: Value) -> bool:
-    """Returns whether it is a tensor under float64, or an array that is float32 or came from a tensor."""
+    """Returns whether it is a tensor that is not float64, or an array that is float32 or came from a tensor."""
     if exp.library != "numpy":
         return exp.library == "torch" and exp.dtype != FLOAT64
     return exp.dtype in (FLOAT16, FLOAT32) or (exp.dtype != FLOAT64 and comes_from(exp, "numpy"))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.optimizers import ADAPTIVE
-from fplint.lint.symbolic.dtypes import FLOAT16, Precision
+from fplint.lint.symbolic.dtypes import FLOAT16, DTypeInfo
 from fplint.lint.symbolic.events import Escape, MasterWeights, OptimizerWeights, ScalerUnscale
 from fplint.lint.symbolic.values import Obj, Value
 
@@ -14,7 +14,7 @@ class HalfTraining(NamedTuple):
     """An optimizer that rounds to nearest is updating half-precision weights."""
 
     optimizer: Obj
-    precision: Precision
+    precision: DTypeInfo
     scaler: Value | None
     step: Value  # the first call that acts on the gradients
 

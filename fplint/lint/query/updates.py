@@ -9,7 +9,7 @@ from fplint.lint.query.graph import MOVES, ancestors, comes_from, constant_of, c
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.context import Loop
-from fplint.lint.symbolic.dtypes import FLOAT32, Precision
+from fplint.lint.symbolic.dtypes import FLOAT32, DTypeInfo
 from fplint.lint.symbolic.events import BACKWARDS, HalfStore
 from fplint.lint.symbolic.values import Const, Tensor, Value, storage
 
@@ -21,7 +21,7 @@ INITIALISERS = frozenset({"zeros", "ones", "full", "tensor", "carried", "const"}
 class Update(NamedTuple):
     at: Value
     kind: Literal["step", "average", "total"]
-    precision: Precision
+    precision: DTypeInfo
     start: Value  # what made the tensor
     decay: float = math.nan
 

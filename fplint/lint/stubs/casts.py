@@ -5,7 +5,7 @@ from fplint.lint.stubs.registry import function, method
 from fplint.lint.stubs.tensors import make
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import FLOATS, Precision
+from fplint.lint.symbolic.dtypes import FLOATS, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Tensor, Value, is_none, storage
 
@@ -14,14 +14,14 @@ _SHORTHANDS["byte"] = dtypes.INT
 _BUILTIN_TYPES = {"builtins.float": dtypes.FLOAT64, "builtins.int": dtypes.INT, "builtins.bool": dtypes.BOOL}
 
 
-def dtype_argument(value: Value | None) -> Precision | None:
+def dtype_argument(value: Value | None) -> DTypeInfo | None:
     """Returns a dtype, however it is spelled: `torch.half`, `"float16"` or `torch.HalfTensor`."""
     if isinstance(value, DType):
         return value.named
     name = value.name if isinstance(value, Ref) else (value and value.text) or ""
     last = name.rpartition(".")[2]
     found = _BUILTIN_TYPES.get(name) or dtypes.TENSOR_TYPES.get(last) or (last != "float" and dtypes.NAMED.get(last))
-    return Precision(found) if found else None
+    return DTypeInfo(found) if found else None
 
 
 def record_device(m: Machine, device: Value | None, call: Call) -> None:
@@ -29,7 +29,7 @@ def record_device(m: Machine, device: Value | None, call: Call) -> None:
         m.emit(events.GpuUse(), call.site)
 
 
-def convert(m: Machine, value: Value, precision: Precision | None, call: Call, copy_only: bool = False) -> Tensor:
+def convert(m: Machine, value: Value, precision: DTypeInfo | None, call: Call, copy_only: bool = False) -> Tensor:
     if not copy_only and precision:
         precision = precision.at(call.site, "cast to")
     tensor = make(m, Call("clone" if copy_only else "cast", (value,), {}, call.site), precision, value.library)
@@ -44,7 +44,7 @@ def convert(m: Machine, value: Value, precision: Precision | None, call: Call, c
     return tensor
 
 
-def _cast(m: Machine, receiver: Value, precision: Precision | None, call: Call) -> Value:
+def _cast(m: Machine, receiver: Value, precision: DTypeInfo | None, call: Call) -> Value:
     obj = receiver.maybe_module if isinstance(receiver, Tensor) and receiver.op != "forward" else receiver
     if isinstance(obj, Obj) and (precision is None or precision.dtype in FLOATS):
         modules.cast(m, obj, precision and precision.at(call.site, "cast to"), call.site)
@@ -61,7 +61,7 @@ def _moved(m: Machine, receiver: Value, call: Call) -> Value:
 
 @method("tensor module ?", " ".join(_SHORTHANDS))
 def _shorthand(m: Machine, receiver: Value, call: Call) -> Value | None:
-    return None if call.args else _cast(m, receiver, Precision(_SHORTHANDS[call.op], guard=m.context.guard), call)
+    return None if call.args else _cast(m, receiver, DTypeInfo(_SHORTHANDS[call.op], guard=m.context.guard), call)
 
 
 @method("tensor module ?", "to")

@@ -8,7 +8,7 @@ from fplint.lint.stubs.registry import function, method
 from fplint.lint.stubs.tensors import DEFAULT_DTYPE, apply, default_float, make
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import BOOLEAN, FLOATS, INTEGER, Precision
+from fplint.lint.symbolic.dtypes import BOOLEAN, FLOATS, INTEGER, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Number, Seq, Tensor, Value, is_none, named_dtype
 
@@ -18,7 +18,7 @@ _LIKE = "zeros_like ones_like empty_like full_like rand_like randn_like randint_
 _NEW = "new_zeros new_ones new_empty new_full new_tensor"
 
 
-def _create(m: Machine, call: Call, implied: Precision | None, library: str) -> Tensor:
+def _create(m: Machine, call: Call, implied: DTypeInfo | None, library: str) -> Tensor:
     given = call.kwargs.get("dtype")
     precision = (None if call.is_open else implied) if is_none(given) else _requested(given, library)
     if precision and (precision.site is None or not is_none(given)):
@@ -27,11 +27,11 @@ def _create(m: Machine, call: Call, implied: Precision | None, library: str) -> 
     return make(m, call, precision, library)
 
 
-def _requested(dtype: Value | None, library: str) -> Precision | None:
+def _requested(dtype: Value | None, library: str) -> DTypeInfo | None:
     return casts.dtype_argument(dtype) if library == "numpy" or not isinstance(dtype, DType) else named_dtype(dtype)
 
 
-def of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> Precision | None:
+def of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> DTypeInfo | None:
     """Returns the dtype that is inferred from nested lists of numbers."""
     if isinstance(data, Seq) and data.items and depth:
         found = [of_data(m, m.resolve(item), library, depth - 1) for item in data.items[:16]]
@@ -51,7 +51,7 @@ def _sized(m: Machine, call: Call, library: str) -> Tensor:
     if takes_sizes and library == "torch" and call.op not in ("normal", "full"):
         for size in call.args[:3]:
             as_number(size)
-    implied: Precision | None = default_float(m, library)
+    implied: DTypeInfo | None = default_float(m, library)
     if call.op == "full":
         implied = of_data(m, call.argument(1, "fill_value"), library)
     elif call.op in ("randint", "randperm") or (
@@ -108,7 +108,7 @@ def _refill(m: Machine, tensor: Tensor, call: Call) -> Value:
 
 @function("torch", " ".join(("Tensor", *dtypes.TENSOR_TYPES)))
 def _legacy(m: Machine, call: Call) -> Value:
-    precision = Precision(dtypes.TENSOR_TYPES[call.op]) if call.op != "Tensor" else default_float(m)
+    precision = DTypeInfo(dtypes.TENSOR_TYPES[call.op]) if call.op != "Tensor" else default_float(m)
     data = call.argument(0)
     if data is not None and data.library:
         return casts.convert(m, data, precision, call)

@@ -8,7 +8,7 @@ from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import Call, Partial, UserClass, UserFunction
 from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import Loop
-from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, Precision
+from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Obj, Seq, Value, is_none, items_of
 
@@ -33,12 +33,12 @@ def _is_ddp(strategy: Value) -> bool:
     return strategy.op == "call" and getattr(strategy.args[0], "name", "").endswith("DDPStrategy")
 
 
-def _setting(m: Machine, framework: Obj, table: dict[str, str]) -> Precision | None:
+def _setting(m: Machine, framework: Obj, table: dict[str, str]) -> DTypeInfo | None:
     given = framework.kwargs.get("precision") or framework.kwargs.get("mixed_precision")
     name = str(given.value) if isinstance(given, Const) else ""
     for flag in ("fp16", "bf16"):
         name = flag if truth(m, framework.kwargs.get(flag), absent=False) else name
-    return Precision(table[name], framework.site, "precision set to") if name in table else None
+    return DTypeInfo(table[name], framework.site, "precision set to") if name in table else None
 
 
 def _region(m: Machine, framework: Obj) -> Value | None:

@@ -7,7 +7,7 @@ from fplint.lint.stubs import tensors
 from fplint.lint.stubs.containers import CHILDREN
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import FLOATS, Precision
+from fplint.lint.symbolic.dtypes import FLOATS, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import (
     UNSET,
@@ -50,7 +50,7 @@ def inherited(m: Machine, module: Obj, slot: str) -> Value | None:
     return None
 
 
-def weights_of(m: Machine, module: Obj) -> Precision | None:
+def weights_of(m: Machine, module: Obj) -> DTypeInfo | None:
     return named_dtype(inherited(m, module, WEIGHTS))
 
 
@@ -83,7 +83,7 @@ def parts(m: Machine, module: Obj) -> list[Obj]:
     return list(found)
 
 
-def cast(m: Machine, module: Obj, precision: Precision | None, site: SourceNode | None, buffers: bool = True) -> None:
+def cast(m: Machine, module: Obj, precision: DTypeInfo | None, site: SourceNode | None, buffers: bool = True) -> None:
     dtype = DType(precision)
     if module.role == "module" or module.name == DESCENDANT:
         m.emit(events.ModuleCast(precision), site)
@@ -149,7 +149,7 @@ def load_pretrained(m: Machine, call: Call) -> Obj:
     dtype = call.kwargs.get("dtype") or call.kwargs.get("torch_dtype")
     if not is_none(dtype) and not any("quantiz" in name or name.startswith("load_in") for name in call.kwargs):
         name = dtype.text if dtype else None
-        precision = Precision(dtypes.NAMED[name]) if name in dtypes.NAMED else named_dtype(dtype)
+        precision = DTypeInfo(dtypes.NAMED[name]) if name in dtypes.NAMED else named_dtype(dtype)
         module.role = "module"
         module.slots[WEIGHTS] = DType(precision and precision.at(call.site, "loaded in"))
     if not is_none(dtype) and getattr(named_dtype(dtype), "dtype", None) != dtypes.FLOAT32:

@@ -11,7 +11,7 @@ from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.conditions import condition_of, truth
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Map, Number, Obj, Seq, Tensor, Value, items_of, named_dtype
 
@@ -27,7 +27,7 @@ SCALER = "<scaler>"  # the slot of an optimizer that a framework steps through a
 
 
 class _Weights(NamedTuple):
-    precision: Precision | None
+    precision: DTypeInfo | None
     trainable: bool | None
 
 
@@ -91,7 +91,7 @@ def _own_weights(m: Machine, module: Obj) -> Iterator[_Weights]:
             yield from _weights(m, parameter)
 
 
-def half_weights(m: Machine, optimizer: Obj) -> Precision | None:
+def half_weights(m: Machine, optimizer: Obj) -> DTypeInfo | None:
     """Returns the dtype of half-precision weights that this optimizer is sure to update."""
     if ESCAPED in optimizer.slots:
         return None

@@ -8,7 +8,7 @@ from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call, UserFunction
 from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import OFF, UNDECIDED, Autocast, Context
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, is_none, named_dtype
 
@@ -21,7 +21,7 @@ def manager(m: Machine, kind: str, site: SourceNode | None, **settings: Value) -
     return m.construct("manager", Call(kind, (), settings, site))
 
 
-def region(m: Machine, precision: Precision | None, site: SourceNode | None, **settings: Value) -> Obj:
+def region(m: Machine, precision: DTypeInfo | None, site: SourceNode | None, **settings: Value) -> Obj:
     return manager(m, "autocast", site, dtype=DType(precision and precision.at(site, "autocast to")), **settings)
 
 
@@ -33,7 +33,7 @@ def autocast(m: Machine, call: Call, name: str) -> Obj:
         device = (given.text or "").partition(":")[0]
     dtype = call.argument(1, "dtype")
     usual = {"cuda": dtypes.FLOAT16, "cpu": dtypes.BFLOAT16}.get(device or "", dtypes.HALF)
-    precision = Precision(usual, guard=m.context.guard) if is_none(dtype) and not call.is_open else named_dtype(dtype)
+    precision = DTypeInfo(usual, guard=m.context.guard) if is_none(dtype) and not call.is_open else named_dtype(dtype)
     if is_none(dtype) and (chosen := m.load(m.globals.slots, _CHOSEN_DTYPE)):
         precision = named_dtype(chosen)
     if precision and precision.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):

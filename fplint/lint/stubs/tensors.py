@@ -7,7 +7,7 @@ from fplint.lint.stubs import table
 from fplint.lint.stubs.table import Result
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, Precision
+from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import (
     Const,
@@ -28,14 +28,14 @@ _ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
 
 
-def default_float(m: Machine, library: str = "torch") -> Precision:
+def default_float(m: Machine, library: str = "torch") -> DTypeInfo:
     if library == "numpy":
         return dtypes.DOUBLE
     chosen = m.load(m.process, DEFAULT_DTYPE)
     return dtypes.DEFAULT_FLOAT if chosen is None else named_dtype(chosen) or dtypes.SOME_FLOAT
 
 
-def make(m: Machine, call: Call, precision: Precision | None, library: str = "torch") -> Tensor:
+def make(m: Machine, call: Call, precision: DTypeInfo | None, library: str = "torch") -> Tensor:
     tensor = m.record(Tensor(), call.op, call.args, call.site, call.kwargs)
     tensor.precision, tensor.library = precision, library
     return tensor
@@ -108,7 +108,7 @@ def _operands(m: Machine, tensor: Tensor, result: Result | None) -> Sequence[Val
     return args if result in (Result.PROMOTE, Result.BOOL) else args[:1]
 
 
-def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequence[Value]) -> Precision | None:
+def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequence[Value]) -> DTypeInfo | None:
     if result is Result.BOOL:
         return BOOLEAN
     if result is Result.INDEX:
@@ -129,7 +129,7 @@ def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequ
     return precision
 
 
-def _promote(m: Machine, operands: Sequence[Value], library: str) -> Precision | None:
+def _promote(m: Machine, operands: Sequence[Value], library: str) -> DTypeInfo | None:
     """Returns the promoted dtype. As in torch, Python numbers count least, then tensors without dimensions."""
     if len(operands) == 1:
         return operands[0].precision
@@ -157,7 +157,7 @@ def _autocast(m: Machine, tensor: Tensor) -> None:
     if state.enabled and narrows:
         tensor.precision, tensor.mixed = state.precision or dtypes.SOME_FLOAT, state.precision
     elif state.enabled and widens:
-        tensor.precision = tensor.precision and Precision(FLOAT32, assumed=not tensor.half)
+        tensor.precision = tensor.precision and DTypeInfo(FLOAT32, assumed=not tensor.half)
     else:
         tensor.precision = tensor.precision and dtypes.SOME_FLOAT
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from fplint.lint.source import SourceNode
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 
 if TYPE_CHECKING:
     from fplint.lint.symbolic.events import AutocastEntered
@@ -59,7 +59,7 @@ class Condition(NamedTuple):
 
 class Autocast(NamedTuple):
     enabled: bool | None  # None: undecided
-    precision: Precision | None = None
+    precision: DTypeInfo | None = None
     outermost: AutocastEntered | None = None  # the region whose exit drops the cached weights
 
 

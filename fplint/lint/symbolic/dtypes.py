@@ -35,7 +35,7 @@ TENSOR_TYPES = {
 }
 
 
-class Precision(NamedTuple):
+class DTypeInfo(NamedTuple):
     dtype: str
     site: SourceNode | None = None  # where it was decided
     how: str = "made"  # completes "... float16", for a finding's cause
@@ -55,20 +55,20 @@ class Precision(NamedTuple):
         """Returns the limit up to which every whole number is representable."""
         return int(1 / self.format.roundoff)
 
-    def at(self, site: SourceNode | None, how: str) -> "Precision":
-        return Precision(self.dtype, site, how, self.assumed, self.guard)
+    def at(self, site: SourceNode | None, how: str) -> "DTypeInfo":
+        return DTypeInfo(self.dtype, site, how, self.assumed, self.guard)
 
 
-SOME_FLOAT = Precision(FLOAT)
-INTEGER = Precision(INT)
-BOOLEAN = Precision(BOOL)
-DEFAULT_FLOAT = Precision(FLOAT32, assumed=True)
-DOUBLE = Precision(FLOAT64)
+SOME_FLOAT = DTypeInfo(FLOAT)
+INTEGER = DTypeInfo(INT)
+BOOLEAN = DTypeInfo(BOOL)
+DEFAULT_FLOAT = DTypeInfo(FLOAT32, assumed=True)
+DOUBLE = DTypeInfo(FLOAT64)
 
 _RANK = {BOOL: 0, INT: 1, FLOAT16: 2, BFLOAT16: 2, HALF: 2, FLOAT32: 3, FLOAT: 4, FLOAT64: 5}
 
 
-def promote(a: Precision | None, b: Precision | None) -> Precision | None:
+def promote(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
     """Returns the dtype of an operation on two tensors with dimensions."""
     if a is None or b is None:
         known = a or b
@@ -76,11 +76,11 @@ def promote(a: Precision | None, b: Precision | None) -> Precision | None:
             return None
         return known if known.dtype == FLOAT64 else SOME_FLOAT
     if {a.dtype, b.dtype} == {FLOAT16, BFLOAT16}:
-        return Precision(FLOAT32)
+        return DTypeInfo(FLOAT32)
     return b if _RANK[b.dtype] > _RANK[a.dtype] else a
 
 
-def either(a: Precision | None, b: Precision | None) -> Precision | None:
+def either(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
     """Returns what holds whichever of the two it is."""
     if a is None or b is None:
         return None

@@ -1,13 +1,19 @@
 """Defines what a program does besides computing tensors. Stubs emit these events, and rules find them by type."""
 
 from dataclasses import dataclass
+from typing import dataclass_transform
 
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.values import Obj, Value
 
 
+@dataclass_transform(eq_default=False)
 class Event(Value):
-    """An event has a site, a context and an order in the trace, like any value."""
+    """An event is in the trace like any value. Each subclass is a dataclass that is compared by identity."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__annotations__:
+            dataclass(eq=False, repr=False)(cls)
 
 
 class MainGuard(Event):
@@ -50,27 +56,22 @@ class AutocastCacheCleared(Event):
     """Autocast's cached copies of the weights are dropped by hand."""
 
 
-@dataclass(eq=False)
 class AutocastEntered(Event):
     caches_weights: bool  # for certain
 
 
-@dataclass(eq=False)
 class DefaultDtypeSet(Event):
-    precision: Precision | None
+    precision: DTypeInfo | None
 
 
-@dataclass(eq=False)
 class ModuleCast(Event):
-    precision: Precision | None
+    precision: DTypeInfo | None
 
 
-@dataclass(eq=False)
 class Compile(Event):
-    precision: Precision | None  # of the module's weights
+    precision: DTypeInfo | None  # of the module's weights
 
 
-@dataclass(eq=False)
 class FlagEvent(Event):
     flag: str
 
@@ -79,33 +80,28 @@ class FlagRead(FlagEvent):
     """The event also stands for the value that is read, so that writing it back can be recognised."""
 
 
-@dataclass(eq=False)
 class FlagWrite(FlagEvent):
     value: Value
 
 
-@dataclass(eq=False)
 class Seed(Event):
     seed: Value | None
 
 
-@dataclass(eq=False)
 class Assertion(Event):
     claim: Value
 
 
-@dataclass(eq=False)
 class HalfStore(Event):
     """A half-precision value is stored where another was."""
 
     old: Value
     new: Value
     outlives_call: bool
-    precision: Precision | None
+    precision: DTypeInfo | None
     every_step: bool = False  # a library repeats it, although no loop is in sight
 
 
-@dataclass(eq=False)
 class Escape(Event):
     """An optimizer or a scaler is passed to code that the interpreter cannot see."""
 
@@ -113,44 +109,46 @@ class Escape(Event):
     callee: Value
 
 
-@dataclass(eq=False)
 class GradAssigned(Event):
     grad: Value
 
 
-@dataclass(eq=False)
 class Backward(Event):
     loss: Value
     gradient: Value | None  # one that is passed in, which may carry a scale
 
 
-@dataclass(eq=False)
 class ScaledBackward(Event):
     scaler: Value
     loss: Value
 
 
-@dataclass(eq=False)
 class FrameworkBackward(Event):
-    precision: Precision | None  # of the framework's autocast
+    precision: DTypeInfo | None  # of the framework's autocast
 
 
 class FrameworkUnscale(Event):
     """A framework unscales the gradients, perhaps to clip them."""
 
 
-@dataclass(eq=False)
 class Clip(Event):
     limit: Value
     modules: list[Obj]  # whose gradients are clipped, as far as is known
 
 
-@dataclass(eq=False)
 class ZeroGrad(Event):
     optimizer: Value
 
 
-@dataclass(eq=False)
+class OptimizerWeights(Event):
+    """A known optimizer's weights are recorded when it steps, and at the end of the root that built it."""
+
+    optimizer: Obj
+    scaler: Value | None
+    at_step: bool
+    precision: DTypeInfo | None  # of the half-precision weights that it is sure to update
+
+
 class Step(Event):
     optimizer: Value
 
@@ -159,33 +157,19 @@ class OptimizerStep(Step):
     """`step()` is called directly on an optimizer, or on something unknown that may be one."""
 
 
-@dataclass(eq=False)
-class OptimizerWeights(Event):
-    """A known optimizer's weights are recorded when it steps, and at the end of the root that built it."""
-
-    optimizer: Obj
-    scaler: Value | None
-    at_step: bool
-    precision: Precision | None  # of the half-precision weights that it is sure to update
+class ScalerStep(Step):
+    scaler: Value
 
 
-@dataclass(eq=False)
 class ScalerUnscale(Event):
     optimizer: Value
     scaler: Value
 
 
-@dataclass(eq=False)
-class ScalerStep(Step):
-    scaler: Value
-
-
-@dataclass(eq=False)
 class ScalerUpdate(Event):
     scaler: Value
 
 
-@dataclass(eq=False)
 class ScalerRestored(Event):
     scaler: Value
 

@@ -11,7 +11,7 @@ import libcst as cst
 from fplint.lint.source import SourceFile, SourceNode
 from fplint.lint.symbolic.callables import Call, LexicalScope, UserClass, UserFunction
 from fplint.lint.symbolic.context import Condition, Context, Root
-from fplint.lint.symbolic.memory import Memory
+from fplint.lint.symbolic.memory import SymbolicMemory
 from fplint.lint.symbolic.values import Choice, Slots, Value
 
 
@@ -31,7 +31,7 @@ class Frame:
     tests: tuple[Condition, ...] = ()  # those assumed true since the function was entered
 
 
-class Machine(Memory, ABC):
+class Machine(SymbolicMemory, ABC):
     def __init__(self, file: SourceFile) -> None:
         super().__init__()
         self.globals = LexicalScope(file, Slots(0), None)

@@ -17,7 +17,7 @@ Writes = dict[tuple[int, Hashable], tuple[Slots, Value]]
 _MAX_CHOICE_SIZE = 24
 
 
-class Memory:
+class SymbolicMemory:
     def __init__(self) -> None:
         self.context = Context(Root(entry=True), {})
         self.trace: list[Value] = []

@@ -10,14 +10,14 @@ import libcst as cst
 
 from fplint.lint.source import SourceNode
 from fplint.lint.symbolic.context import NOWHERE, Condition, Context
-from fplint.lint.symbolic.dtypes import Precision
+from fplint.lint.symbolic.dtypes import DTypeInfo
 
 if TYPE_CHECKING:
     from fplint.lint.symbolic.callables import UserClass
 
 
 class Slots(dict[Hashable, "Value"]):
-    """Slots hold variables, attributes or entries. Write through `Memory.store`, so that a branch can be undone."""
+    """Slots hold variables, attributes or entries. Write with `Machine.store`, so that a branch can be undone."""
 
     __slots__ = ("created",)
 
@@ -40,9 +40,9 @@ class Value:
     site: SourceNode | None = None
     context: Context = NOWHERE
     order = 0
-    precision: Precision | None = None
+    precision: DTypeInfo | None = None
     library = ""  # "torch" or "numpy", once it is certain to be a tensor or an array
-    mixed: Precision | None = None  # the autocast dtype of a forward pass that it comes from
+    mixed: DTypeInfo | None = None  # the autocast dtype of a forward pass that it comes from
     is_scalar = False  # a Python number
     number: float | None = None  # these two are set on constants only
     text: str | None = None
@@ -57,7 +57,7 @@ class Value:
         return self.precision.dtype if self.precision else None
 
     @property
-    def half(self) -> Precision | None:
+    def half(self) -> DTypeInfo | None:
         return self.precision if self.precision and self.precision.is_half else None
 
     def as_default(self) -> Value:
@@ -105,7 +105,7 @@ class Number(Value):
 class DType(Value):
     op = "dtype"
 
-    def __init__(self, named: Precision | None) -> None:
+    def __init__(self, named: DTypeInfo | None) -> None:
         self.named = named
 
 
@@ -163,7 +163,7 @@ class Obj(Value):
 
 
 class Choice(Value):
-    """A choice is one of two values, by a condition. It lives in slots only: `Memory.resolve` picks or merges."""
+    """A choice is one of two values, by a condition. It lives in slots only: `Machine.resolve` picks or merges."""
 
     def __init__(self, test: Condition, then: Value, otherwise: Value) -> None:
         self.test = test
@@ -197,5 +197,5 @@ def items_of(value: Value | None) -> list[Value]:
     return value.items if isinstance(value, Seq) else []
 
 
-def named_dtype(value: Value | None) -> Precision | None:
+def named_dtype(value: Value | None) -> DTypeInfo | None:
     return value.named if isinstance(value, DType) else None
