@@ -12,9 +12,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.common_methods_invocations import op_db
 
+from fplint.ops.flags import autocast_set
+from fplint.ops.private import tree_leaves, tree_map_only
 from fplint.runtime.emulate import emulate
-from fplint.runtime.flags import autocast_set
-from fplint.runtime.private import tree_leaves, tree_map_only
 
 SAMPLES = 2
 RECIPES = {"autocast-bf16": torch.bfloat16, "autocast-fp16": torch.float16}

@@ -14,9 +14,9 @@ from collections import defaultdict
 import torch
 from torch import nn
 
+from fplint.compare.results import compare
 from fplint.domain.formats import BF16, FP16, TF32
 from fplint.numerics import fp32_dot, tensor_core_dot
-from fplint.numerics.compare.results import compare
 from fplint.numerics.rounding import round_to
 
 DATA = {

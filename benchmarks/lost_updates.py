@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Training
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training import lost
 
 OPTIMIZERS = {
@@ -64,7 +64,7 @@ def reported(model, data, loss, make):
     batches = tuple(Batch((inputs,), targets=(targets,)) for inputs, targets in data)
     training = Training(lambda output, batch: loss(output, *batch.targets), make)
     task = Task(Subject("model", model, batches, training=training), train=True)
-    return lost.measure(lost.record_runs(task, None, Team())).shares["bf16"]
+    return lost.measure(lost.record_runs(task, None, Ranks())).shares["bf16"]
 
 
 def main():

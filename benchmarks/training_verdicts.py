@@ -18,12 +18,13 @@ import torch
 from torch import nn
 
 import fplint
-from fplint.profiler.load import subject_of
-from fplint.profiler.load.definitions import training_of
 from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
-from fplint.profiler.team import Team
-from fplint.report.profile_words import code
+from fplint.profiler.ranks import Ranks
+from fplint.report.profile.words import code
+from fplint.targets.definitions import training_of
+from fplint.targets.sizing import fit
+from fplint.targets.subjects import subject_of
 
 WIDTH, BATCH = 16, 64
 PLAIN = ["loss = loss_fn(model(*inputs), targets)", "loss.backward()", "optimizer.step()"]
@@ -87,7 +88,7 @@ def profile(setup):
     training = training_of(lambda y, x: setup.loss_weight * (y - teacher(x)).square().mean(), setup.optimizer)
     subject = replace(subject_of(student(), batches[0].args, {}), batches=tuple(batches), training=training)
     options = Options.of(budget=None, gpu="a100", formats=setup.formats, method="adjoint", train=True)
-    return run_profile(subject, options, Team())
+    return run_profile(subject, options, Ranks(), fit)
 
 
 def main():

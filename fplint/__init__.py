@@ -9,11 +9,11 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "FplintError": "fplint.domain.errors",
     "Plan": "fplint.domain.plans",
-    "Report": "fplint.api",
-    "apply": "fplint.api",
-    "emulate": "fplint.api",
-    "profile": "fplint.api",
-    "undo": "fplint.api",
+    "Report": "fplint.api.profiling",
+    "apply": "fplint.runtime.apply",
+    "emulate": "fplint.runtime.emulate",
+    "profile": "fplint.api.profiling",
+    "undo": "fplint.runtime.apply",
 }
 _SUBMODULES = ("numerics", "testing")
 

@@ -15,8 +15,8 @@ from fplint.cli.output import emit, note
 from fplint.domain.errors import FplintError
 from fplint.domain.files import check_output
 from fplint.domain.located import Located
-from fplint.report.findings import FORMATS, STATISTICS, counted, summary
-from fplint.report.findings_text import diff
+from fplint.report.findings.formats import FORMATS, STATISTICS, counted, summary
+from fplint.report.findings.text import diff
 from fplint.workspace.baseline import record
 from fplint.workspace.cache import Cache, default_folder
 from fplint.workspace.discovery import absolute, discover, is_excluded

@@ -33,8 +33,8 @@ def command(
     A and B are .pt, .npy, .npz or .safetensors files with a tensor, or with dicts and lists of tensors.
     The exit status is 1 if they really differ.
     """
-    from fplint.numerics.compare.results import compare
-    from fplint.numerics.files import load_tensors
+    from fplint.compare.results import compare
+    from fplint.ops.files import load_tensors
     from fplint.report.comparison import comparison_json, comparison_text
     from fplint.report.strict_json import dumps
 

@@ -63,7 +63,7 @@ _MODEL_FILES = (
     help="How sensitivity is found: by probes, or by a replay for each layer and format.",
 )  # fmt: skip
 @click.option("--logits", is_flag=True, help="The outputs are logits, whatever they are called.")
-@click.option("--metric", metavar="FILE:NAME", help="Your own yardstick: a function of (output, FP64 output).")
+@click.option("--metric", metavar="FILE:NAME", help="Your own metric: a function of (output, FP64 output).")
 @click.option("--train", is_flag=True, help="Judge the gradient, loss scaling and the optimizer's updates.")
 @click.option("--lr", type=float, help="With --train: the learning rate.  [default: the schedule's peak]")
 @click.option("--steps", type=int, default=0, metavar="N", help="With --train: compare loss curves over N real steps.")
@@ -105,7 +105,7 @@ def command(
     else:
         emit(report.encode(errors="backslashreplace") if output_format == "html" else report)  # a page is UTF-8
     if output or output_format in ("concise", "sarif"):
-        from fplint.report.profile_words import answer
+        from fplint.report.profile.words import answer
 
         for profile in profiles:
             note(f"{profile.model}: {answer(profile)}")
@@ -143,10 +143,12 @@ def _profiles(
     check: Path | None,
     **given: Any,
 ) -> list[Profile]:
-    from fplint.profiler.load import Request, load, load_callable
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
-    from fplint.profiler.team import launched_team
+    from fplint.profiler.ranks import launched_ranks
+    from fplint.targets.loading import load, load_callable
+    from fplint.targets.request import Request
+    from fplint.targets.sizing import fit
 
     plan = Plan.load(check) if check else None
     if plan:
@@ -156,22 +158,25 @@ def _profiles(
         if len(subjects) > 1 and (one_model or plan):
             raise FplintError(f"a plan is for one model: pick it with --model ({', '.join(s.name for s in subjects)})")
         options = replace(options, metric=load_callable(given["metric"]) if given["metric"] else None)
-        with progress_bar() as progress, launched_team(progress) as team:
-            profiles = [run_profile(subject, options, team) for subject in subjects]
-    return profiles if team.rank == 0 else []
+        with progress_bar() as progress, launched_ranks(progress) as ranks:
+            profiles = [run_profile(subject, options, ranks, fit) for subject in subjects]
+    return profiles if ranks.rank == 0 else []
 
 
 def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:
-    from fplint.report import findings_sarif, findings_text, html, profile_data, profile_text, strict_json
+    from fplint.report import strict_json
+    from fplint.report.findings.sarif import sarif
+    from fplint.report.findings.text import concise
+    from fplint.report.profile import data, html, text
 
     saved_as = str(save_plan) if save_plan else None
     if output_format == "text":
         width = min(max(shutil.get_terminal_size().columns, 80), 100)
-        return "\n".join(profile_text.text(each, width, saved_as) for each in profiles)
+        return "\n".join(text.text(each, width, saved_as) for each in profiles)
     if output_format == "html":
         return html.page(profiles, saved_as)
     if output_format == "json":
-        data = [profile_data.as_dict(each) for each in profiles]
-        return strict_json.dumps(data[0] if len(data) == 1 else data) + "\n"
-    findings = [finding for each in profiles for finding in profile_data.as_findings(each, _file_of(target))]
-    return findings_text.concise(findings) if output_format == "concise" else findings_sarif.sarif(findings, HAZARDS)
+        reports = [data.as_dict(each) for each in profiles]
+        return strict_json.dumps(reports[0] if len(reports) == 1 else reports) + "\n"
+    findings = [finding for each in profiles for finding in data.as_findings(each, _file_of(target))]
+    return concise(findings) if output_format == "concise" else sarif(findings, HAZARDS)

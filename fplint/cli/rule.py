@@ -8,7 +8,7 @@ import click
 from fplint.cli.output import emit
 from fplint.domain.errors import FplintError
 from fplint.domain.hazards import HAZARDS
-from fplint.report.findings_sarif import Documented
+from fplint.report.findings.sarif import Documented
 from fplint.workspace.rules import catalogue
 
 

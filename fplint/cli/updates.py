@@ -4,7 +4,7 @@ import click
 
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import format_named
-from fplint.domain.updates import Correction, Experiment, Rounding
+from fplint.domain.updates import ErrorCorrection, Experiment, Rounding
 
 _ROUNDING = click.Choice(["nearest", "stochastic"])
 
@@ -17,9 +17,11 @@ _ROUNDING = click.Choice(["nearest", "stochastic"])
 @click.option(
     "--noise", default=3.0, type=click.FloatRange(0), metavar="R", help="Standard deviation of a noisy step, over D."
 )
-@click.option("--ecc-range", default=Correction.range, metavar="0.5|1", help="The correction's range, in spacings.")
-@click.option("--ecc-outer", default=Correction.outer, type=_ROUNDING, help="How ecc rounds the weight.")
-@click.option("--ecc-inner", default=Correction.inner, type=_ROUNDING, help="How ecc rounds the correction.")
+@click.option(
+    "--ecc-range", default=ErrorCorrection.range, metavar="0.5|1", help="The correction's range, in spacings."
+)
+@click.option("--ecc-outer", default=ErrorCorrection.outer, type=_ROUNDING, help="How ecc rounds the weight.")
+@click.option("--ecc-inner", default=ErrorCorrection.inner, type=_ROUNDING, help="How ecc rounds the correction.")
 @click.option("--output-format", type=click.Choice(["text", "json"]), default="text")
 def command(
     format_name: str,
@@ -42,7 +44,7 @@ def command(
         raise FplintError(f"the schemes store 16-bit weights: choose --format bf16 or fp16, not {fmt.name}")
     if ecc_range not in (0.5, 1):
         raise FplintError(f"--ecc-range is 0.5 or 1, not {ecc_range:g}")
-    experiment = Experiment(fmt, weight, step, steps, noise, Correction(ecc_range, ecc_outer, ecc_inner))
+    experiment = Experiment(fmt, weight, step, steps, noise, ErrorCorrection(ecc_range, ecc_outer, ecc_inner))
 
     from fplint.numerics.updates import simulate
     from fplint.report.strict_json import dumps

@@ -26,6 +26,11 @@ class Format:
         return self.epsilon / 2
 
     @property
+    def fineness(self) -> tuple[int, int]:
+        """A key that orders formats by precision, and then by range."""
+        return self.fraction_bits, -self.min_exponent
+
+    @property
     def min_normal(self) -> float:
         return 2.0**self.min_exponent
 
@@ -43,9 +48,6 @@ E4M3 = Format("e4m3", "float8_e4m3fn", 1, 3, -6, 448.0, has_infinity=False)
 E5M2 = Format("e5m2", "float8_e5m2", 1, 2, -14, 57344.0)
 
 FORMATS = {fmt.name: fmt for fmt in (FP64, FP32, TF32, BF16, FP16, E4M3, E5M2)}
-
-# What a layer's matmuls can be set to. E4M3 is scaled per tensor.
-LAYER_FORMATS = (FP32, TF32, BF16, FP16, E4M3)
 
 # Reversed, so that "float32" means FP32 and not TF32.
 _ALIASES = {fmt.dtype: fmt for fmt in reversed(FORMATS.values())} | {"fp8": E4M3}

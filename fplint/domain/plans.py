@@ -11,8 +11,8 @@ from typing import Any
 
 from fplint.domain.errors import FplintError
 from fplint.domain.files import write_atomically
-from fplint.domain.formats import LAYER_FORMATS, format_named
 from fplint.domain.recipes import recipe_named
+from fplint.domain.schemes import SCHEMES, scheme_named
 
 SCHEMA = 1
 _MAX_BYTES = 2**24
@@ -26,7 +26,7 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 @dataclass(frozen=True)
 class Plan:
     recipe: str
-    overrides: Mapping[str, str] = field(default_factory=dict)  # module path -> format name
+    overrides: Mapping[str, str] = field(default_factory=dict)  # module path -> scheme name
     # What was measured when the plan was made; None in a plan written by hand.
     error: float | None = None
     speedup: float | None = None
@@ -101,14 +101,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _overrides(data: object) -> dict[str, str]:
     if not isinstance(data, Mapping) or not all(isinstance(layer, str) for layer in data):
         raise FplintError('"overrides" must map layers to formats, as in {"head": "tf32"}')
-    return {layer: _layer_format(layer, name) for layer, name in data.items()}
+    return {layer: _scheme_name(layer, name) for layer, name in data.items()}
 
 
-def _layer_format(layer: str, name: object) -> str:
+def _scheme_name(layer: str, name: object) -> str:
     try:
-        if (fmt := format_named(str(name))) in LAYER_FORMATS:
-            return fmt.name
+        return scheme_named(str(name)).name
     except FplintError:
-        pass
-    choices = ", ".join(fmt.name for fmt in LAYER_FORMATS)
-    raise FplintError(f"layer {layer!r} cannot be set to {name!r}: choose from {choices}")
+        raise FplintError(f"layer {layer!r} cannot be set to {name!r}: choose from {', '.join(SCHEMES)}") from None

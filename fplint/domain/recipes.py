@@ -5,6 +5,7 @@ from typing import Literal
 
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FP16, FP32, TF32, Format
+from fplint.domain.schemes import Scheme, scheme_of
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,10 @@ class Recipe:
     name: str
     kind: Literal["flag", "autocast", "cast"]  # set_float32_matmul_precision, torch.autocast, or model.to(dtype)
     format: Format  # of its matmuls; cuDNN's FP32 convolutions and RNNs use TF32 under every recipe
+
+    @property
+    def scheme(self) -> Scheme:
+        return scheme_of(self.format)
 
 
 RECIPES = {

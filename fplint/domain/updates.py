@@ -12,7 +12,7 @@ Rounding = Literal["nearest", "stochastic"]
 
 
 @dataclass(frozen=True)
-class Correction:
+class ErrorCorrection:
     """The settings of error correction."""
 
     range: float = 0.5  # of the correction, in spacings of the weight
@@ -27,7 +27,7 @@ class Experiment:
     step: float
     steps: int
     noise: float  # the standard deviation of a noisy step, over its mean
-    correction: Correction
+    correction: ErrorCorrection
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, (self.weight, self.step, self.noise))):
@@ -43,7 +43,7 @@ class Experiment:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StorageOutcome:
     """Over many copies of the weight. The value that a scheme holds includes its correction."""
 
     progress: float  # movement achieved over movement intended
@@ -64,5 +64,5 @@ class Simulation:
     experiment: Experiment
     weight: float  # as stored
     spacing: float  # from there to the next value in the step's direction
-    equal: Mapping[str, Outcome]
-    noisy: Mapping[str, Outcome]
+    equal: Mapping[str, StorageOutcome]
+    noisy: Mapping[str, StorageOutcome]

@@ -1,8 +1,5 @@
-"""Finding tensors in what users hand over."""
+"""Making tensors of the numbers and arrays that users hand over."""
 
-import argparse
-import dataclasses
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -34,25 +31,3 @@ def dense(value: Any) -> Any:
     if x.is_meta or x.is_nested:
         raise FplintError(f"cannot compare a {'meta' if x.is_meta else 'nested'} tensor: use ordinary tensors")
     return (x.dequantize() if x.is_quantized else x.to_dense()).resolve_conj().cpu()
-
-
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Everything inside nested dicts, lists and dataclasses, under names such as `model.layers[0]`."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    if isinstance(value, list) and value and all(type(item) is float for item in value):
-        yield name, as_tensor(value)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{name}.{key}" if name and isinstance(key, str) else name + _label(key))
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{name}[{index}]")
-    else:
-        yield name, value
-
-
-def _label(key: Any) -> str:
-    return key if isinstance(key, str) else f"[{key}]"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fplint.domain.formats import Format
-from fplint.domain.updates import Correction, Experiment, Outcome, Simulation
+from fplint.domain.updates import ErrorCorrection, Experiment, Simulation, StorageOutcome
 from fplint.numerics.rounding import round_stochastic, round_stochastic_integer, round_to, spacing
 
 _CORRECTION_STEPS = 127  # an int8
@@ -25,7 +25,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Scheme:
+class StorageScheme:
     """w = RN(w + d): what an optimizer does to a 16-bit parameter. Subclasses do better."""
 
     fmt: Format
@@ -49,7 +49,7 @@ class Scheme:
         return state.weight if state.extra is None else state.weight + state.extra
 
 
-class Master(Scheme):
+class Master(StorageScheme):
     """M += d in FP32; w = RN(M). `extra` is M - w, which FP32 holds exactly."""
 
     extra_bytes = 4
@@ -60,7 +60,7 @@ class Master(Scheme):
         return State(weight, master - weight)
 
 
-class Kahan(Scheme):
+class Kahan(StorageScheme):
     """A second 16-bit number collects what the weight has not yet taken up."""
 
     extra_bytes = 2
@@ -72,7 +72,7 @@ class Kahan(Scheme):
         return State(weight, round_to(owed + (state.weight - weight), self.fmt))
 
 
-class Stochastic(Scheme):
+class Stochastic(StorageScheme):
     """Each step is kept on average."""
 
     def step(self, state: State, update: Tensor, generator: torch.Generator) -> State:
@@ -80,10 +80,10 @@ class Stochastic(Scheme):
 
 
 @dataclass(frozen=True)
-class Ecc(Scheme):
+class Ecc(StorageScheme):
     """An int8 holds the weight's rounding error, in 127ths of `range` times the spacing. `extra` is its value."""
 
-    correction: Correction
+    correction: ErrorCorrection
     extra_bytes = 1
 
     def step(self, state: State, update: Tensor, generator: torch.Generator) -> State:
@@ -99,13 +99,13 @@ class Ecc(Scheme):
         return State(weight, steps * reach / _CORRECTION_STEPS, (share.abs() > 1).float().mean().item())
 
 
-def schemes(fmt: Format, correction: Correction | None = None) -> dict[str, Scheme]:
+def schemes(fmt: Format, correction: ErrorCorrection | None = None) -> dict[str, StorageScheme]:
     return {
-        "nearest": Scheme(fmt),
+        "nearest": StorageScheme(fmt),
         "master": Master(fmt),
         "kahan": Kahan(fmt),
         "stochastic": Stochastic(fmt),
-        "ecc": Ecc(fmt, correction or Correction()),
+        "ecc": Ecc(fmt, correction or ErrorCorrection()),
     }
 
 
@@ -122,7 +122,7 @@ def simulate(experiment: Experiment) -> Simulation:
     return Simulation(experiment, weight.item(), gap, equal, noisy)
 
 
-def _run(scheme: Scheme, experiment: Experiment, noise: float) -> Outcome:
+def _run(scheme: StorageScheme, experiment: Experiment, noise: float) -> StorageOutcome:
     step, steps = experiment.step, experiment.steps
     noise_source, rounding_source = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     start = round_to(torch.full((_WEIGHTS,), experiment.weight, dtype=torch.float64), scheme.fmt)
@@ -140,7 +140,7 @@ def _run(scheme: Scheme, experiment: Experiment, noise: float) -> Outcome:
             trajectory.append((scheme.value(state)[0] - start[0]).item() / (step * steps))
     held = scheme.value(state).double()
     progress = (held - start) / (step * steps)
-    return Outcome(
+    return StorageOutcome(
         progress=progress.mean().item() + 0.0,  # no negative zero
         uncertainty=progress.std().item() / _WEIGHTS**0.5,
         bias=(held - ideal).mean().item(),

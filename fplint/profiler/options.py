@@ -1,16 +1,26 @@
 """What a profile is asked for, checked before any work starts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fplint.domain.errors import FplintError
-from fplint.domain.formats import BF16, FP16, FP32, LAYER_FORMATS, TF32, Format, format_named
-from fplint.domain.gpus import DEFAULT_GPU, Gpu, gpu_named
+from fplint.domain.gpus import DEFAULT_GPU, Gpu, find_gpu, gpu_named
 from fplint.domain.plans import Plan
-from fplint.profiler.native import present_gpu
-from fplint.profiler.trial import Metric
+from fplint.domain.schemes import (
+    IN_BF16,
+    IN_FP16,
+    IN_FP32,
+    IN_TF32,
+    SCHEMES,
+    Scheme,
+    scheme_named,
+)
+
+Metric = Callable[..., Any]  # of an output, and of the reference's if it takes two arguments
 
 DEFAULT_BUDGET = 1e-2
 
@@ -19,7 +29,7 @@ DEFAULT_BUDGET = 1e-2
 class Options:
     budget: float | None  # None: the default, which for training depends on the gradient's noise
     gpu: Gpu
-    formats: tuple[Format, ...]  # FP32 first
+    schemes: tuple[Scheme, ...]  # FP32 first
     exact: bool = False
     logits: bool = False
     metric: Metric | None = None
@@ -27,7 +37,8 @@ class Options:
     lr: float | None = None
     steps: int = 0
     check: Plan | None = None  # verify this plan instead of searching for one
-    lacking: tuple[Format, ...] = ()  # asked for, but the GPU has none
+    lacking: tuple[Scheme, ...] = ()  # asked for, but the GPU has none
+    local_gpu: str = ""  # the name of this machine's CUDA device, if it has one
 
     @classmethod
     def of(
@@ -39,11 +50,14 @@ class Options:
         if method not in ("adjoint", "exact"):
             raise FplintError(f"unknown method {method!r}: choose from adjoint, exact")
         _check_training(**others)
-        card = gpu_named(gpu) if gpu is not None else present_gpu() or DEFAULT_GPU
+        local = local_gpu()
+        card = gpu_named(gpu) if gpu is not None else find_gpu(local) or DEFAULT_GPU
         asked = _candidates(formats)
-        usable = tuple(fmt for fmt in LAYER_FORMATS if fmt is FP32 or (fmt in asked and card.has(fmt)))
-        lacking = tuple(fmt for fmt in asked if fmt not in usable)
-        return cls(budget, card, usable, exact=method == "exact", lacking=lacking, **others)
+        usable = tuple(
+            each for each in SCHEMES.values() if each is IN_FP32 or (each in asked and card.has(each.multiplier))
+        )
+        lacking = tuple(each for each in asked if each not in usable)
+        return cls(budget, card, usable, exact=method == "exact", lacking=lacking, local_gpu=local, **others)
 
 
 def _check_training(train: bool = False, lr: float | None = None, steps: int = 0, metric: Any = None, **_: Any) -> None:
@@ -57,11 +71,11 @@ def _check_training(train: bool = False, lr: float | None = None, steps: int = 0
         raise FplintError(f"--steps is a count, and not {steps!r}")
 
 
-def _candidates(names: str | Sequence[str] | None) -> list[Format]:
+def _candidates(names: str | Sequence[str] | None) -> list[Scheme]:
     if names is None:
-        return [TF32, BF16, FP16]
-    asked = [format_named(name) for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
-    for fmt in asked:
-        if fmt not in LAYER_FORMATS:
-            raise FplintError(f"{fmt.name} is no candidate: choose from {', '.join(f.name for f in LAYER_FORMATS[1:])}")
-    return asked
+        return [IN_TF32, IN_BF16, IN_FP16]
+    return [scheme_named(name) for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
+
+
+def local_gpu() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""

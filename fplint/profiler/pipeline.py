@@ -1,51 +1,52 @@
 """A whole profile: capture, reference, sensitivity, recipes, hazards, plan."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from fplint.domain.formats import FP32
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Outcome, Profile
+from fplint.domain.schemes import (
+    IN_FP32,
+)
 from fplint.domain.training import TrainingResult
-from fplint.profiler import native
-from fplint.profiler.borrow import borrowed, seeded
-from fplint.profiler.graph import info
-from fplint.profiler.hardware import Corrections
+from fplint.ops.flags import exact_host
+from fplint.ops.state import seeded
+from fplint.profiler.capture.graph import info
 from fplint.profiler.hazards.findings import find_hazards
-from fplint.profiler.judge import describe
-from fplint.profiler.layers import fits_fp8, forward_ranges, layer_rows, pooled_sensitivity
-from fplint.profiler.load import has_cuda
+from fplint.profiler.isolation import isolated
+from fplint.profiler.measure import native
+from fplint.profiler.measure.analysis import LayerAnalysis, analyse_layers
+from fplint.profiler.measure.corrections import Corrections
+from fplint.profiler.measure.error import describe
+from fplint.profiler.measure.layers import forward_ranges, layer_rows, pooled_sensitivity, quantisable_layers
+from fplint.profiler.measure.reference import Reference, reference_of
+from fplint.profiler.measure.trial import Runner
+from fplint.profiler.measure.verify import PlanResult, Verifier
 from fplint.profiler.options import DEFAULT_BUDGET, Options
-from fplint.profiler.plan import Planner
-from fplint.profiler.reference import Reference, reference_of
-from fplint.profiler.sizing import fit
+from fplint.profiler.plan.search import Planner
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject
-from fplint.profiler.survey import Survey, survey
 from fplint.profiler.task import Task, dtype_for_trials
-from fplint.profiler.team import Team
 from fplint.profiler.training import assess, prepare
-from fplint.profiler.trial import Stage
-from fplint.profiler.verify import Verified, Verifier
 from fplint.runtime.apply import apply, fingerprint, model_name
-from fplint.runtime.flags import exact_host
-from fplint.runtime.halves import HALVES
+from fplint.runtime.emulate.halves import HALVES
 
 _SAME_AS = {"medium": "high"}  # on CUDA
-_SURVEYED_BATCHES = 2
+_ANALYSED_BATCHES = 2
 _GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
 _FP32_MATTERS = 1e-4  # to budgets under this
 
 
-def run_profile(subject: Subject, options: Options, team: Team) -> Profile:
+def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[[Subject, bool], Subject]) -> Profile:
+    """`fit` is given the subject at full precision, and whether it trains. It may cut the batches."""
     with _at_full_precision(subject, options.train) as widened:
-        team.announce("sizing the batch")
-        return _profile(Task(fit(widened, options.train), options.train, options.logits), options, team)
+        ranks.announce("sizing the batch")
+        return _profile(Task(fit(widened, options.train), options.train, options.logits), options, ranks)
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
         torch.compiler.set_stance("force_eager"),
         exact_host(),
         seeded(),
-        borrowed(subject.model, train=train) as model,
+        isolated(subject.model, train=train) as model,
     ):
         weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in HALVES]
         for tensor in weights:
@@ -82,38 +83,39 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in HALVES else tensor
 
 
-def _profile(task: Task, options: Options, team: Team) -> Profile:
+def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
     subject, gpu = task.subject, options.gpu
     if options.check:
-        with borrowed(subject.model) as model:
+        with isolated(subject.model) as model:
             apply(model, options.check)  # refuses a plan for another model before the work starts
-    prepared = prepare(task, options, team) if options.train else None
+    prepared = prepare(task, options, ranks) if options.train else None
     task, budget = (prepared.task, prepared.budget) if prepared else (task, options.budget or DEFAULT_BUDGET)
 
     batches = subject.batches[:_GRADIENT_BATCHES] if options.train else subject.batches
     planned_on = math.ceil(len(batches) / 2)
-    surveys, references = _study(task, batches, planned_on, options, team)
-    stage = Stage(task, gpu, corrections=_corrections(surveys, budget), metric=options.metric)
-    verifier, notes = _verifier(stage, references, planned_on, team)
+    analyses, references = _analyse(task, batches, planned_on, options, ranks)
+    runner = Runner(task, gpu, corrections=_corrections(analyses, budget), metric=options.metric)
+    verifier, notes = _verifier(runner, references, planned_on, ranks, options.local_gpu)
     recipes = _try_recipes(verifier, options)
     if options.check:
         chosen = verifier.verify([options.check], "checking the plan")[0]
     else:
-        chosen = _search(verifier, recipes, surveys, budget, options)
+        chosen = _search(verifier, recipes, analyses, budget, options)
 
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
-    runs = recipes | ({"the plan": chosen} if chosen.plan.overrides else {})
-    metrics = [verifier.stage.reference_metric(each) or 0.0 for each in references] if options.metric else []
+    results = recipes | ({"the plan": chosen} if chosen.plan.overrides else {})
+    runs = {name: (RECIPES[each.plan.recipe], [trial.run for trial in each.trials]) for name, each in results.items()}
+    metrics = [verifier.runner.reference_metric(each) or 0.0 for each in references] if options.metric else []
     outcomes = {name: each.outcome(budget, baseline) for name, each in recipes.items()}
-    training = assess(prepared, verifier.stage, chosen.plan, outcomes, options, team) if prepared else None
+    training = assess(prepared, verifier.runner, chosen.plan, outcomes, options, ranks) if prepared else None
     return Profile(
         model=subject.name,
         gpu=gpu.name,
-        execution="native" if verifier.stage.native else "emulated",
+        execution="native" if verifier.runner.native else "emulated",
         budget=budget,
-        method=max((each.sensitivity.method for each in surveys), key=("adjoint", "direct", "exact").index),
-        judged="the gradient" if prepared else describe(references[0].yardstick.judged),
+        method=max((each.sensitivity.method for each in analyses), key=("adjoint", "direct", "exact").index),
+        judged="the gradient" if prepared else describe(references[0].error_norm.judged),
         batches=len(references),
         held_out=len(references) - planned_on,
         recipes={name: _with_updates(name, each, training) for name, each in outcomes.items()},
@@ -129,7 +131,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
             fingerprint=fingerprint(subject.model),
         ),
         outcome=outcome,
-        layers=layer_rows(surveys, forward_ranges(references), chosen),
+        layers=layer_rows(analyses, forward_ranges(references), chosen),
         hazards=find_hazards([each.values for each in references], runs, budget),
         uncovered=tuple(dict.fromkeys(op for each in references for op in each.trace.uncovered)),
         warnings=subject.warnings,
@@ -137,7 +139,7 @@ def _profile(task: Task, options: Options, team: Team) -> Profile:
             *subject.assumptions,
             *(prepared.notes if prepared else ()),
             *notes,
-            *_caveats(surveys, references, options),
+            *_caveats(analyses, references, options),
         ),
         current_recipe=subject.current_recipe,
         current_detail=subject.current_detail,
@@ -157,31 +159,37 @@ def _with_updates(recipe: str, outcome: Outcome, training: TrainingResult | None
     return outcome if training.verdicts[recipe] == "keeps" else replace(outcome, verdict="loses updates")
 
 
-def _study(
-    task: Task, batches: Sequence[Batch], planned_on: int, options: Options, team: Team
-) -> tuple[list[Survey], list[Reference]]:
-    """Every batch's reference, and a survey of the layers on the first few. Those share the probes."""
-    count = min(planned_on, _SURVEYED_BATCHES)
-    surveys = [survey(task, batches[place], options, team, slice(place, None, count)) for place in range(count)]
-    team.announce("running the other batches in FP64")
-    references = [*(each.reference for each in surveys), *(reference_of(task, batch) for batch in batches[count:])]
-    return surveys, references
+def _analyse(
+    task: Task, batches: Sequence[Batch], planned_on: int, options: Options, ranks: Ranks
+) -> tuple[list[LayerAnalysis], list[Reference]]:
+    """Every batch's reference, and an analysis of the layers on the first few. Those share the probes."""
+    count = min(planned_on, _ANALYSED_BATCHES)
+    analyses = [
+        analyse_layers(task, batches[place], options, ranks, slice(place, None, count)) for place in range(count)
+    ]
+    ranks.announce("running the other batches in FP64")
+    references = [*(each.reference for each in analyses), *(reference_of(task, batch) for batch in batches[count:])]
+    return analyses, references
 
 
-def _corrections(surveys: Sequence[Survey], budget: float) -> Corrections:
+def _corrections(analyses: Sequence[LayerAnalysis], budget: float) -> Corrections:
     """For whole runs. FP32's order of summation is a guess, so it is left out where it cannot decide anything."""
-    found = {key: correction for each in reversed(surveys) for key, correction in each.corrections.items()}
-    return {key: value for key, value in found.items() if key[1] is not FP32 or budget < _FP32_MATTERS}
+    found = {key: correction for each in reversed(analyses) for key, correction in each.corrections.items()}
+    return {key: value for key, value in found.items() if key[1] is not IN_FP32 or budget < _FP32_MATTERS}
 
 
 def _search(
-    verifier: Verifier, recipes: Mapping[str, Verified], surveys: Sequence[Survey], budget: float, options: Options
-) -> Verified:
+    verifier: Verifier,
+    recipes: Mapping[str, PlanResult],
+    analyses: Sequence[LayerAnalysis],
+    budget: float,
+    options: Options,
+) -> PlanResult:
     planner = Planner(
-        pooled_sensitivity(surveys),
+        pooled_sensitivity(analyses),
         {layer: seen.peak for layer, seen in forward_ranges(verifier.references).items()},
-        fits_fp8(surveys[0].reference.trace),
-        options.formats,
+        quantisable_layers(analyses[0].reference.trace),
+        options.schemes,
         options.gpu,
         budget,
         lambda plan: verifier.verify([plan], "verifying a plan")[0],
@@ -191,34 +199,37 @@ def _search(
     return planner.search({name: each for name, each in recipes.items() if name not in left_out})
 
 
-def _verifier(stage: Stage, references: Sequence[Reference], planned_on: int, team: Team) -> tuple[Verifier, list[str]]:
-    emulated = Verifier(stage, references, planned_on, team)
-    if not has_cuda():
+def _verifier(
+    runner: Runner, references: Sequence[Reference], planned_on: int, ranks: Ranks, local_gpu: str
+) -> tuple[Verifier, list[str]]:
+    emulated = Verifier(runner, references, planned_on, ranks)
+    if not local_gpu:
         return emulated, []
-    on_gpu = replace(stage, native=True)
-    if reason := native.why_not_native(on_gpu, references[0]):
+    on_gpu = replace(runner, native=True)
+    if reason := native.why_not_native(local_gpu, on_gpu, references[0]):
         return emulated, [f"Emulated, since {reason}."]
     timer, copies = native.timer(on_gpu, references[0])
     note = f"Speed-ups were timed on {'the batch' if copies == 1 else f'{copies} copies of the batch at once'}."
-    return Verifier(on_gpu, references, planned_on, team, timer), [note]
+    return Verifier(on_gpu, references, planned_on, ranks, timer), [note]
 
 
-def _try_recipes(verifier: Verifier, options: Options) -> dict[str, Verified]:
+def _try_recipes(verifier: Verifier, options: Options) -> dict[str, PlanResult]:
     found = {HIGHEST.name: verifier.verify([Plan(HIGHEST.name)], "running the recipes", must_run=True)[0]}
-    names = [name for name, recipe in RECIPES.items() if recipe.format in options.formats and recipe.format is not FP32]
+    names = [
+        name for name, recipe in RECIPES.items() if recipe.scheme in options.schemes and recipe.scheme is not IN_FP32
+    ]
     distinct = [name for name in names if name not in _SAME_AS]
     found |= zip(distinct, verifier.verify([Plan(name) for name in distinct], "running the recipes"), strict=True)
     return {name: found[_SAME_AS.get(name, name)] for name in (HIGHEST.name, *names)}
 
 
-def _caveats(surveys: Sequence[Survey], references: Sequence[Reference], options: Options) -> Iterator[str]:
+def _caveats(analyses: Sequence[LayerAnalysis], references: Sequence[Reference], options: Options) -> Iterator[str]:
     if options.lacking:
-        yield f"The {options.gpu.label} has no {' or '.join(fmt.name for fmt in options.lacking)}."
-    if reason := next((each.sensitivity.why_direct for each in surveys if each.sensitivity.why_direct), ""):
+        yield f"The {options.gpu.label} has no {' or '.join(scheme.name for scheme in options.lacking)}."
+    if reason := next((each.sensitivity.why_direct for each in analyses if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
     trace = references[0].trace
     if own := next((info(node) for node in trace.steps if info(node).dtype in HALVES), None):
-        where = f"{Path(own.site.file).name}:{own.site.line}" if own.site.file else repr(own.site.layer)
-        yield f"The model's own code rounds to {own.dtype} under every recipe, first at {where}."
+        yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."
     if ops := sorted({op for each in references for op in each.unpromoted}):
         yield f"The reference is not FP64 throughout: {', '.join(ops)} ran at the model's own precision."

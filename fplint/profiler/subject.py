@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fplint.profiler.nested import map_tensors, tensors_in
+from fplint.ops.containers import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Batch:
     def map(self, change: Callable[[torch.Tensor], Any]) -> "Batch":
         """The batch with each tensor changed, targets included."""
         return Batch(*map_tensors(change, (self.args, dict(self.kwargs), self.targets)))
+
+    def copy(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "Batch":
+        """Return a copy that the model may write into, with its floating tensors in `dtype`."""
+
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            twin = tensor.detach().to(device, dtype if tensor.is_floating_point() else None, copy=True)
+            return twin.requires_grad_(tensor.requires_grad)
+
+        return self.map(copied)
 
     def __str__(self) -> str:
         """As `--input` spells it."""

@@ -18,7 +18,7 @@ class Task:
     loss_scale: float = 1.0  # a power of two, so only fp16 can tell
 
     def run(self, model: nn.Module, batch: Batch) -> Any:
-        """The borrowed model's output, or its gradients by parameter name."""
+        """The isolated model's output, or its gradients by parameter name."""
         if not self.train:
             return self.subject.call(model, batch)
         for weight in model.parameters():

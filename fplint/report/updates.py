@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fplint.domain.updates import Outcome, Simulation
+from fplint.domain.updates import Simulation, StorageOutcome
 
 _WIDTH = 80
 _PLOT_COLUMNS, _PLOT_ROWS = 13, 7
@@ -25,7 +25,7 @@ def updates_text(simulation: Simulation) -> str:
 def updates_json(simulation: Simulation) -> dict[str, Any]:
     experiment = simulation.experiment
 
-    def figures(outcome: Outcome) -> dict[str, float]:
+    def figures(outcome: StorageOutcome) -> dict[str, float]:
         return {key: getattr(outcome, key) for key in ("progress", "bias", "noise", "clamped")}
 
     return {
@@ -93,7 +93,7 @@ def _correction_warning(simulation: Simulation) -> str:
 
 
 def _table(simulation: Simulation) -> str:
-    def cells(outcome: Outcome) -> str:
+    def cells(outcome: StorageOutcome) -> str:
         bias, noise = outcome.bias / simulation.spacing, outcome.noise / simulation.spacing
         return f"{outcome.progress:z10.2f}{_short(bias):>7}{_short(noise):>7}{outcome.clamped:8.0%}"
 
@@ -110,7 +110,7 @@ def _short(x: float) -> str:
     return f"{x:z.2f}" if abs(x) < 99 else f"{x:.0f}" if abs(x) < 99_999 else f"{x:.0e}"
 
 
-def _plots(outcomes: Mapping[str, Outcome]) -> str:
+def _plots(outcomes: Mapping[str, StorageOutcome]) -> str:
     """One small plot for each scheme, side by side on one scale."""
     values = [value for outcome in outcomes.values() for value in outcome.trajectory]
     low, high = min(0.0, *values), max(1.0, *values)
@@ -118,7 +118,7 @@ def _plots(outcomes: Mapping[str, Outcome]) -> str:
     def height(value: float) -> int:
         return round((value - low) / (high - low) * (_PLOT_ROWS - 1))
 
-    def line(outcome: Outcome, row: int) -> str:
+    def line(outcome: StorageOutcome, row: int) -> str:
         times = (column / (_PLOT_COLUMNS - 1) for column in range(_PLOT_COLUMNS))
         points = ((time, outcome.trajectory[round(time * (len(outcome.trajectory) - 1))]) for time in times)
         return "".join("*" if height(held) == row else "." if height(time) == row else " " for time, held in points)

@@ -1,1 +1,1 @@
-"""The code that runs a command line's TARGET."""
+"""From a command line's TARGET to a model and its batches."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fplint.compare.distance import measure, norm, unequal
+from fplint.compare.results import named_values
 from fplint.domain.comparisons import Inaccuracy
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP32, FP64, Format, format_named
-from fplint.numerics.compare.distance import measure, norm, unequal
-from fplint.numerics.rounding import format_of
-from fplint.numerics.tensors import dense, leaves
+from fplint.numerics.rounding import dtype_of, format_of
+from fplint.ops.containers import map_tensors, tensors_in
+from fplint.ops.private import uncompiled
+from fplint.ops.promotion import Promotion
+from fplint.ops.sites import Locator
+from fplint.ops.state import restored, seeded
 from fplint.report.comparison import inaccuracy_text
-from fplint.runtime.private import tree_map_only, uncompiled
-from fplint.testing.runs import Cancellations, Observed, Wide
+from fplint.testing.runs import Cancellations, Observed, Perturbed
 
 _TRIALS = 4  # of each kind of noise; a few numbers say less in one trial, and get four times as many
 _STABILITY_MARGIN = 16  # over the effect of rounding only the inputs
@@ -39,32 +42,37 @@ def assert_accurate(
     """
     __tracebackhide__ = True
     fn, observed = fn if isinstance(fn, torch.jit.ScriptModule) else uncompiled(fn), Observed()
-    with _state_kept(fn):
-        copies = tree_map_only(Tensor, cache(_copy), (args, kwargs))
+    model = fn if isinstance(fn, torch.nn.Module) else None
+    with seeded(None), restored(model):
+        copies = map_tensors(cache(_copy), (args, kwargs))
         with observed:
             returned = fn(*copies[0], **copies[1])
     results = {name: x for name, x in _tensors(returned).items() if x.is_floating_point()}
     if not results:
         raise FplintError(f"assert_accurate needs a floating-point result, and fn returned {type(returned).__name__}")
-    parameters = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
+    parameters = [] if model is None else list(model.parameters())
     fmt = format_named(str(precision)) if precision else _narrowest([args, kwargs, parameters, results])
 
-    def run(mode: Wide) -> dict[str, Tensor]:
-        with _state_kept(fn):
-            return _tensors(mode.call(fn, args, kwargs))
+    def run(mode: Promotion) -> dict[str, Tensor]:
+        with seeded(None), restored(model):
+            wide_args, wide_kwargs = map_tensors(mode.stand_in, (args, kwargs))
+            with mode.active():
+                returned = fn(*wide_args, **wide_kwargs)
+        return _tensors(returned)
 
-    exact = _reference(run, observed, results)
-    # One rounding, and those that pile up in the accumulator of a long sum or over a long chain of ops.
     accumulator = FP64 if fmt == FP64 else FP32
+    draws, written_for = observed.draws, dtype_of(accumulator)
+    exact = _reference(run, Promotion(draws=draws, written_for=written_for), results)
+    # One rounding, and those that pile up in the accumulator of a long sum or over a long chain of ops.
     noise = fmt.roundoff + accumulator.roundoff * math.sqrt(max(observed.longest_sum, observed.ops)) / 4
     trials = range(_TRIALS * (4 if min(x.numel() for x in results.values()) < 16 else 1))
-    from_inputs = _scatter(run, (Wide(observed.draws, seed, noise) for seed in trials), exact)
-    from_steps = _scatter(run, (Wide(observed.draws, seed, noise, noise) for seed in trials), exact)
+    from_inputs = _scatter(run, (Perturbed(draws, written_for, seed, noise, 0) for seed in trials), exact)
+    from_steps = _scatter(run, (Perturbed(draws, written_for, seed, noise, noise) for seed in trials), exact)
     for name, result in results.items():
         output = _Output(result, exact[name], from_inputs[name], from_steps[name])
         if failure := _not_finite(output) or _too_far(output, fmt, noise, observed.narrowing(fmt) is not None):
             problem, unstable = failure
-            cause = _instability(run, observed) if unstable else _other_cause(observed, fmt, output)
+            cause = _instability(run, draws, written_for) if unstable else _other_cause(observed, fmt, output)
             distance = measure(result, exact[name], fmt)
             raise AssertionError(inaccuracy_text(Inaccuracy(name or "the result", fmt, problem, cause, distance)))
 
@@ -77,7 +85,7 @@ class _Output:
     from_steps: Tensor  # and if every op's result is too: this formula's
 
 
-_Run = Callable[[Wide], dict[str, Tensor]]
+_Run = Callable[[Promotion], dict[str, Tensor]]
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -85,33 +93,18 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _tensors(tree: Any) -> dict[str, Tensor]:
-    found = ((name, dense(value)) for name, value in leaves(tree))
+    found = named_values(tree)
     return {name: torch.view_as_real(x) if x.is_complex() else x for name, x in found if isinstance(x, Tensor)}
 
 
 def _narrowest(tree: Any) -> Format:
-    dtypes = {x.dtype.to_real() for _, x in leaves(tree) if isinstance(x, Tensor)}
+    dtypes = {x.dtype.to_real() for x in tensors_in(tree)}
     return max((format_of(dtype) for dtype in dtypes if dtype.is_floating_point), key=lambda fmt: fmt.roundoff)
 
 
-@contextmanager
-def _state_kept(fn: Any) -> Iterator[None]:
-    """Every run starts from the same random state and the same buffers, and so does the caller afterwards."""
-    modules = list(fn.modules()) if isinstance(fn, torch.nn.Module) else []
-    buffers = [(owner, name, x, x.clone()) for owner in modules for name, x in owner.named_buffers(recurse=False)]
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        try:
-            yield
-        finally:
-            for owner, name, buffer, saved in buffers:
-                setattr(owner, name, buffer)
-                if not buffer.equal(saved):
-                    buffer.detach().copy_(saved)
-
-
-def _reference(run: _Run, observed: Observed, results: dict[str, Tensor]) -> dict[str, Tensor]:
+def _reference(run: _Run, mode: Promotion, results: dict[str, Tensor]) -> dict[str, Tensor]:
     try:
-        exact = run(Wide(observed.draws))
+        exact = run(mode)
     except Exception as error:
         raise FplintError(f"assert_accurate cannot run fn in FP64: {error}") from error
     for name, result in results.items():
@@ -120,7 +113,7 @@ def _reference(run: _Run, observed: Observed, results: dict[str, Tensor]) -> dic
     return {name: exact[name].double() for name in results}
 
 
-def _scatter(run: _Run, modes: Iterator[Wide], exact: dict[str, Tensor]) -> dict[str, Tensor]:
+def _scatter(run: _Run, modes: Iterator[Promotion], exact: dict[str, Tensor]) -> dict[str, Tensor]:
     """The root mean square of each element's movement over noisy runs."""
     totals, count = {name: torch.zeros_like(x) for name, x in exact.items()}, 0
     for mode in modes:
@@ -172,10 +165,10 @@ def _too_far(output: _Output, fmt: Format, noise: float, narrowed: bool) -> tupl
     return None
 
 
-def _instability(run: _Run, observed: Observed) -> str:
-    search = Cancellations(observed.draws)
-    run(search)
-    where = f": {search.worst[1]}" if search.worst[1] else ""
+def _instability(run: _Run, draws: list[Tensor], written_for: torch.dtype) -> str:
+    worst = Cancellations()
+    run(Promotion([worst], Locator(), draws, written_for))
+    where = f": {worst.description}" if worst.description else ""
     return (
         f"The formula is unstable, not the problem{where}. Rearrange it (log1p, expm1, logsumexp, "
         "subtracting the mean first), or do that step in a wider dtype."

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from fplint.domain.gpus import find_gpu
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
+from fplint.ops.flags import exact_host, saved_flags, tf32_in_effect
 from fplint.runtime.apply import apply
 from fplint.runtime.emulate import emulate
-from fplint.runtime.flags import exact_host, saved_flags, tf32_in_effect
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 import fplint
 from fplint.cli import main
-from fplint.profiler import native, pipeline
-from fplint.runtime.flags import Pin
+from fplint.ops.flags import Pin
+from fplint.profiler.measure import native
 
 pytestmark = [
     pytest.mark.gpu,
@@ -46,7 +46,7 @@ MODELS = {
 
 def emulated(*args, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "has_cuda", lambda: False)
+        patch.setattr("fplint.profiler.options.local_gpu", lambda: "")
         return fplint.profile(*args, **options).to_dict()
 
 

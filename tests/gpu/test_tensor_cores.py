@@ -5,6 +5,7 @@ import torch
 
 from fplint.domain.formats import E4M3, FORMATS, TF32
 from fplint.domain.gpus import find_gpu
+from fplint.domain.schemes import scheme_of
 from fplint.numerics import fp32_dot, tensor_core_dot
 from fplint.numerics.bounds import magnitude, underflow_floor, worst_case_bound
 from fplint.numerics.rounding import dtype_of, round_to
@@ -65,7 +66,9 @@ def test_a_split_sum_is_within_the_bound_and_no_worse_than_the_model(gpu, fmt, m
     exact = a.double() @ b.double().T
     error = on_device(a, b, fmt, monkeypatch) - exact
     scale = magnitude(a.double(), fmt) @ magnitude(b.double(), fmt).T
-    assert (error.abs() <= worst_case_bound(16_384, fmt, gpu) * scale + underflow_floor(16_384, fmt)).all()
+    assert (
+        error.abs() <= worst_case_bound(16_384, scheme_of(fmt), gpu) * scale + underflow_floor(16_384, scheme_of(fmt))
+    ).all()
     assert error.norm() <= 1.1 * (tensor_core_dot(a[:, None], b, 0, gpu, fmt) - exact).norm()
 
 

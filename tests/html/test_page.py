@@ -11,7 +11,7 @@ from torch import nn
 from fplint.cli.profile import command
 from fplint.domain.hazards import Hazard
 from fplint.domain.results import Outcome
-from fplint.report import html
+from fplint.report.profile import html
 
 ROWS = ".layers tbody[data-row]"
 

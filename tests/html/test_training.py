@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fplint.domain.training import Curve, LossScaling
-from fplint.report import html
+from fplint.report.profile import html
 
 
 @pytest.fixture(scope="module")

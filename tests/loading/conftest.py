@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from fplint.domain.errors import FplintError
-from fplint.profiler.load import Request, load
+from fplint.targets.loading import load
+from fplint.targets.request import Request
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 

@@ -1,8 +1,6 @@
 import atexit
 import copy
-import re
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,8 +8,9 @@ import torch
 from torch.nn import functional
 
 from fplint import emulate
-from fplint.profiler.load.script import shortcuts
-from fplint.profiler.sizing.rehearsal import Cost
+from fplint.targets.sandbox.supervisor import run_sandboxed
+from fplint.targets.script import shortcuts
+from fplint.targets.sizing.dry_run import Cost
 
 SETUP = """
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).cuda()
@@ -284,12 +283,12 @@ with load(Request("model.py", train=True)) as (found,):
 @pytest.mark.parametrize(
     ("source", "name"), [(LIGHTNING, "Coder.training_step"), (TRAINER, "GPT2LMHeadModel")], ids=["lightning", "trainer"]
 )
-def test_frameworks_that_ask_for_a_gpu(write, source, name):
+def test_frameworks_that_ask_for_a_gpu(write, source, name, capfd):
     write(source)
     # In a process of its own, since both libraries remember that they have seen a GPU.
-    result = subprocess.run([sys.executable, "-c", CHECK], capture_output=True, text=True)
-    assert f"found {name} autocast-bf16 0.0003" in result.stdout, result.stderr
-    assert not [path for path in Path().rglob("*") if re.search(r"ckpt|checkpoint-|safetensors", path.name)]
+    run_sandboxed(partial(exec, CHECK, {}))
+    assert f"found {name} autocast-bf16 0.0003" in capfd.readouterr().err
+    assert list(Path().iterdir()) == [Path("model.py")]
 
 
 def test_a_loop_in_another_file_and_a_frozen_teacher(write, subjects):

@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn import functional
 
 from fplint.domain.errors import FplintError
-from fplint.profiler.load import subject_of
-from fplint.profiler.sizing import fit, fitting
-from fplint.profiler.sizing.rehearsal import Cost, rehearse
 from fplint.profiler.subject import Batch, Training, call_forward
+from fplint.targets.sizing import fit, fitting
+from fplint.targets.sizing.dry_run import Cost, dry_run
+from fplint.targets.subjects import subject_of
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_small_batch_is_left_alone():
 
 def test_the_cost_is_counted_without_being_paid():
     outer = subject_of(lambda x: (x[:, None] * x) @ x[:, None])
-    cost = rehearse(outer.model, call_forward, Batch((torch.ones(10**6),)), train=False).cost
+    cost = dry_run(outer.model, call_forward, Batch((torch.ones(10**6),)), train=False).cost
     assert cost == Cost(2e12, 8e12 + 8e6)
 
 
@@ -47,7 +47,7 @@ def test_in_place_ops_run_once_and_never_on_the_callers_weights():
 
     model = Decaying(4, 4)
     weight = model.weight.clone()
-    output = rehearse(model, call_forward, Batch((torch.ones(9000, 4),)), train=False).output
+    output = dry_run(model, call_forward, Batch((torch.ones(9000, 4),)), train=False).output
     assert output.unique().tolist() == [2]
     assert torch.equal(model.weight, weight)
 

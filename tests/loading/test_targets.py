@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
-from fplint.profiler.load import Request, has_cuda, load, load_callable, subject_of
-from fplint.profiler.sizing import fit
+from fplint.targets.loading import load, load_callable
+from fplint.targets.process.cuda import has_cuda
+from fplint.targets.request import Request
+from fplint.targets.sizing import fit
+from fplint.targets.subjects import subject_of
 
 NET = """
     class Net(nn.Module):

@@ -170,3 +170,13 @@ def test_keywords_reach_the_function():
 def test_a_result_without_floats_is_refused():
     with pytest.raises(FplintError, match="floating-point result"):
         assert_accurate(torch.argmax, R(4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_a_default_epsilon_and_a_draw_that_computes_are_accurate(dtype):
+    x = 0.02 * torch.randn(8, 64, dtype=dtype)
+    assert_accurate(torch.nn.RMSNorm(64, dtype=dtype), x)
+    assert_accurate(lambda x: torch.rms_norm(x, [64]), x / 100)
+    assert_accurate(lambda x: torch.normal(x, 1.0), x)
+    with pytest.raises(AssertionError, match="narrowed to e5m2"):
+        assert_accurate(lambda x: torch.normal(x.to(torch.float8_e5m2).to(dtype), 1e-6), x)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fplint.domain.formats import BF16, FORMATS, FP16, FP32, TF32
 from fplint.domain.gpus import GPUS
+from fplint.domain.schemes import Operand, Scheme
 from fplint.numerics import fp32_dot, tensor_core_dot
 from fplint.numerics.bounds import PROBABILITY, magnitude, probable_bound, underflow_floor, worst_case_bound
 from fplint.numerics.rounding import round_to
@@ -15,10 +16,15 @@ CASES = [(gpu, fmt) for gpu in ("v100", "a100", "ada", "h100", "b200") for fmt i
 CASES += [("a100", "fp32"), ("mi300x", "tf32")]
 
 
+def scheme_for(fmt):
+    """Unscaled, and also for a format that no layer can be set to."""
+    return Scheme(fmt.name, Operand(fmt), Operand(fmt), FP32, {1: BF16, 2: fmt, 4: FP32}[fmt.bytes])
+
+
 def results(a, b, fmt, gpu):
     if fmt.name in gpu.tensor_cores:
         total = tensor_core_dot(a, b, 0, gpu, fmt)
-        return [round_to(total, {1: BF16, 2: fmt, 4: FP32}[fmt.bytes])]
+        return [round_to(total, scheme_for(fmt).result)]
     if fmt == TF32:
         a, b = round_to(a, TF32, "truncate"), round_to(b, TF32, "truncate")
     return [fp32_dot(a, b, order=order) for order in ("serial", "fma", "pairwise")]
@@ -46,7 +52,7 @@ def test_no_error_exceeds_the_worst_case(gpu, name, data):
     a, b = data.draw(hard_dot_products(fmt))
     exact = sum(Fraction(x) * Fraction(y) for x, y in zip(a.tolist(), b.tolist(), strict=True))
     scale = (magnitude(a, fmt) @ magnitude(b, fmt)).item()
-    bound = worst_case_bound(len(a), fmt, gpu) * scale + underflow_floor(len(a), fmt)
+    bound = worst_case_bound(len(a), scheme_for(fmt), gpu) * scale + underflow_floor(len(a), scheme_for(fmt))
     for result in results(a, b, fmt, gpu):
         assert not result.isfinite() or abs(Fraction(result.item()) - exact) <= bound
 
@@ -57,7 +63,7 @@ def test_the_worst_case_is_nearly_reached(name, small):
     a = torch.tensor([1.0] + [small] * 20_000, dtype=torch.float64)
     fmt, gpu = FORMATS[name], GPUS["a100"]
     error = a.sum() - results(a, torch.ones_like(a), fmt, gpu)[0]
-    assert 0.35 < error / a.sum() / worst_case_bound(len(a), fmt, gpu) <= 1
+    assert 0.35 < error / a.sum() / worst_case_bound(len(a), scheme_for(fmt), gpu) <= 1
 
 
 @pytest.mark.parametrize("sample", [torch.randn, torch.rand])
@@ -66,11 +72,11 @@ def test_the_probable_bound_holds_as_often_as_it_says(gpu, name, sample):
     fmt, gpu = FORMATS[name], GPUS[gpu]
     a, b = sample(2, 200, 2048, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     scale = (a * b).abs().sum(1)
-    bound = probable_bound(2048, fmt, gpu, concentration=((a * b).norm(dim=1) / scale).max().item())
-    assert bound < worst_case_bound(2048, fmt, gpu)
+    bound = probable_bound(2048, scheme_for(fmt), gpu, concentration=((a * b).norm(dim=1) / scale).max().item())
+    assert bound < worst_case_bound(2048, scheme_for(fmt), gpu)
     for result in results(a, b, fmt, gpu):
         assert ((result - (a * b).sum(1)).abs() <= bound * scale).float().mean() >= PROBABILITY
 
 
 def test_one_term_costs_its_three_roundings():
-    assert worst_case_bound(1, FP16, GPUS["h100"]) == pytest.approx(3 * 2**-11, rel=0.01)
+    assert worst_case_bound(1, scheme_for(FP16), GPUS["h100"]) == pytest.approx(3 * 2**-11, rel=0.01)

@@ -8,10 +8,10 @@ import torch
 from click.testing import CliRunner
 
 from fplint.cli import main
+from fplint.compare import distance
+from fplint.compare.results import compare
 from fplint.domain.formats import BF16, E4M3, FP32, TF32
 from fplint.numerics import fp32_dot, tensor_core_dot
-from fplint.numerics.compare import distance
-from fplint.numerics.compare.results import compare
 from fplint.numerics.rounding import round_scaled, round_to
 
 

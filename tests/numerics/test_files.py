@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.numerics.files import load_tensors
+from fplint.ops.files import load_tensors
 
 
 class MakesFolder:

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from fplint.cli import main
 from fplint.domain.formats import BF16, FP16
-from fplint.domain.updates import Correction
+from fplint.domain.updates import ErrorCorrection
 from fplint.numerics.rounding import dtype_of
 from fplint.numerics.updates import schemes
 
@@ -32,10 +32,10 @@ def equal_steps(scheme):
 @pytest.mark.parametrize(
     ("correction", "expected", "clamps"),
     [
-        (Correction(0.5, "stochastic", "nearest"), [0.02, 0.10, 0.18], True),
-        (Correction(1, "stochastic", "nearest"), [1.23, 0, 0], False),
-        (Correction(0.5, "nearest", "nearest"), [0.92, 1.54, 0], False),
-        (Correction(), [1, 1, 1], False),
+        (ErrorCorrection(0.5, "stochastic", "nearest"), [0.02, 0.10, 0.18], True),
+        (ErrorCorrection(1, "stochastic", "nearest"), [1.23, 0, 0], False),
+        (ErrorCorrection(0.5, "nearest", "nearest"), [0.92, 1.54, 0], False),
+        (ErrorCorrection(), [1, 1, 1], False),
     ],
 )
 def test_error_correction(correction, expected, clamps):

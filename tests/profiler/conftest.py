@@ -5,14 +5,13 @@ import torch
 from click.testing import CliRunner
 
 from fplint.cli import main
-from fplint.profiler import native, pipeline
 
 
 @pytest.fixture(autouse=True)
 def _seeded_and_emulated(monkeypatch):
     torch.manual_seed(0)
-    for module in (native, pipeline):
-        monkeypatch.setattr(module, "has_cuda", lambda: False)
+    monkeypatch.setattr("fplint.profiler.options.local_gpu", lambda: "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the command's worker process
 
 
 @pytest.fixture

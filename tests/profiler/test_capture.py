@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fplint
-from fplint.profiler.borrow import borrowed
-from fplint.profiler.capture import capture, named_tensors
-from fplint.profiler.graph import info
-from fplint.profiler.replay import Replay
+from fplint.profiler.capture.graph import info
+from fplint.profiler.capture.outputs import named_tensors
+from fplint.profiler.capture.recorder import capture
+from fplint.profiler.capture.replay import Replay
+from fplint.profiler.isolation import isolated
 
 
 class Around(nn.Module):
@@ -29,7 +30,7 @@ class Around(nn.Module):
 
 
 def replayed(model, *args, dtype=torch.float64):
-    with borrowed(model):
+    with isolated(model):
         trace = capture(model, lambda: model(*args))
     return Replay(trace, list(trace.outputs.values()), dtype).run()
 
@@ -228,9 +229,9 @@ def test_real_architectures_show_every_matmul(name):
 
 def test_nodes_keep_their_module_and_the_users_line():
     model = nn.Sequential(Around(FUNCTIONS["tied"]))
-    with borrowed(model):
+    with isolated(model):
         trace = capture(model, lambda: model(torch.randn(4, 8)))
-    sites = [info(node).site for node in trace.products]
+    sites = [info(node).site for node in trace.matmuls]
     assert [site.layer for site in sites] == ["0.layer", "0"]
     assert {(site.file, site.line) for site in sites} == {(__file__, FUNCTIONS["tied"].__code__.co_firstlineno)}
 

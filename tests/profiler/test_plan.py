@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fplint
-from fplint.profiler.knapsack import TIE, Option, choose
+from fplint.profiler.plan.knapsack import TIE, Option, choose
 
 
 class Branches(nn.Module):
@@ -37,7 +37,8 @@ def test_the_plans_error_is_what_applying_it_gives(budget, relative):
     model, x = Branches(), torch.randn(8, 1024)
     plan = fplint.profile(model, x, budget=budget, formats="tf32,bf16").plan
     assert plan.meets_budget
-    assert plan.error == pytest.approx(error_when_applied(model, plan, x, relative), rel=1e-3)
+    # At 1e-7 the order of FP32 sums shows, and some CPUs vary it with the alignment of a copy.
+    assert plan.error == pytest.approx(error_when_applied(model, plan, x, relative), rel=1e-3, abs=1e-9)
     assert error_when_applied(model, plan, torch.randn(8, 1024), relative) < budget
 
 
@@ -78,23 +79,22 @@ def test_fp8_is_used_where_it_is_named_and_pays():
     assert fplint.profile(model, x, gpu="l4", formats="bf16,fp8", budget=0.1).plan.overrides == {"0": "e4m3"}
 
 
-def test_the_estimated_speed_up_is_the_roofline():
+def test_the_estimated_speed_up_is_bound_by_arithmetic_or_by_memory():
     recipes = fplint.profile(nn.Linear(512, 512), torch.randn(8, 512), gpu="a100").to_dict()["recipes"]
-    flops, elements = 2 * 512 * 512, 2 * 512  # for one row
-
-    def seconds(tflops, size):
-        return max(flops / (tflops * 1e12), elements * size / 2039e9)
-
-    assert recipes["high"]["speedup"] == pytest.approx(seconds(19.5, 4) / seconds(156, 4))
+    # NVIDIA's data sheet gives the A100's TF32 eight times the peak of its FP32.
+    assert recipes["high"]["speedup"] == pytest.approx(8)
+    # A narrow layer waits for memory, where TF32 saves nothing.
+    narrow = fplint.profile(nn.Linear(4, 4), torch.randn(8, 4), gpu="a100").to_dict()["recipes"]
+    assert narrow["high"]["speedup"] == pytest.approx(1)
     assert recipes["bf16"]["weight_bytes"] * 2 == recipes["high"]["weight_bytes"] == 4 * 513 * 512
     assert recipes["medium"] == recipes["high"]
 
 
 def test_a_held_out_batch_can_refuse_a_recipe():
     model = nn.Linear(1024, 1024)
-    calm, wild = torch.randn(8, 1024), 1e5 * torch.randn(8, 1024)
+    calm, overflowing = torch.randn(8, 1024), 1e5 * torch.randn(8, 1024)
     assert fplint.profile(model, calm, formats="tf32,fp16").layers[0].recommended == "fp16"
-    report = fplint.profile(model, batches=[calm, wild], formats="tf32,fp16")
+    report = fplint.profile(model, batches=[calm, overflowing], formats="tf32,fp16")
     assert (report.to_dict()["held_out"], report.layers[0].recommended) == (1, "tf32")
 
 

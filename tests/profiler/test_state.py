@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,3 +109,60 @@ def test_a_model_under_a_plan_keeps_it():
     model, x = fplint.apply(network(), {"recipe": "autocast-bf16"}), torch.randn(16, 256)
     assert fplint.profile(model, x, formats="tf32").to_dict()["recipes"]["highest"]["error"] < 1e-6
     assert model(x).dtype == torch.bfloat16
+
+
+class Statistics:
+    def __init__(self):
+        self.calls, self.total, self.recent, self.norm = 0, torch.zeros(8), [], nn.BatchNorm1d(8)
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+
+class WithHelpers(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.statistics, self.others = Statistics(), (Slotted(), SimpleNamespace(counts=np.zeros(2)))
+        self.others[0].calls = 0
+        self.statistics.owner = self
+
+    def forward(self, x):
+        self.statistics.calls += 1
+        self.statistics.total += x.sum(0)
+        self.statistics.recent.append(x)
+        self.statistics.last = x
+        self.others[0].calls += 1
+        self.others[1].counts += 1
+        return super().forward(self.statistics.norm(x.float()).to(x.dtype))
+
+
+def test_state_on_helper_objects_is_put_back():
+    model = WithHelpers()
+    total = model.statistics.total
+    fplint.profile(model, torch.randn(4, 8))
+    statistics, (slotted, namespace) = model.statistics, model.others
+    assert (statistics.calls, statistics.recent, slotted.calls, namespace.counts.sum()) == (0, [], 0, 0)
+    assert (statistics.total is total, total.any(), hasattr(statistics, "last")) == (True, False, False)
+    assert statistics.norm.num_batches_tracked == 0
+
+
+def test_a_plan_for_a_fabric_module_applies_to_it():
+    from lightning.fabric import Fabric
+
+    wrapped, x = Fabric(accelerator="cpu", devices=1).setup(nn.Sequential(nn.Linear(64, 64))), torch.randn(8, 64)
+    plan = fplint.profile(wrapped, x, formats="bf16").plan
+    assert fplint.apply(wrapped, {**plan.to_dict(), "recipe": "autocast-bf16"})(x).equal(wrapped(x).bfloat16().float())
+    assert not fplint.undo(wrapped)(x).equal(wrapped(x).bfloat16().float())
+
+
+def test_an_output_is_judged_whatever_its_name_but_a_key_value_cache_is_not():
+    class KeyValueCache(SimpleNamespace): ...
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return {"out": y, "cached_feat": y * 1e6, "past_key_values": [y], "state": KeyValueCache(keys=y)}
+
+    report = fplint.profile(Model(8, 8), torch.randn(4, 8)).to_dict()
+    assert (report["judged"], report["recipes"]["fp16"]["verdict"]) == ("out, cached_feat", "unsafe")

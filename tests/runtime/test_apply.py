@@ -64,7 +64,7 @@ def test_an_override_governs_one_layer_and_the_recipe_the_rest(recipe, fmt, form
     assert formats(apply(Parent(), Plan(recipe, {"child": fmt})), around=recipe) == [usual, SEEN[fmt]]
 
 
-PRODUCTS = {
+MATMULS = {
     "operator": lambda a, b: a @ b,
     "method": lambda a, b: a.mm(b),
     "aten": lambda a, b: torch.ops.aten.mm.default(a, b),
@@ -77,10 +77,10 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("product", MATMULS)
 def test_every_spelling_of_a_product_is_governed(product, formats):
     for fmt in ("fp32", "bf16"):
-        assert formats(apply(Parent(PRODUCTS[product]), Plan("high", {"": fmt}))) == [fmt, "11 bits"]
+        assert formats(apply(Parent(MATMULS[product]), Plan("high", {"": fmt}))) == [fmt, "11 bits"]
 
 
 def test_highest_holds_against_the_users_flag(formats):

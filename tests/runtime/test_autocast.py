@@ -6,8 +6,8 @@ import transformers
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
+from fplint.ops.private import aten_ops_with_kernel, base_name, tree_leaves, tree_map, tree_map_only
 from fplint.runtime.emulate import emulate
-from fplint.runtime.private import aten_ops_with_kernel, base_name, tree_leaves, tree_map, tree_map_only
 
 RECIPES = {"autocast-bf16": torch.bfloat16, "autocast-fp16": torch.float16}
 

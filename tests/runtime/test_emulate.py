@@ -8,11 +8,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fplint.domain.errors import FplintError
+from fplint.ops.private import TorchDispatchMode
+from fplint.ops.table import matmul_of
 from fplint.runtime.apply import apply
-from fplint.runtime.arithmetic import product_format
 from fplint.runtime.emulate import emulate
-from fplint.runtime.private import TorchDispatchMode
-from fplint.runtime.products import product_of
+from fplint.runtime.emulate.arithmetic import matmul_scheme
 
 MATMUL = {
     "highest": "fp32",
@@ -156,8 +156,8 @@ def test_backward_runs_outside_the_recipes_autocast(format_seen):
     a, b, grad = torch.randn(3, 64, 64)
     with emulate("autocast-bf16"):
         with torch.autocast("cuda", enabled=False):
-            product = a.requires_grad_() @ b
-        product.backward(grad)
+            matmul = a.requires_grad_() @ b
+        matmul.backward(grad)
     assert format_seen(a.grad, grad.double() @ b.double().T) == "fp32"
 
 
@@ -252,16 +252,16 @@ def test_16_bit_ops_behave_as_on_cuda():
 def test_a_watching_mode_sees_each_layers_format():
     formats = []
 
-    class Watcher(TorchDispatchMode):
+    class ScriptTracer(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if product_of(op, args):
-                formats.append(product_format(op, args).name)
+            if matmul_of(op, args):
+                formats.append(matmul_scheme(op, args).name)
             return op(*args, **(kwargs or {}))
 
     overrides = {"1": "fp32", "2": "tf32", "3": "bf16", "4": "e4m3"}
     model = apply(
         nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))), {"recipe": "autocast-fp16", "overrides": overrides}
     )
-    with emulate("autocast-fp16", "h100"), Watcher():
+    with emulate("autocast-fp16", "h100"), ScriptTracer():
         model(torch.randn(2, 4))
     assert formats == ["fp16", *overrides.values()]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fplint.domain.formats import FP32, TF32
-from fplint.runtime.flags import Pin, exact_host, flags_for, saved_flags
+from fplint.ops.flags import Pin, exact_host, flags_for, saved_flags
 
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
 CHANGES = {

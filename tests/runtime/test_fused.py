@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fplint.runtime.fused import hides_product, opener, unfused
-from fplint.runtime.private import TorchDispatchMode, tree_leaves
-from fplint.runtime.products import product_of
+from fplint.ops.decompositions import decomposition_of, hides_matmul, unfused
+from fplint.ops.private import TorchDispatchMode, tree_leaves
+from fplint.ops.table import matmul_of
 
 
 class Opening(TorchDispatchMode):
@@ -16,13 +16,13 @@ class Opening(TorchDispatchMode):
         self.flops, self.hidden = 0, []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if opened := opener(op, args):
+        if decomposition := decomposition_of(op, args):
             with self:
-                return opened(*args, **(kwargs or {}))
+                return decomposition(*args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
-        if product := product_of(op, args):
-            self.flops += product.flops(args, result)
-        elif hides_product(op, args):
+        if matmul := matmul_of(op, args):
+            self.flops += matmul.flops(args, result)
+        elif hides_matmul(op, args):
             self.hidden.append(op)
         return result
 

@@ -4,8 +4,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fplint.domain.formats import BF16, E4M3, FP16, FP32, FP64, TF32
 from fplint.domain.gpus import GPUS
-from fplint.runtime import pinned, products
-from fplint.runtime.products import PRODUCTS, multiply, value_of
+from fplint.domain.schemes import scheme_of
+from fplint.ops.table import MATMULS, value_of
+from fplint.runtime.apply import pinned
+from fplint.runtime.emulate import matmul
+from fplint.runtime.emulate.matmul import multiply
 
 aten = torch.ops.aten
 A100 = GPUS["a100"]
@@ -43,33 +46,36 @@ def test_errors_are_those_of_rounding_normal_data(op, shapes, terms, error):
     exact = value_of(op(*args))
     expected = {FP16: 2.9e-4 * 1.22, BF16: 2.3e-3 * 1.22, E4M3: 3.7e-2, TF32: 2.9e-4 * (op is not aten.addmv.default)}
     for fmt, size in (expected | {FP32: 0}).items():
-        result = multiply(op, args, {}, fmt, A100)
+        result = multiply(op, args, {}, scheme_of(fmt), A100)
         assert result.dtype == torch.float32
         assert error(result, exact) == pytest.approx(size, rel=0.2, abs=1e-6)
 
 
 @pytest.mark.parametrize(("op", "shapes", "terms"), CALLS)
 def test_terms_and_flops(op, shapes, terms):
-    args, product = filled(shapes, torch.ones), PRODUCTS[op]
+    args, product = filled(shapes, torch.ones), MATMULS[op]
     with FlopCounterMode(display=False) as counter:
         result = op(*args)
     assert product.terms(args) == terms == value_of(result).max().item() - (product.bias is not None)
-    assert product.flops(args, result) == (counter.get_total_flops() or 2 * terms * result.numel())
+    if op in (aten.addmv.default, aten.addbmm.default):  # torch's counter knows only the same work as a plain matmul
+        with FlopCounterMode(display=False) as counter:
+            args[1] @ (args[2] if op is aten.addbmm.default else args[2][:, None])
+    assert product.flops(args, result) == counter.get_total_flops() > 0
 
 
 def test_the_mi300x_truncates(error):
     args = filled([(64, 256), (256, 64)])
-    assert error(multiply(aten.mm.default, args, {}, TF32, GPUS["mi300x"]), torch.mm(*args)) == pytest.approx(
-        7.6e-4, rel=0.1
-    )
+    assert error(
+        multiply(aten.mm.default, args, {}, scheme_of(TF32), GPUS["mi300x"]), torch.mm(*args)
+    ) == pytest.approx(7.6e-4, rel=0.1)
 
 
 @pytest.mark.parametrize("fmt", [FP64, TF32, BF16, E4M3], ids=lambda fmt: fmt.name)
 def test_slicing_a_large_weight_changes_nothing(fmt, monkeypatch, error):
     args = [each.float() for each in filled([(50,), (8, 16), (16, 50)])]
-    whole = multiply(aten.addmm.default, args, {"alpha": 2}, fmt, A100)
-    monkeypatch.setattr(products, "SLICE_ELEMENTS", 112)
-    assert error(multiply(aten.addmm.default, args, {"alpha": 2}, fmt, A100), whole) < 1e-6
+    whole = multiply(aten.addmm.default, args, {"alpha": 2}, scheme_of(fmt), A100)
+    monkeypatch.setattr(matmul, "SLICE_ELEMENTS", 112)
+    assert error(multiply(aten.addmm.default, args, {"alpha": 2}, scheme_of(fmt), A100), whole) < 1e-6
 
 
 @pytest.mark.parametrize("bias", [None, (32,), (16, 32)])
@@ -77,5 +83,5 @@ def test_the_fp8_kernel_is_called_as_it_is_emulated(bias, monkeypatch, error):
     args = [each.bfloat16() for each in filled([*filter(None, [bias]), (16, 64), (64, 32)])]
     op = aten.addmm.default if bias else aten.mm.default
     monkeypatch.setattr(pinned, "_has_fp8_kernel", lambda *_: True)  # torch has a slow one for the CPU
-    with pinned.Pinning(E4M3):
-        assert error(op(*args), multiply(op, args, {}, E4M3, A100)) < 5e-3
+    with pinned.Pinning(scheme_of(E4M3)):
+        assert error(op(*args), multiply(op, args, {}, scheme_of(E4M3), A100)) < 5e-3

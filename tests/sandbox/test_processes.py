@@ -1,8 +1,7 @@
 """Child processes and native code, which do not go through Python's file functions."""
 
 import os
-import time
-from pathlib import Path
+import select
 
 import pytest
 
@@ -28,7 +27,8 @@ def test_common_file_commands_act_on_the_view(harmless):
     "start",
     [
         "subprocess.run([sys.executable, 'child.py'], check=True)",
-        "os.system(f'{sys.executable} child.py')",
+        "os.system(f'CUDA_VISIBLE_DEVICES=0 {sys.executable} child.py')",
+        "shutil.copy('child.py', 'out/copy.py'); subprocess.run([sys.executable, 'out/copy.py'], check=True)",
         "os.waitpid(os.posix_spawn(sys.executable, [sys.executable, 'child.py'], {}), 0)",
         "os.spawnl(os.P_WAIT, sys.executable, sys.executable, 'child.py')",
         *(
@@ -43,6 +43,7 @@ def test_a_python_child_shares_the_view(harmless, project, start):
     result, notes = harmless(f"""
         import multiprocessing
         CHILD = {child!r}
+        os.environ["PYTHONPATH"] = os.getcwd()
         Path("fresh").write_text("from the parent")
         {start}
         result = Path("last.pt").read_text()
@@ -60,6 +61,7 @@ def test_a_python_child_shares_the_view(harmless, project, start):
         "find . -delete",
         "sed -i s/precious/lost/ config.json",
         "chmod -R 000 out",
+        "/bin/chmod 600 last.pt",
         "touch -d 2001-01-01 last.pt",
         "git init -q",
         "git diff --no-index --output=last.pt config.json config.json",
@@ -80,6 +82,8 @@ def test_commands_that_only_read_work(harmless, project):
             subprocess.getoutput("git status --porcelain"),
             os.popen("cat last.pt | wc -w").read().strip(),
         ]
+        os.makedirs("runs/1"); os.chdir("runs/1")
+        assert subprocess.check_output(["git", "rev-parse", "HEAD"], text=True) == result[0]
     """)
     with os.popen("git rev-parse HEAD") as head:
         assert (result, notes) == ([head.read(), "", "2"], [])
@@ -122,10 +126,10 @@ def test_a_worker_that_dies_is_explained(sandboxed, source, said):
         sandboxed(source)
 
 
-@needs_landlock
-def test_a_process_does_not_outlive_the_profile(sandboxed):
-    pid, _ = sandboxed("result = subprocess.Popen(['sleep', '100']).pid")
-    deadline = time.monotonic() + 30
-    while Path(f"/proc/{pid}/cwd").exists() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not Path(f"/proc/{pid}/cwd").exists()
+def test_a_command_does_not_outlive_the_profile(harmless):
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)
+    harmless("subprocess.run('sleep 100 && rm -rf out &', shell=True, close_fds=False)")
+    os.close(writer)
+    assert select.select([reader], [], [], 30)[0]  # the end of the pipe, once no process holds it
+    os.close(reader)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -99,10 +100,13 @@ def test_an_interrupted_profile_leaves_nothing(project, temp, snapshot, send, nu
     )
     Path("train.py").write_text(CLEARS_UP + waits)
     before = snapshot(project)
-    with subprocess.Popen([*COMMAND, "train.py"], stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
-        assert "ready\n" in process.stderr
-        send(process.pid, number)
-        process.communicate(timeout=60)  # the pipe closes once the worker and the janitor have ended
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores Ctrl-C
+    process = subprocess.Popen(
+        [*COMMAND, "train.py"], stderr=subprocess.PIPE, start_new_session=True, preexec_fn=listen
+    )
+    assert b"ready\n" in process.stderr
+    send(process.pid, number)
+    process.communicate(timeout=60)  # the pipe closes once the worker and the janitor have ended
     assert process.returncode == status
     assert snapshot(project) == before
     assert not list(temp.iterdir())

@@ -77,6 +77,9 @@ def test_the_standard_library_reads_back_what_it_wrote(harmless, project):
         with tarfile.open("all.tar", "w") as archive: archive.add("out")
         shutil.unpack_archive("all.tar", "again")
         assert Path("again/out/old/1.pt").read_text() == "precious out/old/1.pt"
+        open("config.json", "w", -1, None, None, None, True, None).close()
+        sqlite3.Connection("new.db").execute("create table t(x)")
+        assert isinstance(sqlite3.connect(":memory:"), sqlite3.Connection)
         os.fchmod(os.open("config.json", os.O_RDONLY), 0)
         Path("made.py").write_text("value = 7"); sys.path.insert(0, os.getcwd())
         with sqlite3.connect("runs.db") as database: database.execute("delete from runs where x = 1")
@@ -100,6 +103,10 @@ def test_libraries_that_write_in_native_code_read_back_what_they_wrote(harmless)
         x.numpy().tofile("out/old/1.pt"); numpy.memmap("out/old/1.pt", "float32")[0] = 0
         tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 2})).save("new/tokenizer.json")
         with SummaryWriter("logs") as writer: writer.add_scalar("loss", 2.0)
+        import pyarrow.parquet
+        pyarrow.parquet.write_table(pyarrow.table({"x": [1]}), "logs/train.log")
+        assert pyarrow.parquet.read_table("logs/train.log").num_rows == 1
+        assert pyarrow.memory_map("logs/train.log").read(4) == b"PAR1"
         assert isinstance(safetensors.safe_open("out/best.pt", "pt"), safetensors.safe_open | None)
         assert tokenizers.Tokenizer.from_file("new/tokenizer.json").token_to_id("a") == 2
         assert EventAccumulator("logs").Reload().Scalars("loss")[0].value == 2
@@ -126,6 +133,7 @@ def test_the_temporary_folder_shows_what_was_there_and_takes_native_writes(sandb
 
 
 def test_a_writable_folder_is_real_and_leads_nowhere_else(sandboxed, project, kernel):
+    os.makedirs("data/stale")
     sandboxed(
         """
         shutil.rmtree("data"); os.mkdir("data")
@@ -141,6 +149,39 @@ def test_a_writable_folder_is_real_and_leads_nowhere_else(sandboxed, project, ke
         "downloaded", "moved in", "precious out/old/1.pt"
     ]  # fmt: skip
     assert all(Path(name).read_text() == f"precious {name}" for name in ("out/old/1.pt", "last.pt", "config.json"))
+
+
+def test_a_new_writable_folder_is_missing_until_the_script_makes_it_or_renames_onto_it(sandboxed, kernel):
+    result, _ = sandboxed(
+        """
+        result = [os.path.exists(name) for name in ("data", "more")]
+        os.makedirs("data.tmp/raw"); Path("data.tmp/raw/a").write_text("new"); os.rename("data.tmp", "data")
+        os.mkdir("more"); Path("more/b").write_text("kept"); os.rename("more/b", "moved")
+        result += [Path("data/raw/a").read_text(), Path("moved").read_text(), os.path.exists("data.tmp")]
+        """,
+        writable=[Path("data"), Path("more"), Path("unused")],
+    )
+    assert result == [False, False, "new", "kept", False]
+    assert (Path("data/raw/a").read_text(), Path("more/b").read_text(), os.path.exists("unused")) == (
+        "new",
+        "kept",
+        False,
+    )
+
+
+def test_threads_see_their_own_files(harmless):
+    for folder in range(100):
+        os.mkdir(f"logs/{folder}")
+    count, _ = harmless("""
+        from concurrent.futures import ThreadPoolExecutor
+        def save(number):
+            path = f"logs/{number // 8}/{number}"
+            Path(path).write_text("1"); os.replace(path, path + ".done")
+        sys.setswitchinterval(1e-5)
+        list(ThreadPoolExecutor(8).map(save, range(800)))
+        result = len(list(Path("logs").glob("*/*.done")))
+    """)
+    assert count == 800
 
 
 SAVE_TO_CACHES = """

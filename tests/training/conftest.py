@@ -4,20 +4,19 @@ from torch import nn
 
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
-from fplint.profiler import native, pipeline
+from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Training
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training import assess, prepare
-from fplint.profiler.trial import Stage
 
 
 @pytest.fixture(autouse=True)
 def _seeded_and_emulated(monkeypatch):
     torch.manual_seed(0)
-    for module in (native, pipeline):
-        monkeypatch.setattr(module, "has_cuda", lambda: False)
+    monkeypatch.setattr("fplint.profiler.options.local_gpu", lambda: "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the command's worker process
 
 
 class Setup:
@@ -40,13 +39,13 @@ class Setup:
         return self.weight * (output - x[..., :4].sin()).square().mean()
 
     def prepare(self):
-        return prepare(self.task, self.options, Team())
+        return prepare(self.task, self.options, Ranks())
 
     def assess(self, plan=None):
         prepared = self.prepare()
         recipes = {name: None for name, recipe in RECIPES.items() if recipe.format in self.options.formats}
-        stage = Stage(prepared.task, self.options.gpu)
-        return assess(prepared, stage, plan or Plan("highest"), recipes, self.options, Team())
+        runner = Runner(prepared.task, self.options.gpu)
+        return assess(prepared, runner, plan or Plan("highest"), recipes, self.options, Ranks())
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from fplint.domain.findings import Cause, Finding, Position
 from fplint.domain.located import Located
-from fplint.report.findings import FORMATS
+from fplint.report.findings.formats import FORMATS
 from fplint.report.plain import plain
 from fplint.workspace.rules import catalogue
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fplint.profiler.graph import Call, Trace, info
-from fplint.profiler.sites import Site
-from fplint.profiler.watch import Event
-from fplint.runtime.private import named_arguments
+from fplint.ops.events import OpEvent, OpId
+from fplint.ops.private import named_arguments
+from fplint.ops.sites import Site
+from fplint.profiler.capture.graph import Trace, info
 
 _CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "max", "min", "kthvalue"})
 
@@ -41,14 +41,14 @@ class ReferenceChoices:
     """Observes the reference, and keeps the choices whose indices the model uses."""
 
     def __init__(self, trace: Trace) -> None:
-        self.made: dict[Call, _Choice] = {}
+        self.made: dict[OpId, _Choice] = {}
         self._nodes = {node for node in trace.steps if info(node).name in _CHOICES and _uses_indices(node)}
 
     def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
         if node in self._nodes and args[0].is_floating_point() and args[0].dim() and args[0].numel():
             axis = named_arguments(node.target, args, node.kwargs)["dim"]  # type: ignore[arg-type]
             scores = args[0].flatten() if axis is None else args[0].movedim(axis, -1)
-            self.made[info(node).call] = _Choice(scores, axis, _indices(result), _used(node, axis, args[0].dim()))
+            self.made[info(node).id] = _Choice(scores, axis, _indices(result), _used(node, axis, args[0].dim()))
 
 
 def _used(node: fx.Node, axis: int | None, dims: int) -> slice | None:
@@ -78,14 +78,14 @@ class Flips:
     reference: ReferenceChoices
     counts: dict[tuple[Site, str], tuple[int, int]] = field(default_factory=dict)  # changed, and made
 
-    def __call__(self, event: Event) -> None:
-        choice = self.reference.made.get(event.call)
+    def __call__(self, event: OpEvent) -> None:
+        choice = self.reference.made.get(event.id)
         if choice is None or event.args[0].numel() != choice.scores.numel() or event.args[0].isnan().any():
             return
-        indices, ordered = _indices(event.result), event.call.name == "sort" and choice.used is None
+        indices, ordered = _indices(event.result), event.name == "sort" and choice.used is None
         if indices.shape == choice.picked.shape:
             differs = choice.scores_at(indices, ordered=ordered) != choice.scores_at(choice.picked, ordered=ordered)
             differs = differs if ordered else differs.any(-1)
-            key = (event.call.site, event.call.name)
+            key = (event.site, event.name)
             changed, made = self.counts.get(key, (0, 0))
             self.counts[key] = (changed + int(differs.sum()), made + differs.numel())

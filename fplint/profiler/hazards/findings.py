@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from fplint.domain import hazards as kinds
 from fplint.domain.formats import FP16, FP32, Format
 from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard, HazardKind
-from fplint.domain.recipes import RECIPES, Recipe
+from fplint.domain.recipes import Recipe
+from fplint.domain.schemes import (
+    IN_FP16,
+    scheme_of,
+)
+from fplint.ops.sites import Site
+from fplint.profiler.hazards.detectors import ObservedRun
 from fplint.profiler.hazards.integers import Integers
 from fplint.profiler.hazards.ranges import STORED, Extreme
 from fplint.profiler.hazards.values import ReferenceValues
-from fplint.profiler.sites import Site
-from fplint.profiler.trial import Trial
-from fplint.profiler.verify import Verified
 
 _ROUNDINGS = 8  # an error of this many roundoffs is ordinary
 _FRIENDLY = {
@@ -36,18 +39,18 @@ class _Seen:
 
 
 def find_hazards(
-    references: Sequence[ReferenceValues], runs: Mapping[str, Verified], budget: float
+    references: Sequence[ReferenceValues], runs: Mapping[str, tuple[Recipe, Sequence[ObservedRun]]], budget: float
 ) -> tuple[Hazard, ...]:
-    """`runs` holds each recipe, and the plan, under the name to show."""
+    """`runs` holds a run on each batch for each recipe, and for the plan, under the name to show."""
     merged: dict[tuple[str, Site], _Seen] = {}
-    for recipe, run in runs.items():
-        for values, trial in zip(references, run.trials, strict=True):
-            for seen in _in_one_run(RECIPES[run.plan.recipe], values, trial, budget):
+    for name, (recipe, trials) in runs.items():
+        for values, trial in zip(references, trials, strict=True):
+            for seen in _in_one_run(recipe, values, trial, budget):
                 key = (seen.kind.code, seen.site)
                 known = merged.get(key, seen)
                 # A recipe's number is not another's, so the first recipe's stands: the mildest that shows the hazard.
-                worst = seen if known.recipes in ((), (recipe,)) and seen.value > known.value else known
-                merged[key] = replace(worst, recipes=tuple(dict.fromkeys((*known.recipes, recipe))))
+                worst = seen if known.recipes in ((), (name,)) and seen.value > known.value else known
+                merged[key] = replace(worst, recipes=tuple(dict.fromkeys((*known.recipes, name))))
     return tuple(
         Hazard(code, site.layer, seen.message, site.file, site.line, seen.recipes, seen.value)
         for (code, site), seen in sorted(merged.items(), key=lambda item: item[0][0])
@@ -55,12 +58,12 @@ def find_hazards(
     )
 
 
-def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: float) -> Iterator[_Seen]:
-    # The reference knows every product's true range, where a real run is all NaN after its first overflow.
+def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, budget: float) -> Iterator[_Seen]:
+    # The reference knows every matmul's true range, where a real run is all NaN after its first overflow.
     high = {
         site: seen
         for site, seen in values.ranges.items()
-        if FP16 in trial.formats.get(site, ()) and not site.backward and seen.peak > FP16.max / REQUIRED_HEADROOM
+        if IN_FP16 in trial.schemes.get(site, ()) and not site.backward and seen.peak > FP16.max / REQUIRED_HEADROOM
     }
     for site, seen in high.items():
         yield _too_high(site, f"a matmul's {'result' if seen.result >= seen.operands else 'operand'}", seen.peak)
@@ -75,7 +78,7 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: Trial, budget: f
             kinds.OVERFLOW, trial.failure_site, 0.0, f"a constant does not fit, and torch raises: {trial.failure}"
         )
     for (site, fmt), integers in values.integers.items():
-        if fmt in trial.formats.get(site, ()):
+        if scheme_of(fmt) in trial.schemes.get(site, ()):
             yield _rounded_integers(site, f"a matmul in {fmt.name}", fmt, integers)
     for (site, op), (changed, made) in trial.flips.items():
         # A long sort always has near ties that FP32 cannot order either. Those are in the tail, and harmless.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fplint.domain.formats import BF16, Format
 from fplint.numerics.rounding import format_of, round_to
-from fplint.profiler.sites import Site
-from fplint.profiler.watch import Event
-from fplint.runtime.halves import HALVES
+from fplint.ops.events import OpEvent
+from fplint.ops.sites import Site
+from fplint.runtime.emulate.halves import HALVES
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Casts:
 
     found: dict[tuple[Site, Format], Integers] = field(default_factory=dict)
 
-    def __call__(self, event: Event) -> None:
-        if event.call.name not in ("_to_copy", "arange") or event.result.dtype not in HALVES:
+    def __call__(self, event: OpEvent) -> None:
+        if event.name not in ("_to_copy", "arange") or event.result.dtype not in HALVES:
             return
-        if event.call.name == "arange":
+        if event.name == "arange":
             values = event.op(*event.args, **event.kwargs | {"dtype": torch.float32})
         else:
             values = event.args[0].detach()
@@ -46,4 +46,4 @@ class Casts:
         if values.layout == torch.strided and values.numel() and float(values[(-1,) * values.dim()]).is_integer():
             values = values.float()
             if values.min() >= 0 and are_large_integers(values, float(values.max())):
-                note_rounding(self.found, event.call.site, format_of(event.result.dtype), values)
+                note_rounding(self.found, event.site, format_of(event.result.dtype), values)

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from fplint.domain.formats import FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
-from fplint.profiler.magnitudes import MASK_VALUE, norm, peak
-from fplint.profiler.sites import Site
-from fplint.profiler.watch import Event
-from fplint.runtime.private import tree_leaves, tree_map
+from fplint.numerics.magnitudes import norm, peak
+from fplint.ops.events import OpEvent
+from fplint.ops.private import tree_leaves, tree_map
+from fplint.ops.promotion import widened
+from fplint.ops.sites import Site
+from fplint.ops.table import MASK_VALUE, is_draw
 
 _HIGH = FP16.max / REQUIRED_HEADROOM
 _LOST_TO_UNDERFLOW = 0.01  # twenty times what fp16's rounding loses
@@ -51,7 +53,7 @@ class RangeWatch:
         # A mask, and scores with one added, may overflow to -inf on their way to a softmax.
         self._masks = WeakSet(tensor.untyped_storage() for tensor in inputs if _is_mask(tensor))
         self._sources: WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]] = WeakKeyDictionary()
-        self._products = 0
+        self._matmuls = 0
         casts = ((now, before) for now, before in stored if now.dtype == torch.float16 and not peak(now) <= _HIGH)
         self._high_casts = {
             now.untyped_storage(): peak(before)
@@ -59,18 +61,18 @@ class RangeWatch:
             if not _is_mask(before) and peak(before) < math.inf
         }
 
-    def __call__(self, event: Event) -> None:
-        if self.found.overflow or "empty" in event.call.name:
+    def __call__(self, event: OpEvent) -> None:
+        if self.found.overflow or "empty" in event.name:
             return
         masked, source = self._follow(event)
         for tensor in event.operands if self._high_casts else ():
             if size := self._high_casts.pop(tensor.untyped_storage(), None):
-                self._note_high(Extreme(event.call.site, STORED, size, event.call.site.layer))
+                self._note_high(Extreme(event.site, STORED, size, event.site.layer))
         # In any dtype, since autocast runs these in FP32 on operands that may have been rounded to 0.
-        if event.call.name in _POLES and not self.found.first_infinity and not masked and event.result.isinf().any():
-            self.found.first_infinity = Extreme(event.call.site, event.call.name, math.inf, source)
+        if event.name in _POLES and not self.found.first_infinity and not masked and event.result.isinf().any():
+            self.found.first_infinity = Extreme(event.site, event.name, math.inf, source)
         # The statistics that a norm saves are fp16 only on a CPU.
-        for place, result in enumerate(event.results[: 1 if "_norm" in event.call.name else None]):
+        for place, result in enumerate(event.results[: 1 if "_norm" in event.name else None]):
             if result.dtype == torch.float16 and result.numel():
                 self._inspect(event, place, masked, source)
 
@@ -81,14 +83,14 @@ class RangeWatch:
             self.found.high[extreme.site] = extreme
             self.found.peak = max(self.found.peak, extreme.value)
 
-    def _follow(self, event: Event) -> tuple[bool, str | None]:
+    def _follow(self, event: OpEvent) -> tuple[bool, str | None]:
         storages = [tensor.untyped_storage() for tensor in event.operands]
-        masked = not any(word in event.call.name for word in _ENDS_MASK) and (
+        masked = not any(word in event.name for word in _ENDS_MASK) and (
             any(storage in self._masks for storage in storages) or _makes_mask(event)
         )
-        self._products += event.format is not None
+        self._matmuls += event.scheme is not None
         fed = [self._sources[storage] for storage in storages if storage in self._sources]
-        source = (self._products, event.call.site.layer) if event.format else max(fed, default=None)
+        source = (self._matmuls, event.site.layer) if event.scheme else max(fed, default=None)
         for result in event.results:
             if masked and result.is_floating_point():
                 self._masks.add(result.untyped_storage())
@@ -96,8 +98,8 @@ class RangeWatch:
                 self._sources[result.untyped_storage()] = source
         return masked, source[1] if source else None
 
-    def _inspect(self, event: Event, place: int, masked: bool, source: str | None) -> None:
-        site, name, found, result = event.call.site, event.call.name, self.found, event.results[place]
+    def _inspect(self, event: OpEvent, place: int, masked: bool, source: str | None) -> None:
+        site, name, found, result = event.site, event.name, self.found, event.results[place]
         if not math.isfinite(size := _size(result, masked)):
             # A NaN or an infinity may be meant, and be replaced later. The other elements still count.
             true = _in_fp32(event, place)
@@ -118,7 +120,7 @@ class RangeWatch:
                 found.underflows[site] = Extreme(site, name, peak(true), source, lost)
 
 
-def _arriving(event: Event, masked: bool) -> float:
+def _arriving(event: OpEvent, masked: bool) -> float:
     """Infinite if the op only passes on values that were high already, so that their first op alone is blamed."""
     halves = [arg for arg in tree_leaves(event.args) if isinstance(arg, Tensor) and arg.dtype == torch.float16]
     return math.inf if any(_size(_finite(tensor), masked) > _HIGH for tensor in halves) else 0.0
@@ -132,12 +134,12 @@ def _finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0, 0, 0)
 
 
-def _makes_mask(event: Event) -> bool:
+def _makes_mask(event: OpEvent) -> bool:
     """Whether a hugely negative constant is written or added, and not used as a bound or a scale."""
     scalars = [tensor.item() for tensor in event.operands if tensor.dim() == 0 and tensor.is_floating_point()]
-    if not any(map(_is_mask_value, (*event.args, *event.kwargs.values(), *scalars))) or "clamp" in event.call.name:
+    if not any(map(_is_mask_value, (*event.args, *event.kwargs.values(), *scalars))) or "clamp" in event.name:
         return False
-    return event.call.name not in ("mul", "div") or _is_mask(event.result)
+    return event.name not in ("mul", "div") or _is_mask(event.result)
 
 
 def _is_mask_value(value: Any) -> bool:
@@ -152,25 +154,23 @@ def _is_mask(tensor: Tensor) -> bool:
     return _is_mask_value(least.item()) and bool(((tensor == least) | (tensor == 0)).all())
 
 
-def _makes_constant(event: Event) -> bool:
+def _makes_constant(event: OpEvent) -> bool:
     """A bound such as `finfo(dtype).max` is the same on every input, so it needs no headroom."""
-    return all(result.dim() == 0 for result in event.results) or not event.operands or "full" in event.call.name
+    return all(result.dim() == 0 for result in event.results) or not event.operands or "full" in event.name
 
 
-def _is_given_nan(event: Event) -> bool:
+def _is_given_nan(event: OpEvent) -> bool:
     return any(isinstance(arg, Tensor) and bool(arg.isnan().any()) for arg in tree_leaves(event.args))
 
 
-def _in_fp32(event: Event, place: int) -> Tensor:
+def _in_fp32(event: OpEvent, place: int) -> Tensor:
     """What the op would have given without fp16's limits, from the same operands."""
-    if torch.Tag.nondeterministic_seeded in event.op.tags and event.format is None:
+    if is_draw(event.op):
         return event.results[place].float()
 
-    def widened(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(torch.float32 if value.dtype == torch.float16 else value.dtype, copy=True)
-        return torch.float32 if value is torch.float16 else value
+    def copied(value: Any) -> Any:  # the op may write into it
+        return widened(value.clone() if isinstance(value, Tensor) else value, torch.float32)
 
-    args, kwargs = tree_map(widened, (event.args, event.kwargs))
+    args, kwargs = tree_map(copied, (event.args, event.kwargs))
     results: list[Tensor] = [leaf for leaf in tree_leaves(event.op(*args, **kwargs)) if isinstance(leaf, Tensor)]
     return results[place].float()

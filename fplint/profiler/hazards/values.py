@@ -1,4 +1,4 @@
-"""What the reference's true values say: each product's range, whole numbers that it takes, and cancellation."""
+"""What the reference's true values say: each matmul's range, whole numbers that it takes, and cancellation."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, fx
 
 from fplint.domain.formats import BF16, FP16, TF32, Format
-from fplint.profiler.graph import info
+from fplint.numerics.magnitudes import norm, peak
+from fplint.ops.sites import Site
+from fplint.ops.table import MatmulOp, masked_outputs
+from fplint.profiler.capture.graph import info
 from fplint.profiler.hazards.integers import Integers, are_large_integers, note_rounding
-from fplint.profiler.magnitudes import masked_outputs, norm, peak
-from fplint.profiler.sites import Site
-from fplint.runtime.products import Product
 
 LEAST_AMPLIFICATION = 256.0  # a result this much smaller than its terms has lost all of bf16's digits
 _HOLD_INTEGERS = (TF32, BF16, FP16)
@@ -36,7 +36,7 @@ class Range:
 class Cancellation:
     op: str
     amplification: float
-    computed: bool  # a product's rounding reaches it
+    computed: bool  # a matmul's rounding reaches it
 
 
 @dataclass
@@ -48,8 +48,8 @@ class ReferenceValues:
     cancellations: dict[Site, Cancellation] = field(default_factory=dict)
 
     def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
-        if product := info(node).product:
-            self._product(node, product, args, result)
+        if matmul := info(node).matmul:
+            self._on_matmul(node, matmul, args, result)
         elif info(node).name in ("add", "sub", "rsub") and info(node).floating and not info(node).site.backward:
             terms = [arg for arg in args[:2] if isinstance(arg, Tensor) and arg.is_floating_point()]
             if len(terms) == 2 and (size := norm(result.to_dense())):
@@ -57,12 +57,12 @@ class ReferenceValues:
                 least = min(norm(term.to_dense()) * math.sqrt(result.numel() / term.numel()) for term in terms)
                 self._cancels(node, least / size)
 
-    def _product(self, node: fx.Node, product: Product, args: Sequence[Any], result: Tensor) -> None:
-        site, mask = info(node).site, masked_outputs(product, args)
+    def _on_matmul(self, node: fx.Node, matmul: MatmulOp, args: Sequence[Any], result: Tensor) -> None:
+        site, mask = info(node).site, masked_outputs(matmul, args)
         result = result if mask is None else result.masked_fill(mask, 0)
-        if not result.numel() or not (terms := product.terms(args)):
+        if not result.numel() or not (terms := matmul.terms(args)):
             return
-        operands = [args[place] for place in product.operands(args)]
+        operands = [args[place] for place in matmul.operands(args)]
         peaks = [peak(operand) for operand in operands]
         left, right, out = (norm(tensor) / math.sqrt(tensor.numel()) for tensor in (*operands, result))
         # Fused attention keeps its scores in FP32.
@@ -72,7 +72,7 @@ class ReferenceValues:
         self.ranges[site] = self.ranges.get(site, Range()) | seen
         for operand, largest in zip(operands, peaks, strict=True):
             for fmt in _HOLD_INTEGERS if are_large_integers(operand, largest) else ():
-                if fmt is not TF32 or product.uses_tf32:
+                if fmt is not TF32 or matmul.uses_tf32:
                     note_rounding(self.integers, site, fmt, operand)
         # Terms of random signs would sum to their root sum of squares. That takes a matmul, so it is guessed first.
         if out and not site.backward and left * right * math.sqrt(terms) / out > math.sqrt(LEAST_AMPLIFICATION):
@@ -85,5 +85,5 @@ class ReferenceValues:
         site = info(node).site
         known = self.cancellations[site].amplification if site in self.cancellations else LEAST_AMPLIFICATION
         if known <= amplification < math.inf:
-            name = "matmul" if info(node).product else info(node).name
+            name = "matmul" if info(node).matmul else info(node).name
             self.cancellations[site] = Cancellation(name, amplification, info(node).computed)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 from fplint.domain.formats import BF16, FP16
 from fplint.domain.plans import Plan
+from fplint.domain.schemes import IN_FP16
 from fplint.domain.training import LossScaling, OptimizerUsed, TrainingResult
+from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training import lost
 from fplint.profiler.training.cautions import find_cautions
 from fplint.profiler.training.curves import Trainer
@@ -16,7 +18,6 @@ from fplint.profiler.training.gradients import RefusalWatch, batch_noise, gradie
 from fplint.profiler.training.optimizers import build_optimizer, take_step
 from fplint.profiler.training.scaling import find_scales
 from fplint.profiler.training.storage import choose_storage
-from fplint.profiler.trial import Stage
 
 __all__ = ["Prepared", "assess", "prepare"]
 
@@ -35,17 +36,17 @@ class Prepared:
     loss_refuses_autocast: bool
 
 
-def prepare(task: Task, options: Options, team: Team) -> Prepared:
+def prepare(task: Task, options: Options, ranks: Ranks) -> Prepared:
     """Find the budget and the loss scale. A set-up that cannot train is refused here."""
-    team.announce("taking the gradient")
+    ranks.announce("taking the gradient")
     with plain_copy(task) as (model, batches):
         with RefusalWatch() as refusal:
             first = gradient(task, model, batches[0])
         optimizer, used = build_optimizer(task, model, options.lr)
         take_step(task, model, batches[0], optimizer)
     del optimizer  # its state is twice the model's size
-    noise = batch_noise(task, first, team)
-    scale, scaling = find_scales(task, options.gpu, first, team) if FP16 in options.formats else (1.0, None)
+    noise = batch_noise(task, first, ranks)
+    scale, scaling = find_scales(task, options.gpu, first, ranks) if IN_FP16 in options.schemes else (1.0, None)
     budget = options.budget or (noise * _SHARE_OF_NOISE if noise else _ONE_BATCH_BUDGET)
     notes = tuple(_notes(task, options, noise))
     return Prepared(replace(task, loss_scale=scale), budget, notes, used, noise, scaling, refusal.seen)
@@ -62,17 +63,17 @@ def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
 
 
 def assess(
-    prepared: Prepared, stage: Stage, plan: Plan, recipes: Collection[str], options: Options, team: Team
+    prepared: Prepared, runner: Runner, plan: Plan, recipes: Collection[str], options: Options, ranks: Ranks
 ) -> TrainingResult:
     """Take real optimizer steps on a copy of the model, and see what 16-bit storage keeps of them."""
     task = replace(prepared.task, loss_scale=1.0)
-    runs = lost.record_runs(task, options.lr, team)
+    runs = lost.record_runs(task, options.lr, ranks)
     losses = lost.measure(runs)
     run, stored = runs[BF16.name], BF16 if options.gpu.has(BF16) else FP16
     cautions = find_cautions(task.subject.model, prepared.optimizer, run)
     not_idle = losses.shares[stored.name] - losses.idle
     storage = choose_storage(runs[stored.name], stored, not_idle, cautions, prepared.optimizer)
-    trainer = Trainer(replace(stage, task=task), options, prepared.optimizer, prepared.scaling, team)
+    trainer = Trainer(replace(runner, task=task), options, prepared.optimizer, prepared.scaling, ranks)
     return TrainingResult(
         optimizer=prepared.optimizer,
         gradient_noise=prepared.noise,

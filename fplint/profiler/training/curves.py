@@ -7,25 +7,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fplint.domain.formats import FP16, FP64
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.training import Curve, LossScaling, OptimizerUsed
-from fplint.profiler.borrow import fresh, seeded
-from fplint.profiler.nested import map_tensors
+from fplint.ops.containers import map_tensors
+from fplint.ops.promotion import Promotion
+from fplint.ops.state import seeded
+from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task, dtype_for_trials
-from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import own_weights, plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, take_step
 from fplint.profiler.training.scaling import SCALER_START
-from fplint.profiler.trial import Stage
 from fplint.profiler.usercode import UserCodeError
-from fplint.runtime.halves import HALVES
-from fplint.runtime.private import OpOverload, TorchDispatchMode, tree_map, tree_map_only, written_arguments
+from fplint.runtime.emulate.halves import HALVES
 
 _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 
@@ -34,11 +34,11 @@ _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 class Trainer:
     """Wherever a plan is None, it means FP64."""
 
-    stage: Stage
+    runner: Runner
     options: Options
     optimizer: OptimizerUsed
     scaling: LossScaling | None
-    team: Team
+    ranks: Ranks
 
     def curves(self, plan: Plan, recipes: Collection[str]) -> dict[str, Curve]:
         if not self.options.steps:
@@ -46,15 +46,15 @@ class Trainer:
         plans: dict[str, Plan | None] = {FP64.name: None, HIGHEST.name: Plan(HIGHEST.name)}
         plans["the plan" if plan.overrides else plan.recipe] = plan
         plans |= {name: Plan(name) for name in _LEADING if name in recipes}
-        curves = self.team.map("training", lambda name: self._train(name, plans[name]), list(plans))
+        curves = self.ranks.map("training", lambda name: self._train(name, plans[name]), list(plans))
         return dict(zip(plans, curves, strict=True))
 
     def _train(self, name: str, plan: Plan | None) -> Curve:
-        task, steps = _with_wide_loss(self.stage.task), self.options.steps
+        task, steps = _with_wide_loss(self.runner.task), self.options.steps
         scaled = plan is not None and FP16.name in (RECIPES[plan.recipe].format.name, *plan.overrides.values())
         if scaled and self.optimizer.needs_closure:
             return Curve((), failure=f"GradScaler cannot be used with {self.optimizer.name}, which needs a closure")
-        arithmetic = nullcontext if plan else _Promoted
+        arithmetic = nullcontext if plan else lambda: Promotion().active()
         losses: list[float] = []
         skipped = 0
         with self._copy_under(plan) as (model, batches):
@@ -62,13 +62,13 @@ class Trainer:
             first_scale = (self.scaling and self.scaling.init_scale) or SCALER_START
             scaler = torch.amp.GradScaler(next(model.parameters()).device.type, first_scale, enabled=scaled)
             for step in range(steps):
-                self.team.progress(f"training under {name}", step, steps)
+                self.ranks.progress(f"training under {name}", step, steps)
                 batch, scale = batches[step % len(batches)], scaler.get_scale()
                 try:
                     with seeded(step):
                         losses.append(take_step(task, model, batch, optimizer, scaler, arithmetic))
                 except UserCodeError as error:
-                    return Curve(tuple(losses), skipped, str(error.__cause__).strip().partition("\n")[0])
+                    return Curve(tuple(losses), skipped, error.reason)
                 if not math.isfinite(losses[-1]):
                     return Curve(tuple(losses), skipped, f"the loss is not finite at step {step + 1}")
                 skipped += scaler.get_scale() < scale
@@ -76,16 +76,16 @@ class Trainer:
 
     @contextmanager
     def _copy_under(self, plan: Plan | None) -> Iterator[tuple[nn.Module, Sequence[Batch]]]:
-        stage, subject = self.stage, self.stage.task.subject
+        runner, subject = self.runner, self.runner.task.subject
         if plan is None:
-            with plain_copy(stage.task, torch.float64) as copied:
+            with plain_copy(runner.task, torch.float64) as copied:
                 yield copied
             return
         dtype = dtype_for_trials(subject.model, subject.batches[0])
-        device = torch.device("cuda") if stage.native else None
-        with stage.under(plan, subject.batches[0]) as (model, _):
+        device = torch.device("cuda") if runner.native else None
+        with runner.under(plan, subject.batches[0]) as (model, _):
             own_weights(model)
-            yield model, [fresh(batch, dtype, device) for batch in subject.batches]
+            yield model, [batch.copy(dtype, device) for batch in subject.batches]
 
 
 def _with_wide_loss(task: Task) -> Task:
@@ -96,29 +96,3 @@ def _with_wide_loss(task: Task) -> Task:
         return map_tensors(lambda x: x.float() if x.dtype in HALVES else x, output)
 
     return replace(task, subject=replace(task.subject, call=call))
-
-
-class _Promoted(TorchDispatchMode):
-    """Every op runs in FP64, whatever casts the model has written into it, and draws what FP32 would draw."""
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.is_view:
-            return op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
-            narrow = tree_map(lambda value: _as(torch.float32, value), (args, kwargs))
-            drawn = op(*narrow[0], **narrow[1])
-            return args[0].copy_(drawn) if written_arguments(op) else _widened(drawn)
-        if written_arguments(op):
-            return op(*args, **kwargs)
-        return _widened(op(*_widened(args), **_widened(kwargs)))
-
-
-def _widened(values: Any) -> Any:
-    return tree_map_only((Tensor, torch.dtype), lambda value: _as(torch.float64, value), values)
-
-
-def _as(dtype: torch.dtype, value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() else value
-    return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fplint.profiler.borrow import borrowed, fresh, seeded
-from fplint.profiler.magnitudes import norm
+from fplint.numerics.magnitudes import norm
+from fplint.ops.state import seeded
+from fplint.profiler.isolation import isolated
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task, dtype_for_trials
-from fplint.profiler.team import Team
 from fplint.profiler.usercode import user_code
 
 Gradient = Mapping[str, Tensor]  # by parameter name
@@ -22,7 +23,7 @@ _SAME_BATCH = 1e-4  # less noise than this is rounding
 
 
 def own_weights(model: nn.Module) -> None:
-    """A borrowed model shares its weights' storage with the caller until this is called."""
+    """An isolated model shares its weights' storage with the caller until this is called."""
     for weight in model.parameters():
         weight.data = weight.data.clone()
 
@@ -30,18 +31,18 @@ def own_weights(model: nn.Module) -> None:
 @contextmanager
 def plain_copy(task: Task, dtype: torch.dtype | None = None) -> Iterator[tuple[nn.Module, Sequence[Batch]]]:
     """The model with weights of its own, and its batches, in the host's own arithmetic."""
-    with borrowed(task.subject.model, train=True) as model, seeded():
+    with isolated(task.subject.model, train=True) as model, seeded():
         own_weights(model)
         if dtype := dtype or dtype_for_trials(model, task.subject.batches[0]):
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data
-        yield model, [fresh(batch, dtype) for batch in task.subject.batches]
+        yield model, [batch.copy(dtype) for batch in task.subject.batches]
 
 
 def gradient(task: Task, model: nn.Module, batch: Batch) -> Gradient:
     """Dense and real, with the loss scale taken out again."""
     with user_code(f"calling {task.subject.name}", task.subject.input_advice):
-        found = task.run(model, fresh(batch))
+        found = task.run(model, batch.copy())
     dense = {name: part.detach().to_dense() / task.loss_scale for name, part in found.items()}
     return {name: torch.view_as_real(part) if part.is_complex() else part for name, part in dense.items()}
 
@@ -55,12 +56,12 @@ def distance(ours: Gradient, theirs: Gradient) -> float:
     return math.hypot(*(norm(ours.get(name, 0.0) - theirs.get(name, 0.0)) for name in {**ours, **theirs}))  # type: ignore[arg-type]
 
 
-def batch_noise(task: Task, first: Gradient, team: Team) -> float | None:
+def batch_noise(task: Task, first: Gradient, ranks: Ranks) -> float | None:
     """The relative distance between the gradients of two batches of the real size."""
     subject, previous = task.subject, first
     squares, variances = [length(first) ** 2], []
     for place in range(1, len(subject.batches)):
-        team.progress("measuring the gradient's noise", place, len(subject.batches))
+        ranks.progress("measuring the gradient's noise", place, len(subject.batches))
         with plain_copy(task) as (model, batches):
             current = gradient(task, model, batches[place])
         squares.append(length(current) ** 2)

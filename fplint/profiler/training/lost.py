@@ -9,9 +9,9 @@ from torch import Tensor
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FORMATS, FP16
 from fplint.domain.training import LayerUpdates, UpdateVerdict
-from fplint.numerics.updates import Scheme, State
+from fplint.numerics.updates import State, StorageScheme
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training.run import Run, record
 
 _STALLS, _KEEPS = 0.5, 0.9  # progress
@@ -36,17 +36,17 @@ class Losses:
     layers: tuple[LayerUpdates, ...]
 
 
-def record_runs(task: Task, lr: float | None, team: Team) -> dict[str, Run]:
+def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, Run]:
     """Weights that stall keep their gradients, so each format has its own run, unless that takes too long."""
-    run = record(task, BF16, lr, team)
+    run = record(task, BF16, lr, ranks)
     if not run.updates:
         raise FplintError("the optimizer's first step is not finite: try a lower learning rate, with --lr")
     small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
-    second = record(task, FP16, lr, team) if small else run
+    second = record(task, FP16, lr, ranks) if small else run
     return {BF16.name: run, FP16.name: run if second.diverged else second}
 
 
-def follow(run: Run, scheme: Scheme, state: State) -> Followed:
+def follow(run: Run, scheme: StorageScheme, state: State) -> Followed:
     """Add the run's steps to the weights as the scheme would."""
     generator, skipped = torch.Generator().manual_seed(0), int(len(run.updates) * _UNSETTLED)
     unmoved, asked, made = (torch.zeros_like(run.start, dtype=torch.float64) for _ in range(3))
@@ -68,7 +68,7 @@ def follow(run: Run, scheme: Scheme, state: State) -> Followed:
 
 
 def measure(runs: Mapping[str, Run]) -> Losses:
-    schemes = {name: Scheme(FORMATS[name]) for name in runs}
+    schemes = {name: StorageScheme(FORMATS[name]) for name in runs}
     followed = {name: follow(run, schemes[name], schemes[name].start(run.start)) for name, run in runs.items()}
     run = runs[BF16.name]
     idle = torch.stack([run.updates[step] == 0 for step in run.settled]).double().mean(0)

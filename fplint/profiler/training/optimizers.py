@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 
 from fplint.domain.errors import FplintError
 from fplint.domain.training import OptimizerUsed, RateSource
-from fplint.profiler.borrow import fresh
+from fplint.ops.flags import autocast_off
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task
 from fplint.profiler.usercode import user_code
-from fplint.runtime.flags import autocast_off
 
 _ASSUMED_RATE = 1e-4
 
@@ -98,7 +97,7 @@ def take_step(
     def closure() -> Any:
         model.zero_grad()
         with arithmetic():
-            loss = task.loss(model, fresh(batch))
+            loss = task.loss(model, batch.copy())
             (scaler.scale(loss) if scaler else loss).backward()
         losses.append(loss.item())
         return loss

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fplint.domain.formats import Format
 from fplint.numerics.rounding import dtype_of
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, fuse, take_step, weights_of
 from fplint.profiler.usercode import UserCodeError
@@ -47,7 +47,7 @@ class Run:
         return float((values[at] * self.counts[at]).sum() / self.counts[at].sum())
 
 
-def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
+def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> Run:
     """The arithmetic and the optimizer's state are FP32, so that only the storage of the weights can be to blame."""
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
@@ -66,7 +66,7 @@ def record(task: Task, fmt: Format, lr: float | None, team: Team) -> Run:
         trained = list(weights.values())
         start, updates, losses, first_gradient = sample(trained), [], [], torch.empty(0)
         for step in range(_STEPS):
-            team.progress(f"training with {fmt.name} weights", step, _STEPS)
+            ranks.progress(f"training with {fmt.name} weights", step, _STEPS)
             for values in map(_real, trained):
                 values.copy_(values.to(dtype_of(fmt)))
             before = sample(trained)

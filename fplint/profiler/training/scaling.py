@@ -8,11 +8,11 @@ from fplint.domain.formats import FP16
 from fplint.domain.gpus import Gpu
 from fplint.domain.plans import Plan
 from fplint.domain.training import LossScaling, ScalingVerdict
-from fplint.profiler.magnitudes import norm, peak
+from fplint.numerics.magnitudes import norm, peak
+from fplint.profiler.measure.trial import Runner
+from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.team import Team
 from fplint.profiler.training.gradients import Gradient, distance, gradient, length, own_weights
-from fplint.profiler.trial import Stage
 from fplint.profiler.usercode import UserCodeError
 
 SCALER_START = 2.0**16  # GradScaler's. It halves its scale at once, but takes 2,000 steps to double it.
@@ -31,12 +31,12 @@ _TOLERATED = 0.01  # the share of all elements that spoilt parameters may hold
 class _Passes:
     task: Task
     gpu: Gpu
-    team: Team
+    ranks: Ranks
 
     def at(self, exponent: int, batch: int = 0) -> Gradient:
-        self.team.announce(f"trying a loss scale of 2^{exponent}")
+        self.ranks.announce(f"trying a loss scale of 2^{exponent}")
         task = replace(self.task, loss_scale=2.0**exponent)
-        with Stage(task, self.gpu).under(Plan("autocast-fp16"), task.subject.batches[batch]) as (model, inputs):
+        with Runner(task, self.gpu).under(Plan("autocast-fp16"), task.subject.batches[batch]) as (model, inputs):
             own_weights(model)
             return gradient(task, model, inputs)
 
@@ -53,11 +53,11 @@ class _Passes:
         return fits if fits >= _LEAST else None
 
 
-def find_scales(task: Task, gpu: Gpu, exact: Gradient, team: Team) -> tuple[float, LossScaling | None]:
+def find_scales(task: Task, gpu: Gpu, exact: Gradient, ranks: Ranks) -> tuple[float, LossScaling | None]:
     """The scale to profile with, and the range. `exact` is the first batch's gradient in FP32."""
     if not 0 < length(exact) < math.inf:  # the reference will say why
         return 1.0, None
-    passes = _Passes(task, gpu, team)
+    passes = _Passes(task, gpu, ranks)
     guess = min(max(math.floor(math.log2(FP16.max / max(map(peak, exact.values())))), _LEAST), _MOST)
     try:
         unscaled = passes.at(0)

@@ -7,7 +7,7 @@ import torch
 from fplint.domain.formats import Format
 from fplint.domain.training import Caution, OptimizerUsed, SchemeOutcome, Storage
 from fplint.numerics.rounding import spacing
-from fplint.numerics.updates import Scheme, schemes
+from fplint.numerics.updates import StorageScheme, schemes
 from fplint.profiler.training.libraries import code_for
 from fplint.profiler.training.lost import follow
 from fplint.profiler.training.run import Run
@@ -35,7 +35,7 @@ def choose_storage(
     return Storage(keeping[0], advised, code[advised], outcomes, fmt.name)
 
 
-def _try(run: Run, scheme: Scheme) -> tuple[float, float]:
+def _try(run: Run, scheme: StorageScheme) -> tuple[float, float]:
     state, generator = scheme.start(run.start), torch.Generator().manual_seed(1)
     if scheme.extra_bytes:
         # An empty correction holds any step. Later in training it is part full, and as coarse as its content.

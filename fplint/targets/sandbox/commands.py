@@ -74,7 +74,8 @@ _ON_THE_VIEW: dict[str, tuple[Callable[[set[str], list[str]], None], str]] = {
     "mv": (_mv, "fv"),
     "ln": (_ln, "sfnv"),
 }
-NAMES = (*_ON_THE_VIEW, "chmod", "chown", "chgrp", "chattr", "setfacl", "setfattr", "truncate")
+HELD_BACK = ("chmod", "chown", "chgrp", "chattr", "setfacl", "setfattr", "truncate")
+NAMES = (*_ON_THE_VIEW, *HELD_BACK)
 
 
 def main(name: str, arguments: list[str]) -> int:

@@ -4,18 +4,20 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce, wraps
+from functools import partial, reduce
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from fplint.targets.sandbox.rebinding import with_arguments_adjusted
+from fplint.targets.sandbox.redirects import naming
 from fplint.targets.sandbox.view import View
 
 
 def _to_read(view: View, path: str) -> str:
     entry = view.find(path)
-    return path if entry.lower == os.path.abspath(path) or not entry.mode else entry.location
+    return path if entry.is_folder or entry.lower == os.path.abspath(path) or not entry.mode else entry.location
 
 
 def _to_replace(view: View, path: str) -> str:
@@ -46,7 +48,12 @@ class _Opener(NamedTuple):
 
 # Each is listed under the module that defines it, so that it is replaced before another module imports it.
 _OPENERS = {
-    "_sqlite3": [_Opener("connect", 0, "database", _database)],
+    "_sqlite3": [_Opener("connect", 0, "database", _database), _Opener("Connection", 0, "database", _database)],
+    "pyarrow": [_Opener("memory_map", 0, "path", _to_read), _Opener("input_stream", 0, "source", _to_read)],
+    "pyarrow.parquet.core": [
+        _Opener("ParquetWriter.__init__", 1, "where", _to_replace),
+        _Opener("read_table", 0, "source", _to_read),
+    ],
     "safetensors": [
         _Opener("serialize_file", 1, "filename", _to_replace),
         _Opener("safe_open", 0, "filename", _to_read),
@@ -79,31 +86,20 @@ def _redirect_module(view: View, module: ModuleType) -> None:
         owner = reduce(getattr, outer, module)
         if real := getattr(owner, name, None):
             is_static = isinstance(vars(owner).get(name), staticmethod)
-            redirected = _redirected(view, real, opener)
+            redirected = with_arguments_adjusted(real, partial(_redirect, view, opener))
             setattr(owner, name, staticmethod(redirected) if is_static else redirected)
 
 
-def _redirected(view: View, real: Any, opener: _Opener) -> Any:
-    def moved(file: Any) -> Any:
-        if not isinstance(file, str | bytes | os.PathLike):
-            return file
-        try:
-            return opener.redirect(view, os.fsdecode(file))
-        except OSError as failure:
-            failure.filename = os.fspath(file)
-            raise
-
-    @wraps(real, updated=())
-    def redirected(*args: Any, **kwargs: Any) -> Any:
-        if opener.keyword in kwargs:
-            kwargs[opener.keyword] = moved(kwargs[opener.keyword])
-        return real(*(moved(arg) if place == opener.position else arg for place, arg in enumerate(args)), **kwargs)
-
-    if not isinstance(real, type):
-        return redirected
-    # A class stays a class, for annotations and `isinstance`, though a native one cannot be subclassed.
-    behaviour = {"__call__": staticmethod(redirected), "__instancecheck__": lambda _, value: isinstance(value, real)}
-    return type("Redirected", (type,), behaviour)(real.__name__, (), {})
+def _redirect(view: View, opener: _Opener, args: list[Any], kwargs: dict[str, Any]) -> None:
+    holder: Any
+    holder, key = (args, opener.position) if len(args) > opener.position else (kwargs, opener.keyword)
+    if (
+        (holder is args or key in kwargs)
+        and isinstance(holder[key], str | bytes | os.PathLike)
+        and "://" not in str(holder[key]).removeprefix("file:")
+    ):
+        with naming(holder[key]):
+            holder[key] = opener.redirect(view, os.fsdecode(holder[key]))
 
 
 class _Finder:

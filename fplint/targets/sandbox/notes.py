@@ -35,13 +35,19 @@ def about_commands(settings: Settings) -> list[str]:
     log = Path(settings.path("commands.jsonl"))
     records = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     notes = []
-    for ran, what in ((False, "Held back, to keep your files as they are"), (True, "Run with every write refused")):
+    for ran, what in (
+        (False, "Held back, to keep your files as they are"),
+        (True, "Run with writes to your files refused"),
+    ):
         lines = dict.fromkeys(line for line, has_run in records if has_run == ran)
         if lines:
             shown = [
                 f"`{line if len(line) <= _LONGEST_COMMAND else line[:_LONGEST_COMMAND] + '...'}`" for line in lines
             ]
-            notes.append(f"{what}: {_some(shown)}. --allow-processes lets commands change your files.")
+            notes.append(
+                f"{what}: {_some(shown)}. --allow-processes lets commands change them. "
+                "--writable DIR makes a folder real for commands and your code alike."
+            )
     return notes
 
 
@@ -63,15 +69,16 @@ def about_discarded_files(view: View) -> list[str]:
     folders = [Path(os.path.commonpath([folder for folder, _ in groups[key]])) for key in largest]
     names = [str(folder.relative_to(here) if folder.is_relative_to(here) else folder) for folder in folders]
     where = _some(["the current folder" if name == "." else name for name in names])
+    size_of = f"{total / 1e6:,.0f} MB in " if total >= 1e6 else ""
     return [
-        f"Your code wrote {total / 1e6:,.0f} MB in {count:,} file{'' if count == 1 else 's'}, mostly in {where}, which "
+        f"Your code wrote {size_of}{count:,} file{'' if count == 1 else 's'}, mostly in {where}, which "
         "fplint threw away. --writable DIR lets it really change a folder, such as that of a downloaded data set."
     ]
 
 
-def about_failure(error: BaseException) -> str:
+def about_failure(error: BaseException | None) -> str:
     """Explain the sandbox if the error may come from native code that met it. Return "" otherwise."""
-    if Settings.inherited() is None:
+    if error is None or Settings.inherited() is None:
         return ""
     frames = traceback.extract_tb(error.__traceback__)
     if not frames or Path(frames[-1].filename).parent == Path(__file__).parent:

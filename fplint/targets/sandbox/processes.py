@@ -9,9 +9,11 @@ import os
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -33,6 +35,7 @@ _READING_CALLS = re.compile(
     r"( (?!--output)\S+)*|branch( --show-current)?|remote -v)"
 )
 _HARMLESS_REDIRECTIONS = re.compile(r"\d?>&\d\b|[\d&]?>>? ?/dev/null\b")
+_PAST_LANDLOCK = re.compile(rf"/({'|'.join((*commands.HELD_BACK, 'touch'))})\b(?![/.])")  # by its full path
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -52,15 +55,54 @@ def install(view: View, settings: Settings) -> None:
             words[0] = os.fsdecode(given["executable"])
         if not _admit(settings, words):
             given |= {"args": [sys.executable, "-c", ""], "shell": False, "executable": None}
-        if given.get("cwd") is not None:
-            given["cwd"] = native_folder(view, view.find(os.fsdecode(given["cwd"])))
+        elif words[0] not in (*commands.NAMES, "git", "sh") and words[1:] and _keeps_to_the_view(words):
+            given["args"][1:] = [_readable(view, word) for word in words[1:]]
+        given["cwd"] = _start_folder(view, os.fsdecode(given.get("cwd") or "."), words)
+        has_group = given.get("start_new_session") or given.get("preexec_fn") or "process_group" in given
+        if os.name == "posix" and not has_group and os.getsid(0) == os.getsid(settings.process_group):
+            given["process_group"] = settings.process_group
+            if given.get("stdin") is None and os.isatty(0):  # only the foreground group may read the terminal
+                given["stdin"] = subprocess.DEVNULL
         given["env"] = environment(settings, given.get("env"))
         popen(given.pop("self"), **given)
 
     subprocess.Popen.__init__ = start  # type: ignore[method-assign]
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc]  # it would be admitted twice
     launchers = (getattr(os, name) for name in ("execv", "execve", "posix_spawn", "posix_spawnp") if hasattr(os, name))
-    replace_everywhere({os.system: _system, **dict.fromkeys(launchers, partial(_launch, settings))})
+    handlers: dict[Any, Callable[..., Any]] = {
+        os.system: _system,
+        **dict.fromkeys(launchers, partial(_launch, settings)),
+    }
+    replace_everywhere(handlers | dict.fromkeys((os.putenv, os.unsetenv), partial(_set_variable, settings)))
+
+
+def _readable(view: View, word: str) -> str:
+    """Return the real path of a file that exists only in the view, such as a generated script, or else the word."""
+    with suppress(OSError, ValueError):
+        if (entry := view.find(word)).is_upper and stat.S_ISREG(entry.mode) and not entry.is_real:
+            return entry.upper
+    return word
+
+
+def _start_folder(view: View, path: str, words: Sequence[str]) -> str:
+    folder = view.find(path)
+    # git looks for its repository upwards, which from the scratch folder leads nowhere.
+    while (
+        folder.is_folder
+        and folder.lower != folder.path
+        and not folder.is_real
+        and re.search(r"\bgit ", " ".join(words[:3]))
+    ):
+        folder = view.find(os.path.dirname(folder.path))
+    return native_folder(view, folder)
+
+
+def _set_variable(settings: Settings, real: Callable[..., None], name: Any, *value: Any) -> None:
+    """multiprocessing starts Python with the process's own environment, which must keep leading to the view."""
+    real(name, *value)
+    kept = inherited_variables(settings, {os.fsdecode(name): os.fsdecode(value[0])} if value else {})
+    if os.fsdecode(name) in kept:
+        inspect.unwrap(os.putenv)(name, kept[os.fsdecode(name)])
 
 
 def environment(settings: Settings, given: Mapping[Any, Any] | None) -> dict[str, str]:
@@ -107,13 +149,16 @@ def _admit(settings: Settings, words: Sequence[str]) -> bool:
     """Decide whether a command runs, and record it for the report unless it works as it would outside."""
     if settings.allow_processes or _keeps_to_the_view(words):
         return True
-    record_command(settings, words, ran=settings.landlock)
-    return settings.landlock
+    runs = settings.landlock and not _PAST_LANDLOCK.search(" ".join(words))
+    record_command(settings, words, ran=runs)
+    return runs
 
 
 def _keeps_to_the_view(words: Sequence[str]) -> bool:
     if not words:
         return True
+    if re.match(r"(?!PATH|PYTHON|FPLINT|GIT|LD_|DYLD_)\w+=", words[0]):
+        return _keeps_to_the_view(words[1:])
     name, arguments = os.path.basename(words[0]), words[1:]
     if name in _SHELLS and len(arguments) == 2 and arguments[0] == "-c":
         return all(map(_keeps_to_the_view, _simple_commands(arguments[1])))

@@ -8,7 +8,6 @@ import errno
 import io
 import os
 import stat
-from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from typing import Any
 
 from fplint.targets.sandbox import view as view_module
 from fplint.targets.sandbox.listing import Listing
-from fplint.targets.sandbox.rebinding import replace_everywhere
+from fplint.targets.sandbox.rebinding import replace_everywhere, with_arguments_adjusted
 from fplint.targets.sandbox.view import Entry, View, error
 
 Function = Callable[..., Any]
@@ -33,6 +32,7 @@ _NOFOLLOW = getattr(os, "O_NOFOLLOW", 0)
 
 def install(view: View) -> None:
     own = _Redirects(view)
+    open_through_os = with_arguments_adjusted(partial(open), partial(_give_opener, 7))
     by_name: dict[str, Function] = {
         **dict.fromkeys(_READERS, own.read),
         **dict.fromkeys(_CHANGERS, own.change),
@@ -45,41 +45,23 @@ def install(view: View) -> None:
         "getcwdb": lambda _: os.fsencode(view.cwd()),
     }
     handlers = {getattr(os, name): handler for name, handler in by_name.items() if hasattr(os, name)}
-    handlers[open] = _open_through_os
+    handlers[open] = lambda _, /, *args, **kwargs: open_through_os(*args, **kwargs)
     handlers[io.open_code] = own.read
     # On Windows these do not go through `os.stat`.
     checks = (os.path.exists, os.path.isdir, os.path.isfile)
     handlers |= {check: own.check for check in checks if isinstance(check, type(len))}
     replace_everywhere(handlers, except_in=view_module)
-    io.FileIO = _FileIO  # type: ignore[misc]
+    io.FileIO = with_arguments_adjusted(io.FileIO, partial(_give_opener, 3))  # type: ignore[misc]
 
 
-def _opener(path: Any, flags: int) -> int:
-    return os.open(path, flags, 0o666)
-
-
-def _open_through_os(real: Function, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """An opener leaves the file's `name` as the caller wrote it."""
-    if len(args) < 7 and kwargs.get("opener") is None:
-        kwargs["opener"] = _opener
-    return real(file, *args, **kwargs)
-
-
-_RealFileIO = io.FileIO
-
-
-class _StandsForFileIO(ABCMeta):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _RealFileIO) if cls is _FileIO else super().__instancecheck__(instance)
-
-
-class _FileIO(_RealFileIO, metaclass=_StandsForFileIO):
-    def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
-        super().__init__(file, mode, closefd, opener or _opener)
+def _give_opener(position: int, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Have a file opened through `os.open`. Unlike another path, that leaves its `name` as the caller wrote it."""
+    own = args.pop() if len(args) > position else kwargs.get("opener")
+    kwargs["opener"] = own or (lambda path, flags: os.open(path, flags, 0o666))
 
 
 @contextmanager
-def _naming(path: Any, second: Any = None) -> Iterator[None]:
+def naming(path: Any, second: Any = None) -> Iterator[None]:
     """Have an error name the caller's paths, and not those in the scratch folder."""
     try:
         yield
@@ -122,7 +104,7 @@ class _Redirects:
             return real(path, *args, **options)
         if real.__name__ == "access":
             return self.check(real, path, *args, **options)
-        with _naming(path):
+        with naming(path):
             location = self._operand(real, path, options).location
             return real(_spelled_like(path, location), *args, **options)
 
@@ -134,14 +116,14 @@ class _Redirects:
 
     def change(self, real: Function, path: Any, *args: Any, **options: Any) -> None:
         if not isinstance(path, int):
-            with _naming(path):
+            with naming(path):
                 real(self._view.copy_up(self._operand(real, path, options)), *args, **options)
         elif _is_open_for_writing(path):  # any other descriptor may be of the real file
             real(path, *args, **options)
 
     def open(self, real: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
-        with _naming(path):
+        with naming(path):
             entry = self._find(path, dir_fd, follow=not (is_exclusive or flags & _NOFOLLOW))
             if not flags & _WRITES or (entry.mode and not stat.S_ISREG(entry.mode) and not entry.is_folder):
                 location = entry.location  # a device or a pipe keeps no contents
@@ -160,19 +142,19 @@ class _Redirects:
         return descriptor
 
     def mkdir(self, _: Function, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
-        with _naming(path):
+        with naming(path):
             self._view.make_folder(self._find(os.fsdecode(path).rstrip(os.sep) or path, dir_fd, follow=False), mode)
 
     def make(self, real: Function, path: Any, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
-        with _naming(path):
+        with naming(path):
             real(self._view.vacancy(self._find(path, dir_fd, follow=False)), *args, **options)
 
     def symlink(self, real: Function, src: Any, dst: Any, *args: Any, **options: Any) -> None:
-        with _naming(src, dst):
+        with naming(src, dst):
             real(src, self._view.vacancy(self._find(dst, options.pop("dir_fd", None), follow=False)), *args, **options)
 
     def link(self, real: Function, src: Any, dst: Any, **options: Any) -> None:
-        with _naming(src, dst):
+        with naming(src, dst):
             source = self._find(src, options.pop("src_dir_fd", None), follow=False)
             if not source.mode:
                 raise error(errno.ENOENT)
@@ -180,7 +162,7 @@ class _Redirects:
             real(self._view.copy_up(source), target, **options)
 
     def remove(self, real: Function, path: Any, *, dir_fd: int | None = None) -> None:
-        with _naming(path):
+        with naming(path):
             entry, folder = self._find(path, dir_fd, follow=False), real.__name__ == "rmdir"
             if folder and os.path.basename(os.fsdecode(path)) == ".":
                 raise error(errno.EINVAL)
@@ -189,7 +171,7 @@ class _Redirects:
     def rename(
         self, _: Function, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
-        with _naming(src, dst):
+        with naming(src, dst):
             source, target = self._find(src, src_dir_fd, follow=False), self._find(dst, dst_dir_fd, follow=False)
             if {os.path.basename(os.fsdecode(path)) for path in (src, dst)} & {".", ".."}:
                 raise error(errno.EBUSY)
@@ -199,17 +181,17 @@ class _Redirects:
                 self.chdir(self._chdir, target.path + cwd.removeprefix(source.path))
 
     def chdir(self, _: Function, path: Any) -> None:
-        with _naming(path):
+        with naming(path):
             self._chdir(native_folder(self._view, self._find(path, follow=True)))
 
     def listdir(self, _: Function, path: Any = None) -> list[Any]:
         path = "." if path is None else path
-        with _naming(path):
+        with naming(path):
             return [_spelled_like(path, name) for name in self._view.names(self._find(path, follow=True))]
 
     def scandir(self, real: Function, path: Any = None) -> Listing:
         path = "." if path is None else path
-        with _naming(path):
+        with naming(path):
             folder = self._find(path, follow=True)
             names = [_spelled_like(path, name) for name in self._view.names(folder)]
             is_unchanged = not folder.is_upper and not isinstance(path, int) and folder.lower == os.path.abspath(path)
@@ -220,7 +202,7 @@ def native_folder(view: View, folder: Entry) -> str:
     """Return the real folder in which native code sees the most of this one, and `View.cwd` gives its name."""
     if not folder.is_folder:
         raise error(errno.ENOTDIR if folder.mode else errno.ENOENT)
-    return folder.lower if folder.lower == folder.path else view.copy_up(folder)
+    return folder.path if folder.lower == folder.path else view.copy_up(folder)
 
 
 def _spelled_like(path: Any, name: str) -> str | bytes:

@@ -38,6 +38,10 @@ def enter(settings: Settings) -> None:
     """Furnish the scratch folder and restrict this process, which must have started no thread yet."""
     os.environ["TMPDIR"] = View(settings.scratch, ()).overlay("t", os.path.realpath(tempfile.gettempdir()))
     tempfile.tempdir = None
+    view = View(settings.scratch, settings.writable)
+    for folder in settings.made:  # a script downloads its data if the folder is missing
+        if not (entry := view.find(folder)).is_real and entry.is_folder and not view.names(entry):
+            view.remove(entry, folder=True)
     for folder in ("site", "bin"):
         os.mkdir(settings.path(folder))
     root = ascii(str(Path(__file__).parents[3]))

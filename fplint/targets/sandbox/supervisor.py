@@ -40,16 +40,17 @@ def run_sandboxed(
     ]
     real = [cache for cache in caches if not any(path.is_relative_to(cache) for path in own)]
     real += [Path(os.path.realpath(folder)) for folder in writable]
-    with _scratch_folder(real) as (scratch, pids):
+    made = [os.path.realpath(folder) for folder in writable if not folder.exists()]
+    with _scratch_folder(real) as (scratch, cleaner):
         for folder in writable:
             if not folder.is_dir():
                 raise FplintError(f"--writable {folder} is not a folder, and fplint cannot make it")
         # Landlock is inherited and cannot be lifted, so no process could be allowed under it.
         use_landlock = not allow_processes and landlock.version() > 0
-        settings = Settings(scratch, [str(folder) for folder in real], allow_processes, use_landlock)
+        settings = Settings(scratch, [str(folder) for folder in real], allow_processes, use_landlock, cleaner.pid, made)
         Path(scratch, JOB).write_bytes(pickle.dumps(settings) + pickle.dumps(job))
         variables = {name: settings.path("compilers", name) for name, cache in compilers.items() if cache is None}
-        status = _run_worker(scratch, variables, pids)
+        status = _run_worker(scratch, variables, cast(IO[bytes], cleaner.stdin))
         pickled = Path(scratch, RESULT).read_bytes() if Path(scratch, RESULT).exists() else b""
         outcome = pickle.loads(pickled) if pickled and status == 0 else _ended_early(status)
         said = [*notes.about_commands(settings), *notes.about_discarded_files(View(scratch, ()))]
@@ -61,17 +62,19 @@ def run_sandboxed(
 
 
 @contextmanager
-def _scratch_folder(real: Sequence[Path]) -> Iterator[tuple[str, IO[bytes]]]:
-    """Yield a new folder, and the janitor's input. Landlock can only allow a folder that exists, so `real` is made."""
+def _scratch_folder(real: Sequence[Path]) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """Yield a new folder, and the janitor. Landlock can only allow a folder that exists, so `real` is made."""
     missing = list(dict.fromkeys(path for folder in real for path in (*folder.parents[::-1], folder)))
     missing = [path for path in missing if not os.path.lexists(path)]
     scratch = os.path.realpath(tempfile.mkdtemp(prefix="fpl"))  # short, since a socket in it must fit 104 bytes
     command = [sys.executable, "-IS", janitor.__file__, scratch, *map(str, missing)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, bufsize=0, process_group=0 if os.name == "posix" else None
+    ) as process:
         for path in missing:
             with suppress(OSError):
                 path.mkdir()
-        yield scratch, cast(IO[bytes], process.stdin)
+        yield scratch, process
 
 
 def _run_worker(scratch: str, variables: dict[str, str], pids: IO[bytes]) -> int:

@@ -49,7 +49,7 @@ class View:
     def __init__(self, scratch: str, writable: Collection[str]) -> None:
         self._scratch, self._writable = scratch, frozenset(writable)
         self.upper_root = join(scratch, "root")
-        # This file grows whenever any process changes a folder or a link, which outdates the resolved folders.
+        # This file grows whenever any process removes or moves a folder or a link, which outdates the resolved folders.
         self._changes = join(scratch, "changes")
         self._note_change()
         self._resolved = lru_cache(_CACHED_FOLDERS)(lambda folder, _changes: self._walk(folder, follow=True))
@@ -63,6 +63,9 @@ class View:
         upper = join(self._scratch, name)
         mkdir(upper)
         _write_record(upper, lower)
+        _write_record(
+            self.upper_root, os.sep
+        )  # so that a path in the mirror, which native code may give, is in the view
         return upper
 
     def cwd(self) -> str:
@@ -82,6 +85,8 @@ class View:
         parent, name = os.path.split(absolute)
         if name not in ("", ".", ".."):
             folder = self._resolved(parent, lstat(self._changes).st_size)
+            if not folder.is_upper and _mode(folder.upper):  # it has been copied up since
+                folder = folder._replace(is_upper=True)
             if folder.is_folder and not folder.path.startswith("/proc"):
                 entry = self.child(folder, name)
                 if not (follow and stat.S_ISLNK(entry.mode)):
@@ -125,7 +130,7 @@ class View:
         lower = folder.lower and join(folder.lower, name)
         if lower == self._scratch:
             return Entry(path, lower, "", stat.S_IFDIR, is_upper=True)
-        if folder.is_real or folder.lower in self._writable:
+        if folder.is_real or (folder.path in self._writable and folder.lower):
             real = upper if folder.is_real else lower
             return Entry(path, real, "", _mode(real), is_upper=True, is_real=True)
         mode = _mode(upper) if folder.is_upper else 0
@@ -133,6 +138,8 @@ class View:
             return Entry(path, upper, "", mode, is_upper=True)
         if folder.is_upper:
             lower = _read_record(upper, lower)
+        if not lower and path in self._writable and _mode(path) and listdir(path):  # a hidden one has been filled
+            lower = path
         lower_mode = _mode(lower) if lower else 0
         return Entry(path, upper, lower if lower_mode else "", mode or lower_mode, is_upper=bool(mode))
 
@@ -156,7 +163,6 @@ class View:
             with suppress(FileExistsError):
                 mkdir(entry.upper)
                 chmod(entry.upper, stat.S_IMODE(lstat(entry.lower).st_mode) | stat.S_IRWXU)
-            self._note_change()
         elif entry.mode:
             _copy(entry.lower, entry.upper, contents=contents)
             _write_record(entry.upper, "")  # native code may delete the copy
@@ -178,9 +184,13 @@ class View:
 
     def make_folder(self, entry: Entry, mode: int) -> None:
         mkdir(self.vacancy(entry), mode)
-        if entry.path in self._writable and not entry.is_real and not listdir(entry.path):
-            _write_record(entry.upper, entry.path)  # it was cleared out and made again, and is still to be kept
+        if self._is_writable_root(entry):
+            _write_record(entry.upper, entry.path)
             self._note_change()
+
+    def _is_writable_root(self, entry: Entry) -> bool:
+        """Such a folder's contents are real, but the folder itself stays: removing it only hides it."""
+        return entry.path in self._writable and not entry.is_real
 
     def remove(self, entry: Entry, *, folder: bool) -> None:
         self._check_removable(entry, folder=folder)
@@ -208,26 +218,41 @@ class View:
             raise error(errno.ENOENT)
         if source.path == target.path or (target.mode and _is_same_file(source.location, target.location)):
             return
-        if target.path.startswith(source.path + os.sep):
+        if _is_within(target.path, source.path):
             raise error(errno.EINVAL)
-        if source.path.startswith(target.path + os.sep):
+        if _is_within(source.path, target.path):
             raise error(errno.ENOTEMPTY)
         if target.mode:
             self._check_removable(target, folder=source.is_folder)
+        if source.is_folder and not target.is_real and any(_is_within(root, target.path) for root in self._writable):
+            self._move_by_parts(source, target)
+            return
         if target.is_real and not source.is_real:
             self._detach(source)
             source = self.find(source.path, follow=False)
-        if target.mode and (target.is_folder or not source.is_upper):  # a file is replaced in one step
+        if target.mode and (
+            target.is_folder or not source.is_upper or source.is_real > target.is_real
+        ):  # a file is replaced in one step
             self.remove(target, folder=target.is_folder)
         self._copy_up_parent(target)
+        if source.is_real and not target.is_real:  # to move it would be to delete it with the scratch folder
+            source = source._replace(lower=source.upper, is_upper=False)
         if source.is_upper:
             _move(source.upper, target.upper)
         if source.lower or target.lower:
             _write_record(target.upper, source.lower)
-        if source.lower:
+        if source.lower and not source.is_real:
             self._copy_up_parent(source)
             _write_record(source.upper, "")
         self._note_change()
+
+    def _move_by_parts(self, source: Entry, target: Entry) -> None:
+        """Rename a folder onto a writable one, or onto a parent of one, so that what is in it is kept."""
+        if not target.mode:
+            self.make_folder(target, 0o777)
+        for name in self.names(source):
+            self.rename(*(self.find(join(folder.path, name), follow=False) for folder in (source, target)))
+        self.remove(self.find(source.path, follow=False), folder=True)
 
     def _detach(self, entry: Entry) -> None:
         """Copy all that the entry holds to its upper path, which then needs no lower one."""
@@ -247,6 +272,10 @@ class View:
             for name in files:
                 with suppress(OSError):  # a child process may still be at work
                     yield self.path_of(join(folder, name)), lstat(join(folder, name)).st_size
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
 
 
 def _mode(path: str) -> int:

@@ -1,0 +1,100 @@
+"""`fplint.profile`, and the report that it returns."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from click import unstyle
+
+from fplint.domain.errors import FplintError
+from fplint.domain.hazards import Hazard
+from fplint.domain.plans import Plan
+from fplint.domain.results import Layer, Profile
+from fplint.profiler.options import Options
+from fplint.profiler.pipeline import run_profile
+from fplint.profiler.ranks import Ranks
+from fplint.report.profile import html
+from fplint.report.profile.data import as_dict
+from fplint.report.profile.text import text
+from fplint.targets.definitions import training_of
+from fplint.targets.inputs import from_function
+from fplint.targets.sizing import fit
+from fplint.targets.subjects import subject_of
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `profile` found. It prints as the command's report."""
+
+    _profile: Profile
+
+    @property
+    def plan(self) -> Plan:
+        return self._profile.plan
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self._profile.layers
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        return self._profile.hazards
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--output-format json` prints."""
+        return as_dict(self._profile)
+
+    def __repr__(self) -> str:
+        return unstyle(text(self._profile))
+
+    def _repr_html_(self) -> str:
+        return html.embedded(self._profile)
+
+
+def profile(
+    model: Any,
+    /,
+    *args: Any,
+    budget: float | None = None,
+    gpu: str | None = None,
+    formats: str | Sequence[str] | None = None,
+    method: str = "adjoint",
+    logits: bool = False,
+    metric: Callable[..., Any] | None = None,
+    batches: Iterable[Any] | None = None,
+    train: bool = False,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    lr: float | None = None,
+    steps: int = 0,
+    **kwargs: Any,
+) -> Report:
+    """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
+
+    `model` is a module, one of its methods or a function of tensors, and comes back unchanged. In place of one call's
+    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. With
+    `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
+    that builds one. The other options are those of `fplint profile`.
+    """
+    options = Options.of(
+        budget=budget,
+        gpu=gpu,
+        formats=formats,
+        method=method,
+        logits=logits,
+        metric=metric,
+        train=train,
+        lr=lr,
+        steps=steps,
+    )
+    subject = subject_of(model, args, kwargs)
+    if batches is not None:
+        if args or kwargs:
+            raise FplintError("give the model's arguments or `batches`, not both")
+        inputs = from_function(lambda: iter(batches), "`batches`")
+        subject = replace(subject, batches=inputs.batches, assumptions=inputs.assumptions)
+    if not train and (loss or optimizer):
+        raise FplintError("`loss` and `optimizer` are about training: pass train=True")
+    if train:
+        subject = replace(subject, training=training_of(loss, optimizer, subject.model))
+    return Report(run_profile(subject, options, Ranks(), fit))

@@ -1,0 +1,248 @@
+"""Comparing two results: tensors, or nested dicts and lists of them."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fplint.compare.difference import Difference
+from fplint.compare.distance import measure, norm, pieces, ratio, tolerance, unequal
+from fplint.compare.verdict import Assumptions, Objection, classify
+from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, Entry
+from fplint.domain.errors import FplintError
+from fplint.domain.formats import BF16, FP16, FP32, FP64, TF32, Format
+from fplint.numerics.rounding import format_of, round_to, spacing
+from fplint.numerics.tensors import as_tensor, dense
+from fplint.ops.containers import named_leaves
+
+DEFAULT_TERMS = 4096
+_DEFAULT_FORMATS = (TF32, FP16, BF16)
+_ZERO = 128 * FP32.roundoff  # of the other tensors' size: what FP32 leaves of a sum that should vanish
+_ONLY_NOISE = "beside the other tensors, both are zero but for rounding noise"
+
+
+def compare(
+    a: Any, b: Any, reference: Any = None, terms: int | None = None, formats: Sequence[Format] | None = None
+) -> Comparison:
+    """`formats` are those below FP32 that may have been used; `terms` is the length of the longest sum."""
+    left, right = _named(a, "A"), _named(b, "B")
+    right = _renamed_like(left, right, "B")
+    entries = [
+        _entry(name, left[name], right[name], terms or DEFAULT_TERMS, formats)
+        if name in left and name in right
+        else Entry(name, "different", f"it is only in {'A' if name in left else 'B'}")
+        for name in left | right
+    ]
+    entries = _excusing_zeros(entries, left, right)
+    entries.sort(key=_badness, reverse=True)
+    closeness = None
+    if reference is not None:
+        closeness = _closeness(left, right, _renamed_like(left, _named(reference, "the reference"), "the reference"))
+    judged = any(entry.distance for entry in entries)
+    return Comparison(tuple(entries), _assumptions(terms, formats) if judged else (), closeness)
+
+
+def named_values(result: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a result holds, by name. Anything numeric, a list of floats too, comes as a plain CPU tensor."""
+
+    def is_vector(value: Any) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(item) is float for item in value)
+
+    for name, value in named_leaves(result, is_leaf=is_vector):
+        yield name, dense(as_tensor(value) if is_vector(value) else value)
+
+
+def _named(result: Any, side: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in named_values(result):
+        if name in found:
+            raise FplintError(f"{side} has two entries that would both be called {name!r}: rename one")
+        found[name] = value
+    if not any(isinstance(value, Tensor) for value in found.values()):
+        raise FplintError(f"{side} holds no tensor")
+    return found
+
+
+def _renamed_like(model: Mapping[str, Any], other: dict[str, Any], side: str) -> dict[str, Any]:
+    """Two lone tensors belong together whatever they are called."""
+    if len(model) == len(other) == 1:
+        return dict(zip(model, other.values(), strict=True))
+    if not model.keys() & other.keys():
+        ours, theirs = (
+            ", ".join(repr(name) if name else "one unnamed tensor" for name in [*x][:3]) for x in (model, other)
+        )
+        raise FplintError(f"A and {side} have no key in common: A starts with {ours}, and {side} with {theirs}")
+    return other
+
+
+def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | None) -> Entry:
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        if type(a) is type(b) and a == b:
+            return Entry(name, "identical", "the values are equal")
+        first, second = ("a tensor" if isinstance(x, Tensor) else f"{x!r:.60}" for x in (a, b))
+        return Entry(name, "different", f"it is {first} in A and {second} in B")
+    if a.shape != b.shape:
+        return Entry(name, "different", f"the shapes differ: {tuple(a.shape)} in A and {tuple(b.shape)} in B")
+    if a.is_complex() or b.is_complex():
+        a, b = (torch.view_as_real(x) if x.is_complex() else torch.stack([x, x * 0], dim=-1) for x in (a, b))
+    differs = unequal(a, b)
+    if not differs.any():
+        return Entry(name, "identical", _sameness(a, b))
+    if not a.is_floating_point() and not b.is_floating_point():
+        reason = "the values are integers, which rounding cannot change"
+        return Entry(name, "different", reason, distance=measure(a, b, None, differs))
+    allowed = _DEFAULT_FORMATS if formats is None else formats
+    stored = _stored_in(a, allowed), _stored_in(b, allowed)
+    assumed = _assumed(stored, terms, formats)
+    found = _not_finite(a, b, differs, assumed.stored) or _classify_pieces(a, b, stored, assumed)
+    if isinstance(found, Objection):
+        return Entry(name, "different", found.reason, distance=measure(a, b, assumed.stored, found.suspects))
+    distance = measure(a, b, assumed.stored)
+    reason = _explanation(found, assumed, a.numel())
+    return Entry(name, "rounding", reason, found, distance, tolerance(a, b, assumed.stored, distance.relative))
+
+
+def _excusing_zeros(entries: list[Entry], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Entry]:
+    """A tensor that is zero in exact arithmetic, as the gradient of a key's bias is, holds only rounding noise."""
+    rounded = [entry.name for entry in entries if entry.verdict == "rounding"]
+    if len(rounded) < 3 or all(entry.verdict != "different" for entry in entries):
+        return entries
+    typical = statistics.median(_peak(a[name]) for name in rounded)
+
+    def excused(entry: Entry) -> Entry:
+        if entry.verdict != "different" or not entry.distance or not (unit := entry.distance.unit):
+            return entry
+        sides = a[entry.name], b[entry.name]
+        less, more = sorted(map(_peak, sides))
+        noise = all(x.is_floating_point() and x.double().amin() < 0 < x.double().amax() for x in sides)
+        if not (noise and less < _ZERO * typical and more < max(_ZERO, 16 * unit.roundoff) * typical):
+            return entry
+        return Entry(entry.name, "rounding", _ONLY_NOISE, unit, entry.distance, tolerance(*sides, unit, 0.0))
+
+    return [excused(entry) for entry in entries]
+
+
+def _peak(x: Tensor) -> float:
+    return (x if x.is_complex() else x.double()).abs().amax().nan_to_num(math.inf).item()
+
+
+def _sameness(a: Tensor, b: Tensor) -> str:
+    if a.numel() == 0:
+        return "both are empty"
+    nans = int((a != a).count_nonzero())
+    return (
+        "every element is equal"
+        + (f", though A is {a.dtype} and B is {b.dtype}" if a.dtype != b.dtype else "")
+        + (f"; both are NaN in the same {nans:,} of {a.numel():,} places" if nans else "")
+    )
+
+
+def _stored_in(x: Tensor, allowed: Sequence[Format]) -> Format:
+    """The format of the dtype, or a narrower one that the values were plainly rounded to."""
+    if not x.is_floating_point():
+        return FP64
+    held = format_of(x.dtype)
+    sample = x.flatten()[:: x.numel() // 4096 + 1].double()
+    sample = sample[sample.isfinite() & (sample != 0)].unique()
+    for fmt in sorted([*allowed, FP32], key=lambda fmt: (fmt.fraction_bits, fmt.bytes)):
+        if fmt.fraction_bits < held.fraction_bits and len(sample) >= 4 and round_to(sample, fmt).equal(sample):
+            # Small whole numbers fit any format too, but unlike rounded values they seldom use its last bit.
+            return fmt if (sample / spacing(sample, fmt) % 2).mean() > 0.2 else held
+    return held
+
+
+def _assumed(stored: tuple[Format, Format], terms: int, formats: Sequence[Format] | None) -> Assumptions:
+    coarser = min(stored, key=lambda fmt: (fmt.fraction_bits, fmt.bytes))
+    declared = formats is not None and len({*formats} - {FP32, FP64}) == 1
+    if formats is None:
+        formats = () if coarser == FP16 else _DEFAULT_FORMATS  # a computation uses one 16-bit format, not both
+    beyond = {fmt for fmt in (FP32, *formats) if fmt.fraction_bits < coarser.fraction_bits}
+    return Assumptions(coarser, (coarser, *sorted(beyond, key=lambda fmt: (fmt.roundoff, -fmt.bytes))), terms, declared)
+
+
+def _not_finite(a: Tensor, b: Tensor, differs: Tensor, stored: Format) -> Objection | None:
+    finite = [(x.float() if x.itemsize == 1 else x).isfinite() for x in (a, b)]
+    suspects = differs & ~(finite[0] & finite[1])
+    if not suspects.any():
+        return None
+    where = "A" if finite[1][suspects].all() else "B" if finite[0][suspects].all() else "one side"
+    reason = f"{where} has NaN or infinity where the other does not, in {int(suspects.sum()):,} of {a.numel():,} places"
+    others = torch.cat([x.double()[suspects & ok] for x, ok in zip((a, b), finite, strict=True)])
+    if len(others) and others.abs().amin() > stored.max * (1 - 8 * stored.roundoff):
+        reason += f". That is overflow: {stored.name} ends at {stored.max:.5g}"
+    return Objection(reason, suspects)
+
+
+def _classify_pieces(a: Tensor, b: Tensor, stored: tuple[Format, Format], assumed: Assumptions) -> Format | Objection:
+    coarsest = assumed.stored
+    for piece in pieces(a, b):
+        found = classify(Difference.of(piece.a, piece.b, stored), assumed)
+        if isinstance(found, Format):
+            coarsest = max(coarsest, found, key=lambda fmt: fmt.roundoff)
+        elif found.suspects is None or found.suspects.numel() == a.numel():
+            return found
+        else:
+            suspects = torch.zeros_like(a, dtype=torch.bool)
+            suspects.narrow(piece.axis, piece.start, piece.a.size(piece.axis)).copy_(found.suspects)
+            return Objection(f"in the first slice that fails, {found.reason}", suspects)
+    return coarsest
+
+
+def _explanation(fmt: Format, assumed: Assumptions, elements: int) -> str:
+    size = f"the difference has the size of {fmt.name} rounding"
+    reason = f"{size} and no pattern" if elements >= 16 else f"{size}, though so few elements could hide a pattern"
+    if fmt != assumed.stored:
+        reason += (
+            f". It is more than {assumed.stored.name} gives without heavy cancellation: "
+            f"if both sides ran in {assumed.stored.name} throughout, treat it as real"
+        )
+    return reason
+
+
+def _badness(entry: Entry) -> tuple[int, float, float, bool]:
+    return (
+        VERDICTS.index(entry.verdict),
+        entry.explained_by.roundoff if entry.explained_by else 0.0,
+        entry.distance.relative if entry.distance and entry.reason != _ONLY_NOISE else 0.0,
+        "NaN" in entry.reason,
+    )
+
+
+def _closeness(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[str, Any]) -> Closeness:
+    """Each side's error as the profiler counts it: each tensor over its own norm, as a root sum of squares."""
+    errors = []
+    for name, truth in reference.items():
+        sides = a.get(name), b.get(name)
+        if not (isinstance(truth, Tensor) and truth.numel() and all(isinstance(x, Tensor) for x in sides)):
+            continue
+        if a[name].shape == b[name].shape == truth.shape:
+            errors.append([_error(x[name], truth) for x in (a, b)])
+        elif a[name].shape == b[name].shape:
+            shapes = f"{tuple(truth.shape)}, and A and B have {tuple(a[name].shape)}"
+            raise FplintError(f"the reference{f' for {name!r}' if name else ''} has shape {shapes}")
+    if not errors:
+        raise FplintError("the reference has no tensor with the name and shape of one in both A and B")
+    return Closeness(*(math.hypot(*side) for side in zip(*errors, strict=True)))
+
+
+def _error(x: Tensor, truth: Tensor) -> float:
+    if x.is_complex() or truth.is_complex():
+        x, truth = (torch.view_as_real(side.to(torch.complex128)) for side in (x, truth))
+    if (unequal(x, truth) & ~(x.double() - truth.double()).isfinite()).any():
+        return math.inf
+    sizes = [(norm(piece.a - piece.b), norm(piece.b)) for piece in pieces(x, truth)]
+    apart, size = (math.hypot(*column) for column in zip(*sizes, strict=True))
+    return ratio(apart, size or 1.0)
+
+
+def _assumptions(terms: int | None, formats: Sequence[Format] | None) -> tuple[str, ...]:
+    names = ", ".join(dict.fromkeys(fmt.name for fmt in (FP32, *(_DEFAULT_FORMATS if formats is None else formats))))
+    return (
+        f"arithmetic in the files' own formats or in {names}"
+        + (", but not FP8 (--formats)" if formats is None else ""),
+        f"sums of up to {terms or DEFAULT_TERMS:,} terms{'' if terms else ' (--terms)'}, kept in FP32 or wider",
+        "no heavy cancellation, which the results alone cannot show",
+    )

@@ -1,0 +1,105 @@
+"""Where an op comes from: its module and the user's source line."""
+
+import linecache
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, wraps
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from fplint.ops import private
+
+T = TypeVar("T")
+
+
+@cache
+def code_owner(filename: str) -> Literal["machinery", "library", "user"]:
+    """Whose code a file holds. The machinery is fplint, torch and Python itself."""
+    path = Path(filename)
+    if filename.startswith(("<frozen", "<target>")) or any(path.is_relative_to(root) for root in _own_folders()):
+        return "machinery"
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return "library"
+    return "machinery" if path.is_relative_to(sysconfig.get_path("stdlib")) else "user"
+
+
+def _own_folders() -> tuple[Path, Path]:
+    return Path(__file__).parents[1], Path(torch.__file__).parent
+
+
+@dataclass(frozen=True)
+class Site:
+    layer: str
+    file: str | None = None
+    line: int | None = None
+    backward: bool = False  # the op differentiates the one that this line issued
+    column: int | None = field(default=None, compare=False)  # from 1; the ops of one line are still one site
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else repr(self.layer)
+
+
+class Locator:
+    """Follows an isolated model through a run. It wraps each `forward`, since hooks miss a direct call of one."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._path: list[tuple[str, int | None]] = [("", None)]  # modules, and the backward op that entered each
+        self._forward_sites: dict[int, Site] = {}
+        self._boundary: FrameType | None = None
+        modules = [] if model is None else model.named_modules()
+        for name, module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                vars(module)["forward"] = self._tracked(module.forward, private.uncompiled_path(name))
+
+    def _tracked(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
+        @wraps(forward)
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            self._path.append((name, private.running_backward_number()))
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self._path.pop()
+
+        return tracked
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Call the function. Whoever called this is never blamed for an op."""
+        self._boundary = sys._getframe()
+        try:
+            return function()
+        finally:
+            self._boundary = None
+
+    def site(self) -> Site:
+        """The site of the op being dispatched."""
+        differentiated = private.running_backward_number()
+        # Checkpointing runs modules forward again in the midst of a backward op.
+        if differentiated is not None and differentiated != self._path[-1][1]:
+            return replace(self._forward_sites.get(differentiated, Site("")), backward=True)
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._boundary and code_owner(frame.f_code.co_filename) == "machinery":
+            frame = frame.f_back
+        if frame is None or frame is self._boundary:
+            site = Site(self._path[-1][0])
+        else:
+            site = Site(
+                self._path[-1][0], frame.f_code.co_filename, frame.f_lineno, column=_column(frame.f_code, frame.f_lasti)
+            )
+        self._forward_sites.setdefault(private.latest_autograd_number(), site)
+        return site
+
+
+@lru_cache(4096)
+def _column(code: CodeType, instruction: int) -> int | None:
+    line, _, start, _ = next(islice(code.co_positions(), instruction // 2, None))
+    if line is None or start is None:
+        return None
+    before = linecache.getline(code.co_filename, line).encode()[:start]  # Python counts bytes, and editors characters
+    return (len(before.decode(errors="ignore")) or start) + 1

@@ -1,5 +1,0 @@
-"""Models from the Hugging Face Hub, or from a folder in its layout, through Transformers."""
-
-from fplint.profiler.load.hub.model import hub_subject
-
-__all__ = ["hub_subject"]

@@ -1,5 +1,0 @@
-"""Running an unmodified script as far as its first few model calls, and taking what it has built."""
-
-from fplint.profiler.load.script.run import NoModelCall, script_subjects
-
-__all__ = ["NoModelCall", "script_subjects"]

@@ -1,0 +1,86 @@
+"""First-order sensitivity: each local error's inner product with the output's vector-Jacobian product.
+
+One backward pass for each random probe serves every layer and format at once. The passes run in FP32 on the weights
+as they are: a Jacobian needs two good digits, while the errors that it carries were taken against FP64.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fplint.domain.schemes import (
+    Scheme,
+)
+from fplint.profiler.capture.graph import Trace, info
+from fplint.profiler.capture.replay import Replay
+from fplint.profiler.measure.corrections import Corrections, Group
+from fplint.profiler.measure.error import ErrorNorm
+from fplint.profiler.measure.local import LocalErrors
+from fplint.profiler.ranks import Ranks
+
+_FEWEST_PROBES, _MOST_PROBES = 16, 48  # 16 are within about 18% of the truth
+_SPARE_FLOPS = 5e11  # a model that is cheap to run gets as many as this buys
+
+
+def probe_count(trace: Trace) -> int:
+    """From the work and not from the clock, so that a repeated run gives the same report."""
+    weights = sum(trace.constants[node].numel() for node in trace.weights)
+    flops = sum(info(node).flops for node in trace.matmuls) + 32 * weights + 4e6 * len(trace.steps)
+    return max(_FEWEST_PROBES, min(_MOST_PROBES, int(_SPARE_FLOPS / flops)))
+
+
+class _Tap(torch.autograd.Function):
+    """Stands for `result + amounts @ errors` at zero amounts."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None]) -> Tensor:
+        ctx.errors = errors
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        flat = grad.reshape(-1)
+        inner = [flat.new_zeros(()) if error is None else flat @ error.reshape(-1).to(flat) for error in ctx.errors]
+        return grad, torch.stack(inner).double().cpu(), None
+
+
+def responses(
+    trace: Trace,
+    error_norm: ErrorNorm,
+    local: LocalErrors,
+    schemes: Sequence[Scheme],
+    corrections: Corrections,
+    seeds: Sequence[int],
+    ranks: Ranks,
+) -> Mapping[fx.Node, Tensor]:
+    """For each matmul, [probe, format]: how far its error in that format moves the output along that probe."""
+    amounts = {node: torch.zeros(len(schemes), dtype=torch.float64, requires_grad=True) for node in trace.matmuls}
+    replay = Replay(trace, [each.node for each in error_norm.judged], torch.float32)
+
+    def tapped(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        result = replay.evaluate(node, args, kwargs)
+        errors, group = local.tensors.pop(node), Group(info(node).site, local.measured[node].terms)
+        for place, scheme in enumerate(schemes):
+            if (group, scheme) in corrections and (error := errors[place]) is not None:
+                errors[place] = corrections[group, scheme].excess(result).add_(error).bfloat16()
+        out: Tensor = _Tap.apply(result, amounts[node], errors)  # type: ignore[no-untyped-call]
+        return out
+
+    with torch.enable_grad():
+        outputs = replay.run(tapped)
+
+    def respond(seed: int) -> Tensor:
+        pairs = [
+            (out, probe.to(out))
+            for out, probe in zip(outputs, error_norm.probe(seed), strict=True)
+            if out.requires_grad
+        ]
+        if not pairs:
+            return torch.zeros(len(amounts), len(schemes), dtype=torch.float64)
+        tensors, probes = zip(*pairs, strict=True)
+        found = torch.autograd.grad(tensors, list(amounts.values()), probes, retain_graph=True, materialize_grads=True)
+        return torch.stack(found)
+
+    return dict(zip(amounts, torch.stack(ranks.map("probing sensitivity", respond, seeds), 1), strict=True))

@@ -1,0 +1,1 @@
+"""Searching for the fastest plan whose measured error is within the budget."""

@@ -1,0 +1,1 @@
+"""The linter's findings, in each output format."""

@@ -1,0 +1,50 @@
+"""A profile as HTML. Python works out where things go, and templates write all the markup, so all text is escaped."""
+
+import linecache
+from collections.abc import Sequence
+
+from click import unstyle
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from fplint.domain.gpus import GPUS
+from fplint.domain.results import Profile
+from fplint.report.plain import plain
+from fplint.report.profile import training_words, words
+from fplint.report.profile.html import layers, summary, tradeoff, training
+from fplint.report.profile.text import text
+
+__all__ = ["embedded", "page"]
+
+
+def page(profiles: Sequence[Profile], saved_as: str | None = None) -> str:
+    """One file that needs nothing else. `saved_as` is the plan's file, for the code to paste."""
+    return _TEMPLATES.get_template("page.html").render(profiles=profiles, saved_as=saved_as)
+
+
+def embedded(profile: Profile) -> str:
+    """For a notebook: the report in a shadow tree, or the terminal's text where scripts may not run."""
+    lines = unstyle(text(profile)).splitlines()
+    return _TEMPLATES.get_template("embedded.html").render(profile=profile, lines=lines)
+
+
+def _printable(value: object) -> object:
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _source_line(file: str | None, line: int | None) -> str:
+    return linecache.getline(file, line).strip()[:200] if file and line else ""
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__name__, "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_printable,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(words=words, training_words=training_words, gpus=GPUS, source_line=_source_line)
+_TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training)
+_TEMPLATES.filters.update(error=words.error, times=words.times, layer_name=words.layer_name)
+_TEMPLATES.filters.update(share=training_words.share, zip=zip)

@@ -1,0 +1,68 @@
+"""What the top of the report lists: the plan's figures, the recipes and the hazards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fplint.domain.hazards import HAZARDS, REQUIRED_HEADROOM, Hazard, HazardKind
+from fplint.domain.results import Outcome, Profile
+from fplint.report.profile import words as words
+
+PLAN = "the plan"
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: str
+    detail: str
+    basis: str
+
+
+def error_basis(profile: Profile) -> str:
+    return "measured" if profile.execution == "native" else "emulated"
+
+
+def speed_basis(profile: Profile) -> str:
+    return "measured" if profile.execution == "native" else "estimated"
+
+
+def figures(profile: Profile) -> Iterator[Figure]:
+    """How the plan fared when it was run."""
+    outcome, basis = profile.outcome, error_basis(profile)
+    yield Figure("Error", words.error(outcome.error), f"budget {words.error(profile.budget)}", basis)
+    if outcome.speedup is not None:
+        yield Figure("Speed", words.times(outcome.speedup), "that of highest (FP32)", speed_basis(profile))
+    if outcome.held_out_error is not None:
+        unseen = f"on {words.count(profile.held_out, 'unseen batch')}"
+        yield Figure("Held-out error", words.error(outcome.held_out_error), unseen, basis)
+    if profile.training and profile.training.gradient_noise is not None:
+        yield Figure("Gradient noise", f"{profile.training.gradient_noise:.2g}", "between batches", "estimated")
+    if outcome.headroom is not None:
+        yield Figure("fp16 headroom", words.times(outcome.headroom), f"{REQUIRED_HEADROOM:.0f}x is needed", basis)
+    if outcome.top1_agreement is not None:
+        yield Figure("Top-1 choices", f"{outcome.top1_agreement:.1%}", "the same as in FP64", basis)
+    if outcome.metric is not None:
+        yield Figure("Your metric", f"{outcome.metric:.4g}", f"FP64: {profile.reference_metric:.4g}", basis)
+
+
+def outcomes(profile: Profile) -> dict[str, Outcome]:
+    """The recipes, and the plan unless it is simply one of them."""
+    return {**profile.recipes, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
+
+
+def chosen(profile: Profile) -> str:
+    plan = profile.plan
+    return plan.recipe if plan.recipe in profile.recipes and not plan.overrides else PLAN
+
+
+def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:
+    """By kind, then by line of source, each line's worst first."""
+    kinds: dict[HazardKind, list[list[Hazard]]] = {}
+    for group in words.hazards_by_line(profile):
+        kinds.setdefault(HAZARDS[group[0].code], []).append(group)
+    return kinds
+
+
+def explanation(kind: HazardKind) -> str:
+    """What stands under the headings of its page."""
+    return " ".join(section.partition("\n")[2].strip() for section in kind.page.split("\n## ")[1:])

@@ -1,0 +1,136 @@
+"""The chart of error against speed, with each label put where it covers nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fplint.domain.results import Profile, Verdict
+from fplint.report.profile import words as words
+from fplint.report.profile.html import summary
+from fplint.report.profile.html.axes import Linear, Logarithmic
+
+
+@dataclass(frozen=True)
+class Box:
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def overlap(self, other: "Box") -> float:
+        width = min(self.right, other.right) - max(self.left, other.left)
+        height = min(self.bottom, other.bottom) - max(self.top, other.top)
+        return max(width, 0) * max(height, 0)
+
+    def nearest(self, x: float, y: float) -> tuple[float, float]:
+        return min(max(x, self.left), self.right), min(max(y, self.top), self.bottom)
+
+
+# About as wide as a phone, so that the text is never scaled far from its size.
+FRAME = Box(58, 8, 392, 262)
+_INFINITE_ROW = 30
+_LETTER, _LINE, _MARK = 7.0, 14, 9  # a label's letter and height, and the room around a point
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    verdict: Verdict
+    chosen: bool
+    x: float
+    y: float
+    moved: bool = False  # aside, from under a point with another verdict
+
+
+@dataclass(frozen=True)
+class Label:
+    point: Point
+    box: Box
+
+    @property
+    def leader(self) -> tuple[float, float] | None:
+        """Where a line from the point ends, if the label had to go far from it."""
+        end = self.box.nearest(self.point.x, self.point.y)
+        return end if math.dist(end, (self.point.x, self.point.y)) > 2 * _MARK else None
+
+
+@dataclass(frozen=True)
+class Chart:
+    speeds: dict[str, float]  # ticks
+    errors: dict[str, float]
+    budget: float
+    budget_text: str
+    labels: list[Label]
+    missing: list[str]  # failed, or without a speed
+
+
+def chart(profile: Profile) -> Chart:
+    outcomes = summary.outcomes(profile)
+    drawn = {name: (each.speedup, each) for name, each in outcomes.items() if each.speedup and not each.failure}
+    speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
+    error = Logarithmic.covering([profile.budget, *(each.error for _, each in drawn.values())])
+    infinite = any(not math.isfinite(each.error) for _, each in drawn.values())
+    height = FRAME.bottom - FRAME.top - _INFINITE_ROW * infinite
+
+    def x(share: float) -> float:
+        return round(FRAME.left + share * (FRAME.right - FRAME.left), 1)
+
+    def y(share: float) -> float:
+        return round(FRAME.bottom - share * height, 1)
+
+    top_row = FRAME.top + _MARK
+    places: dict[tuple[float, float, Verdict], list[str]] = {}
+    for name, (speedup, each) in drawn.items():
+        level = y(error.at(each.error)) if math.isfinite(each.error) else top_row
+        places.setdefault((x(speed.at(speedup)), level, each.verdict), []).append(name)
+    points = [
+        Point(", ".join(names), verdict, summary.chosen(profile) in names, across, level)
+        for (across, level, verdict), names in places.items()
+    ]
+    budget, budget_text = y(error.at(profile.budget)), f"budget {words.error(profile.budget)}"
+    taken = [
+        Box(FRAME.left, budget - 1, FRAME.right, budget + 1),
+        Box(FRAME.left, budget - _LINE - 2, FRAME.left + _LETTER * (len(budget_text) + 1), budget),
+    ]
+    return Chart(
+        speeds={f"{text}x": x(share) for text, share in speed.ticks.items()},
+        errors={text: y(share) for text, share in error.ticks.items()} | ({"inf": top_row} if infinite else {}),
+        budget=budget,
+        budget_text=budget_text,
+        labels=_labelled(_apart(points), taken),
+        missing=[name for name in outcomes if name not in drawn],
+    )
+
+
+def _apart(points: Sequence[Point]) -> list[Point]:
+    """The plan first, and no verdict hidden under another."""
+    placed: list[Point] = []
+    for point in sorted(points, key=lambda each: (not each.chosen, each.x)):
+        others = [(each.x, each.y) for each in placed if each.verdict != point.verdict]
+        while any(math.dist((point.x, point.y), other) < _MARK for other in others):
+            point = replace(point, x=point.x + 4, moved=True)
+        placed.append(point)
+    return placed
+
+
+def _labelled(points: Sequence[Point], taken: Sequence[Box]) -> list[Label]:
+    """Greedily: each label goes to the nearest free place, or else to the one where it covers least."""
+    taken = [*taken, *(Box(each.x - _MARK, each.y - _MARK, each.x + _MARK, each.y + _MARK) for each in points)]
+    labels = []
+    for point in sorted(points, key=lambda each: (not each.chosen, -each.x)):
+        box = min(_places(point), key=lambda place: sum(map(place.overlap, taken)))
+        taken.append(box)
+        labels.append(Label(point, box))
+    return labels
+
+
+def _places(point: Point) -> Iterator[Box]:
+    width = min(_LETTER * len(point.name), FRAME.right - FRAME.left)
+    for distance in range(_MARK + 2, 120, _LINE):
+        for across, down in ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)):
+            reach = distance / math.hypot(across, down)
+            left = point.x + across * reach + (across - 1) * width / 2
+            top = point.y + down * reach + (down - 1) * _LINE / 2
+            left = min(max(left, FRAME.left + 2), FRAME.right - width)
+            if FRAME.top <= top <= FRAME.bottom - _LINE:
+                yield Box(left, top, left + width, top + _LINE)

@@ -1,0 +1,123 @@
+"""A profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
+
+from collections.abc import Callable, Iterator
+
+from click import style
+
+from fplint.domain.gpus import GPUS
+from fplint.domain.results import Outcome, Profile
+from fplint.report.profile import training_text, words
+from fplint.report.table import paragraph, table
+
+_LAYERS, _HAZARDS, _INLINE, _NAMES = 5, 4, 6, 4  # at most
+_COLOURS = {
+    "within budget": "green",
+    "over budget": "yellow",
+    "low headroom": "yellow",
+    "loses updates": "yellow",
+    "unsafe": "red",
+    "fails": "red",
+}
+
+
+def text(profile: Profile, width: int = 80, saved_as: str | None = None) -> str:
+    """Has colours, which `click.echo` drops off a terminal."""
+    sections = (
+        _opening(profile, width),
+        _recipes(profile, width),
+        _plan(profile, width, saved_as),
+        training_text.section(profile, width) if profile.training else (),
+        _hazards(profile, width),
+        _layers(profile, width),
+        _small_print(profile, width),
+    )
+    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+
+
+def _opening(profile: Profile, width: int) -> Iterator[str]:
+    headline = f"{profile.model} on {GPUS[profile.gpu].label}. {words.answer(profile)}"
+    yield from (style(line, bold=True) for line in paragraph(headline, width))
+    for warning in profile.warnings:
+        yield from (style(line, fg="yellow") for line in paragraph(warning, width, "Warning: ", "  "))
+    if profile.current_recipe:
+        detail = f" ({profile.current_detail})" if profile.current_detail else ""
+        yield from paragraph(f"What you run today: {profile.current_recipe}{detail}.", width, rest="  ")
+
+
+def _recipes(profile: Profile, width: int) -> Iterator[str]:
+    outcomes = {name + " *" * (name == profile.current_recipe): each for name, each in profile.recipes.items()}
+    outcomes |= {"the plan": profile.outcome} if profile.plan.overrides else {}
+    native = profile.execution == "native"
+    columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
+        ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
+        ("Speed", "timed" if native else "est."): lambda each: words.times(each.speedup),
+        ("Memory", "est."): lambda each: words.times(words.memory(each, profile)),
+    }
+    if any(each.top1_agreement is not None for each in outcomes.values()):
+        columns["Top-1", "same"] = lambda each: "-" if each.top1_agreement is None else f"{each.top1_agreement:.1%}"
+        if profile.reference_metric is None or width >= 90:
+            columns["KL", ""] = lambda each: words.error(each.kl)
+    if profile.reference_metric is not None:
+        columns["Your", "metric"] = lambda each: "-" if each.metric is None else f"{each.metric:.3g}"
+
+    def row(name: str, each: Outcome) -> list[str]:
+        return [name, *(cell(each) for cell in columns.values()), words.verdict(each, profile.budget)]
+
+    heads = [["Recipe", *(top for top, _ in columns), "Verdict"], ["", *(under for _, under in columns), ""]]
+    rows = [row(name, each) for name, each in outcomes.items()]
+    lines = table([*heads, *rows], f"<{'>' * len(columns)}<", width + 16)
+    yield from (style(line, dim=True) for line in lines[:2])
+    for line, cells, each in zip(lines[2:], rows, outcomes.values(), strict=True):
+        yield line.removesuffix(cells[-1]) + style(cells[-1], fg=_COLOURS[each.verdict])
+
+
+def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
+    plan = profile.plan
+    label = "Plan" if plan.meets_budget or profile.checked else "Closest"
+    yield from paragraph(f"{label}: {words.plan_name(plan)}; {words.plan_facts(profile)}", width, rest="  ")
+    lines = words.code(profile, saved_as)
+    if len(plan.overrides) > _INLINE or saved_as or profile.checked:
+        for fmt in dict.fromkeys(plan.overrides.values()):
+            names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
+            yield from paragraph(words.some(names, _NAMES), width, f"  in {fmt}: ", "    ")
+    if lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
+        lines = words.code(profile, "plan.json")
+        lines[0] += "  # run again with --save-plan plan.json first"
+    if lines:
+        yield ""
+        yield from (style(f"    {line}", fg="cyan") for line in lines)
+
+
+def _hazards(profile: Profile, width: int) -> Iterator[str]:
+    groups = words.hazards_by_line(profile)
+    if groups:
+        more = f" ({_HAZARDS} of {len(groups)}; --output-format concise lists all)" if len(groups) > _HAZARDS else ""
+        yield style("Hazards", bold=True) + more
+    for worst, *others in groups[:_HAZARDS]:
+        layers = words.some(words.folded(hazard.layer for hazard in (worst, *others)), _NAMES)
+        parts = (worst.code, words.place(worst.file, worst.line), words.hazard_sentence(worst, layers))
+        yield from paragraph(" ".join(filter(None, parts)), width, "  ", "    ")
+
+
+def _layers(profile: Profile, width: int) -> Iterator[str]:
+    shown = words.by_sensitivity(profile)[:_LAYERS]
+    formats = [name for name in shown[0].sensitivity if name != "fp32"] or ["fp32"]
+    title = style("Most sensitive layers", bold=True)
+    yield f"{title} ({len(shown)} of {len(profile.layers)}): the error if that layer alone uses a format"
+    rows = [
+        [
+            words.layer_name(layer.name),
+            *(words.error(layer.sensitivity[name]) for name in formats),
+            layer.recommended,
+            words.place(layer.file, layer.line),
+        ]
+        for layer in shown
+    ]
+    head, *lines = table([["Layer", *formats, "Plan", "Source"], *rows], f"<{'>' * len(formats)}<<", width)
+    yield style(head, dim=True)
+    yield from lines
+
+
+def _small_print(profile: Profile, width: int) -> Iterator[str]:
+    for remark in (words.basis(profile), *words.remarks(profile)):
+        yield from (style(line, dim=True) for line in paragraph(remark, width, "- "))

@@ -1,0 +1,242 @@
+"""What every view of a profile says: the answer, the code to paste, and how numbers and layers are spelt."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fplint.domain.gpus import GPUS
+from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard
+from fplint.domain.plans import Plan
+from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.results import Layer, Outcome, Profile
+from fplint.domain.schemes import SCHEMES
+from fplint.report.plain import plain
+from fplint.report.profile import training_words
+
+
+def error(value: float | None) -> str:
+    """As 2.9e-4."""
+    if value is None:
+        return "-"
+    if not math.isfinite(value):
+        return "inf"
+    return re.sub(r"e\+?(-?)0?(?=\d)", r"e\1", f"{value:.1e}") if value else "0"
+
+
+def times(value: float | None) -> str:
+    return "-" if value is None else f"{value:.{2 if value < 0.95 else 1 if value < 99.5 else 0}f}x"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def layer_name(name: str) -> str:
+    return name or "(root)"
+
+
+def path(file: str) -> str:
+    """Relative to the working directory where it lies below it."""
+    given = Path(file)
+    return str(given.relative_to(Path.cwd())) if given.is_relative_to(Path.cwd()) else file
+
+
+def place(file: str | None, line: int | None) -> str:
+    return "" if file is None else f"{Path(file).name}:{line}"
+
+
+def folded(names: Iterable[str]) -> list[str]:
+    """Layers that differ in their first number as one, such as `block.{3,5-7}.wo`."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for name in names:
+        if match := re.fullmatch(r"(.*?(?:^|\.))(0|[1-9][0-9]*)((?:\..*)?)", name, re.DOTALL):
+            groups.setdefault((match[1], match[3]), []).append(int(match[2]))
+        else:
+            groups[layer_name(name), ""] = []
+    return [f"{before}{_runs(sorted(set(numbers)))}{after}" for (before, after), numbers in groups.items()]
+
+
+def _runs(numbers: Sequence[int]) -> str:
+    if len(numbers) < 2:
+        return "".join(map(str, numbers))
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    runs = [str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True)]
+    return "{" + ",".join(runs if len(runs) <= 8 else [*runs[:6], "...", runs[-1]]) + "}"
+
+
+def plan_name(plan: Plan) -> str:
+    return plan.recipe + (f" with {count(len(plan.overrides), 'override')}" if plan.overrides else "")
+
+
+def answer(profile: Profile) -> str:
+    """The verdict in a few sentences."""
+    about_training = training_words.answer(profile)
+    if profile.current_recipe and not profile.training and RECIPES[profile.plan.recipe].kind == "cast":
+        about_training = "That is for inference: if this script trains, add --train."
+    return f"{_about_the_plan(profile)} {about_training}".rstrip()
+
+
+def _about_the_plan(profile: Profile) -> str:
+    plan, outcome, budget = profile.plan, profile.outcome, error(profile.budget)
+    if profile.checked:
+        return f"The plan ({plan_name(plan)}) {'still holds' if plan.meets_budget else 'no longer holds'}."
+    if not plan.meets_budget:
+        if outcome.error <= profile.budget or not math.isfinite(outcome.error):
+            return f"No plan was found: even without 16-bit recipes the verdict is {verdict(outcome, profile.budget)}."
+        return f"FP32 itself misses your budget here ({error(outcome.error)} against {budget}): this needs FP64."
+    if (
+        len(profile.recipes) > 1
+        and not profile.training
+        and all(each.verdict == "within budget" for each in profile.recipes.values())
+    ):
+        safe = "" if profile.hazards else "All of this is safe: "
+        return f"{safe}{'Every' if profile.hazards else 'every'} recipe is within budget. Use {plan_name(plan)}."
+    if plan.recipe == HIGHEST.name and not plan.overrides:
+        return "Stay with highest (FP32): nothing faster is within budget."
+    return f"Use {plan_name(plan)}."
+
+
+def verdict(outcome: Outcome, budget: float) -> str:
+    if outcome.verdict == "unsafe":
+        return "unsafe: overflows" if outcome.headroom is not None and outcome.headroom < 1 else "unsafe: NaN or inf"
+    if outcome.verdict == "over budget":
+        return f"{times(outcome.error / budget)} over budget" if outcome.error < 1e3 * budget else "far over budget"
+    if outcome.verdict == "low headroom":
+        return f"only {times(outcome.headroom)} headroom"
+    return "fails to run" if outcome.verdict == "fails" else outcome.verdict
+
+
+def plan_facts(profile: Profile) -> str:
+    """How the plan fared when it was run."""
+    outcome = profile.outcome
+    if outcome.failure:
+        return f"It fails to run: {outcome.failure}"
+    speed = "timed" if profile.execution == "native" else "estimated"
+    facts = [
+        f"error {error(outcome.error)} (budget {error(profile.budget)})",
+        f"{times(outcome.speedup)} the speed of highest ({speed})",
+    ]
+    if outcome.held_out_error is not None:
+        facts.append(
+            f"error {error(outcome.held_out_error)} on {count(profile.held_out, 'batch')} kept out of planning"
+        )
+    if outcome.headroom is not None:
+        needed = f" ({REQUIRED_HEADROOM:.0f}x is needed)" if outcome.headroom < REQUIRED_HEADROOM else ""
+        facts.append(f"fp16 headroom {times(outcome.headroom)} under 65,504{needed}")
+    if outcome.top1_agreement is not None:
+        facts.append(f"top-1 agreement {outcome.top1_agreement:.1%}")
+    if outcome.metric is not None:
+        facts.append(f"your metric {outcome.metric:.4g} (FP64: {profile.reference_metric:.4g})")
+    return "; ".join(facts) + "."
+
+
+def basis(profile: Profile) -> str:
+    """What the numbers are."""
+    how = "on the GPU" if profile.execution == "native" else f"on the CPU, emulating the {GPUS[profile.gpu].label}"
+    batches = "one batch" if profile.batches == 1 else f"the worst of {profile.batches} batches"
+    return f"Error is the relative L2 error of {profile.judged} against FP64, on {batches}, measured {how}."
+
+
+def memory(outcome: Outcome, profile: Profile) -> float | None:
+    """Weights and peak activations, as a share of those under `highest`."""
+    base = profile.recipes[HIGHEST.name]
+    total = (base.weight_bytes or 0) + (base.activation_bytes or 0)
+    if outcome.weight_bytes is None or outcome.activation_bytes is None or not total:
+        return None
+    return (outcome.weight_bytes + outcome.activation_bytes) / total
+
+
+def code(profile: Profile, saved_as: str | None = None) -> list[str]:
+    """The lines to paste."""
+    if profile.checked:
+        return []
+    if not profile.plan.meets_budget:
+        return [] if profile.from_fp64 else ["model = model.double()  # inputs too, and remove any .float() in it"]
+    return ["model = model.float()  # and cast floating inputs likewise"] * profile.from_fp64 + _for_plan(
+        profile, saved_as
+    )
+
+
+def _for_plan(profile: Profile, saved_as: str | None) -> list[str]:
+    plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
+    dtype = f"torch.{recipe.format.dtype}"
+    if profile.training or plan.overrides:
+        return [*_applying(plan, saved_as), *(training_words.code(profile) if profile.training else ())]
+    if recipe.kind == "flag":
+        return [f'torch.set_float32_matmul_precision("{recipe.name}")']
+    if recipe.kind == "cast":
+        return [f"model = model.to({dtype})  # and cast floating inputs likewise"]
+    return [f'with torch.autocast("cuda", dtype={dtype}):', "    output = model(*inputs)"]
+
+
+def _applying(plan: Plan, saved_as: str | None) -> list[str]:
+    if not plan.overrides:
+        return []
+    if saved_as is not None:
+        return ["import fplint", f"model = fplint.apply(model, {_quoted(saved_as)})"]
+    entries = [f'    {_quoted(layer)}: "{fmt}",' for layer, fmt in plan.overrides.items()]
+    opening = f'model = fplint.apply(model, {{"recipe": "{plan.recipe}", "overrides": {{'
+    return ["import fplint", opening, *entries, "}})"]
+
+
+def _quoted(text: str) -> str:
+    """A Python string on one printable line."""
+    return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def by_sensitivity(profile: Profile) -> list[Layer]:
+    """The most sensitive first: those that overflow, then by the coarsest format."""
+    names = list(profile.layers[0].sensitivity)
+    coarsest = min(names, key=lambda name: SCHEMES[name].coarsest.fraction_bits)
+    return sorted(
+        profile.layers,
+        key=lambda layer: (all(map(math.isfinite, layer.sensitivity.values())), -layer.sensitivity[coarsest]),
+    )
+
+
+def hazards_by_line(profile: Profile) -> list[list[Hazard]]:
+    """Those of one kind on one line of source together, the worst first."""
+    lines: dict[tuple[str, str, int | None], list[Hazard]] = {}
+    for hazard in profile.hazards:
+        where = hazard.file or re.sub(r"\d[\d,.]*", "", hazard.message)  # with no line, those that read alike
+        lines.setdefault((hazard.code, where, hazard.line), []).append(hazard)
+    return [sorted(group, key=lambda hazard: -hazard.value) for group in lines.values()]
+
+
+def hazard_sentence(hazard: Hazard, layers: str = "") -> str:
+    return f"{layers or layer_name(hazard.layer)}: {hazard.message} [{', '.join(hazard.recipes)}]"
+
+
+def remarks(profile: Profile) -> list[str]:
+    """The small print: what was assumed, corrected, left uncovered, or could not run."""
+    found = []
+    if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
+        found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
+    if profile.plan.meets_budget and not profile.checked and (profile.outcome.speedup or 1) < 0.97:
+        found.append("The plan is slower than highest, which is over budget. Under highest cuDNN still uses TF32.")
+    if profile.from_fp64:
+        found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
+    if profile.uncovered:
+        ops = dict.fromkeys(
+            f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered
+        )
+        found.append(f"Not covered, since fplint cannot see the matmuls inside: {some(list(ops), 3)}.")
+    failures: dict[str, list[str]] = {}
+    for name, outcome in profile.recipes.items():
+        if outcome.failure:
+            failures.setdefault(outcome.failure, []).append(name)
+    found += [f"Under {' and '.join(names)} the model raises: {failure}" for failure, names in failures.items()]
+    for fmt in profile.layers[0].sensitivity:
+        if corrected := {layer.name: layer.corrected[fmt] for layer in profile.layers if fmt in layer.corrected}:
+            where = count(len(corrected), "layer") if fmt == "fp32" else some(folded(corrected), 2)
+            found.append(
+                f"The exact {'FMA' if fmt == 'fp32' else 'tensor-core'} model corrected {fmt} errors by up to "
+                f"{times(max(corrected.values()))} in {where}."
+            )
+    return [*found, *profile.notes]
+
+
+def some(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,0 +1,175 @@
+"""Making a model run as a plan says, and undoing that."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from difflib import get_close_matches
+from os import PathLike
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fplint.domain.errors import FplintError
+from fplint.domain.plans import Plan
+from fplint.domain.recipes import recipe_named
+from fplint.domain.schemes import SCHEMES
+from fplint.ops.private import uncompiled_path
+from fplint.ops.wrappers import unwrap
+from fplint.runtime.apply import layers
+from fplint.runtime.apply.overrides import dtype_for
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Their fast path multiplies with their children's weights without calling them, unless a mode is watching.
+_BYPASS_CHILDREN = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) -> Model:
+    """Make the model run as the plan says, forward and backward, in place of any earlier plan. Returns the model.
+
+    The plan is a `Plan`, the path of a plan file, or that file's contents. If it is refused, nothing has changed.
+    """
+    plan = _as_plan(plan)
+    modules = _modules(model)
+    _check_made_for(plan, model, modules)
+    recipe = recipe_named(plan.recipe)
+    if (earlier := _cast_recipe(modules)) not in (None, plan.recipe):
+        raise FplintError(f"the model's weights were cast by the recipe {earlier!r}: load it again for {plan.recipe!r}")
+    schemes = _schemes(plan, modules)
+    dtype = dtype_for(recipe.format.name)
+    wide = {
+        module for module, scheme in schemes.items() if not SCHEMES[scheme].is_quantised and dtype_for(scheme) != dtype
+    }
+    common = layers.Setting(recipe.name, recipe.kind, recipe.format.name, mixed=recipe.kind == "cast" and bool(wide))
+    members = [module for module in dict.fromkeys(modules.values()) if _is_swappable(module)]
+
+    # All that can fail comes before the first change.
+    subclasses = [layers.subclass_of(module) for module in members]
+    casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
+
+    _install(modules, casts)
+    for module, subclass in zip(members, subclasses, strict=True):
+        bypasses = isinstance(module, _BYPASS_CHILDREN) and not schemes.keys().isdisjoint(module.modules())
+        routed = module in schemes or bypasses
+        setting = replace(common, format=schemes.get(module, ""), is_root=module is modules[""], routed=routed)
+        layers.put_under(module, subclass, setting)
+    return model
+
+
+def undo(model: Model) -> Model:
+    """Take the model out from under its plan, if it has one. Returns the model."""
+    modules = _modules(model)
+    if recipe := _cast_recipe(modules):
+        raise FplintError(f"the recipe {recipe!r} rounded the weights, which cannot be undone: load the model again")
+    for module in modules.values():
+        layers.release(module)
+    return model
+
+
+def model_name(model: nn.Module) -> str:
+    return type(unwrap(model)).__name__
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the modules' paths and their parameters' shapes. Values, dtypes and devices do not count."""
+    shapes = [
+        (path, sorted((name, tuple(value.shape)) for name, value in module.named_parameters("", False, False)))
+        for path, module in _modules(model).items()
+    ]
+    return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
+
+
+def _as_plan(plan: object) -> Plan:
+    if isinstance(plan, str | PathLike):
+        return Plan.load(plan)
+    return Plan.from_dict(plan.to_dict() if isinstance(plan, Plan) else plan)
+
+
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By every path that reaches them, leaving out the wrappers that `unwrap` knows."""
+    if not isinstance(model, nn.Module):
+        raise FplintError(f"a plan applies to a torch.nn.Module, not to a {type(model).__name__}")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+        raise FplintError("the model has lazy layers without weights yet: run it once first")
+    found = unwrap(model).named_modules(remove_duplicate=False)
+    return {uncompiled_path(path): module for path, module in found}
+
+
+def _check_made_for(plan: Plan, model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
+    name = model_name(model)
+    missing = [path for path in plan.overrides if path not in modules]
+    if not missing and plan.model in (None, name) and plan.fingerprint in (None, fingerprint(model)):
+        return
+    if missing:
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        problem = f"has no layer {', '.join(map(repr, missing[:5]))}{more}"
+        if close := get_close_matches(missing[0], modules, 1):
+            problem += f" (the nearest is {close[0]!r})"
+    else:
+        problem = "is another model" if plan.model not in (None, name) else "has other layers or shapes"
+    made_for = f"was made for {plan.model}, and" if plan.model else "does not fit:"
+    advice = "" if missing else ', or delete "model" and "fingerprint" from the plan to apply it unverified'
+    raise FplintError(f"the plan {made_for} this {name} {problem}. Profile this model{advice}")
+
+
+def _is_swappable(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _schemes(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    if isinstance(modules[""], torch.jit.ScriptModule):
+        raise FplintError("a plan cannot govern TorchScript: apply it to the model that was scripted or traced")
+    schemes: dict[nn.Module, str] = {}
+    for path, scheme in plan.overrides.items():
+        module, parent = modules[path], path.rpartition(".")[0]
+        if not _is_swappable(module):
+            raise FplintError(f"{path!r} has no Python forward to override: name the layers that multiply")
+        if path and isinstance(modules[parent], nn.MultiheadAttention):
+            warnings.warn(f"the override of {path!r} does nothing: its matmul belongs to {parent!r}", stacklevel=3)
+        elif schemes.setdefault(module, scheme) != scheme:
+            raise FplintError(f"{path!r} is shared, and set to {schemes[module]} under its other name: choose one")
+    return schemes
+
+
+def _cast_recipe(modules: Mapping[str, nn.Module]) -> str | None:
+    settings = filter(None, map(layers.setting_of, modules.values()))
+    return next((setting.recipe for setting in settings if setting.kind == "cast"), None)
+
+
+def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters(recurse=False)
+    yield from module.buffers(recurse=False)
+
+
+def _holders(layer: nn.Module) -> Iterator[nn.Module]:
+    """The layer, and the children that only hold weights for it."""
+    yield layer
+    for name, child in layer.named_children():
+        only_holds = isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations"
+        if only_holds or isinstance(layer, nn.MultiheadAttention):
+            yield from child.modules()
+
+
+def _cast_tensors(modules: Mapping[str, nn.Module], wide: set[nn.Module], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+    """New values for each floating parameter and buffer that some narrow layer uses."""
+    kept = {holder for layer in wide for holder in _holders(layer)}
+    narrow = {tensor for module in modules.values() if module not in kept for tensor in _own_tensors(module)}
+    return {tensor: tensor.detach().to(dtype) for tensor in narrow if tensor.is_floating_point()}
+
+
+def _install(modules: Mapping[str, nn.Module], casts: dict[Tensor, Tensor]) -> None:
+    """Parameters stay the same objects, so ties and optimizers hold. No existing storage is written to."""
+    for tensor, value in casts.items():
+        if isinstance(tensor, nn.Parameter):
+            grad, tensor.grad = tensor.grad, None
+            tensor.data = value
+            tensor.grad = None if grad is None else grad.to(value.dtype)
+    for module in modules.values() if casts else ():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, casts.get(buffer, buffer))
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()

@@ -1,0 +1,74 @@
+"""Computing one matmul or convolution as a GPU does in a given scheme."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fplint.domain.formats import FP32, FP64, TF32, Format
+from fplint.domain.gpus import Gpu
+from fplint.domain.schemes import IN_FP32, IN_TF32, Operand, Scheme
+from fplint.numerics.rounding import dtype_of, round_scaled, round_to
+from fplint.ops import flags
+from fplint.ops.private import OpOverload
+from fplint.ops.table import MATMULS, Args, value_of
+
+aten = torch.ops.aten
+
+SLICE_ELEMENTS = 2**23  # a matrix over four times this size is converted a slice at a time
+
+
+def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
+    """Return the result in the dtype of the scheme's accumulator, with the operands, bias and result rounded.
+
+    For convolution_backward the result is the one gradient asked for.
+    """
+    matmul = MATMULS[op]
+    if scheme is IN_TF32 and not matmul.uses_tf32:
+        scheme = IN_FP32
+    stored, summed_in = Operand(scheme.result), scheme.accumulator
+    first, second = matmul.operands(args)
+    ready = list(args)
+    ready[first] = _rounded(args[first], scheme.activation, summed_in, gpu)
+    if matmul.bias is not None and args[matmul.bias] is not None:
+        ready[matmul.bias] = _rounded(args[matmul.bias], stored, summed_in, gpu)
+    if op is aten.convolution_backward.default:  # the third tensor gives only its shape, but its dtype must match
+        ready[3 - second] = torch.empty_like(args[3 - second], dtype=ready[first].dtype)
+
+    exact = flags.flags_for(FP32) if args[first].is_cuda else flags.EXACT_CPU
+    with nullcontext() if flags.hold(exact) else flags.Pin(exact), flags.autocast_off():
+        if op in (aten.mm.default, aten.addmm.default) and args[second].numel() > 4 * SLICE_ELEMENTS:
+            result = _by_columns(op, ready, kwargs, scheme, gpu)
+        else:
+            ready[second] = _rounded(args[second], scheme.weight, summed_in, gpu)
+            result = value_of(op(*ready, **kwargs))
+    return _rounded(result, stored, summed_in, gpu)
+
+
+def _rounded(tensor: Tensor, operand: Operand, held_in: Format, gpu: Gpu) -> Tensor:
+    """Return the values that the GPU would multiply, in the dtype of `held_in`."""
+    fmt, dtype = operand.format, dtype_of(held_in)
+    if operand.is_scaled:
+        return round_scaled(tensor.to(dtype), fmt)
+    if fmt is FP64 or fmt.bytes == 2:
+        return tensor.to(dtype_of(fmt)).to(dtype)
+    return round_to(tensor.to(dtype), fmt, "truncate" if fmt is TF32 and gpu.truncates_tf32 else "nearest")
+
+
+def _by_columns(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
+    """Compute mm or addmm without a converted copy of the whole right operand."""
+    *bias, left, right = args
+    result: Tensor = left.new_empty(left.shape[0], right.shape[1])
+    step = max(1, SLICE_ELEMENTS // right.shape[0])
+    # The whole tensor has one scale, so each slice is rounded beside a column of the largest magnitude.
+    peak = torch.linalg.vector_norm(right, torch.inf).expand(right.shape[0], 1) if scheme.weight.is_scaled else None
+    for start in range(0, right.shape[1], step):
+        columns = slice(start, start + step)
+        if peak is None:
+            part = _rounded(right[:, columns], scheme.weight, scheme.accumulator, gpu)
+        else:
+            part = _rounded(torch.cat([right[:, columns], peak], 1), scheme.weight, scheme.accumulator, gpu)[:, :-1]
+        result[:, columns] = op(*(each.expand_as(result)[:, columns] for each in bias), left, part, **kwargs)
+    return result

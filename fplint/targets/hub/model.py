@@ -1,0 +1,83 @@
+"""Loading a Transformers model with the head that it was saved with, in FP32."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fplint.domain.errors import FplintError
+from fplint.profiler.subject import Subject
+from fplint.profiler.usercode import user_code
+from fplint.targets.hub.batches import Feeder
+from fplint.targets.hub.objectives import with_training
+from fplint.targets.request import Request
+from fplint.targets.sizing import refuse_if_weights_too_large
+from fplint.targets.weights import NARROW_NAMES, listed, load_weights, widened
+
+
+def hub_subject(request: Request, name: str) -> Subject:
+    library = _transformers()
+    config = _config(library, name, request.trust_remote_code)
+    loader, options = _loader(library, config, request.trust_remote_code)
+    with user_code(f"loading {name}"):
+        with torch.device("meta"):
+            refuse_if_weights_too_large(name, loader.from_config(config, **options) if options else loader(config))
+        model, info = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+    warnings, notes = _about_weights(name, model, sorted(info["missing_keys"]))
+    if request.weights:
+        warnings, notes = (), load_weights(model, request.weights)
+    feeder = Feeder(request, name, model, library)
+    inputs = feeder.inputs()
+    subject = Subject(
+        f"{name} ({type(model).__name__})",
+        model,
+        inputs.batches,
+        warnings=(*warnings, *inputs.warnings),
+        assumptions=(*notes, *inputs.assumptions),
+        input_help=inputs.help,
+    )
+    return (
+        with_training(subject, lambda: getattr(feeder.tokenizer, "mask_token_id", None)) if request.train else subject
+    )
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise FplintError("this target needs Transformers: pip install 'fplint[hub]'") from error
+    return transformers
+
+
+def _config(library: Any, name: str, trust_remote_code: bool) -> Any:
+    try:
+        config = library.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise FplintError(
+                f"{name} needs Python code from its own repository. Read it, and add --trust-remote-code to run it"
+            ) from error
+        cause = str(error).strip().partition("\n")[0]
+        raise FplintError(f"cannot load {name!r}: {cause}\nWrite hf:owner/model, or a saved model's folder.") from error
+    if getattr(config, "quantization_config", None):
+        raise FplintError(f"{name} is quantized. Profile the floating-point model that it was made from")
+    return config
+
+
+def _loader(library: Any, config: Any, trust_remote_code: bool) -> tuple[Any, dict[str, bool]]:
+    """The class to load with, and the options that an Auto class needs."""
+    architecture = (config.architectures or [""])[0]
+    remote = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
+    autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(library, auto)]
+    if not autos and hasattr(library, architecture):
+        return getattr(library, architecture), {}
+    auto = max(autos, key=lambda auto: remote[auto].endswith(f".{architecture}"), default="AutoModel")
+    return getattr(library, auto), {"trust_remote_code": trust_remote_code}
+
+
+def _about_weights(name: str, model: nn.Module, missing: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    warning = f"{len(missing)} of the weights are random, since {name} lacks them: {listed(missing)}."
+    # The config's dtype is often not what the file holds, so ask the values.
+    weight = max(model.parameters(), key=torch.numel).detach().flatten()[:1_000_000]
+    narrow = [label for dtype, label in NARROW_NAMES.items() if torch.equal(weight.to(dtype).float(), weight)]
+    return (warning,) * bool(missing), tuple(widened(name, label) for label in narrow[:1])

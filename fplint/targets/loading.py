@@ -1,0 +1,128 @@
+"""Deciding what kind of thing TARGET is, and keeping its surroundings in place while it is profiled."""
+
+import ast
+import importlib
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from fplint.domain.errors import FplintError
+from fplint.ops.private import forget_default_device
+from fplint.ops.state import seeded
+from fplint.profiler.subject import Subject
+from fplint.profiler.usercode import user_code
+from fplint.targets.definitions import defined_subject
+from fplint.targets.definitions.building import Builder, look_up
+from fplint.targets.hub import hub_subject
+from fplint.targets.process.cuda import cuda_on_cpu
+from fplint.targets.process.importing import import_file, project_scope
+from fplint.targets.process.settings import environment_restored, settings_restored
+from fplint.targets.randomness import Draws
+from fplint.targets.request import Request
+from fplint.targets.script import NoModelCall, script_subjects
+from fplint.targets.source import Source
+
+_FILE = re.compile(r"(?P<place>.+?\.py)(?::(?P<name>.*))?", re.DOTALL)
+_MODULE = re.compile(r"(?P<place>[^\W\d]\w*(?:\.\w+)*):(?P<name>.+)", re.DOTALL)
+_INPUTS = ("input_specs", "inputs_file")
+
+
+@contextmanager
+def load(request: Request) -> Iterator[tuple[Subject, ...]]:
+    """The target's models. Profile them inside the block: their code may need what it sets up."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for scope in (project_scope(), environment_restored(), seeded(), cuda_on_cpu()):
+            stack.enter_context(scope)
+        stack.callback(forget_default_device)
+        yield _subjects(request)
+
+
+def load_callable(spec: str) -> Callable[..., Any]:
+    """The function that `FILE:NAME` or `package.module:name` names. Call this inside `load`."""
+    place, name = _split(spec)
+    if not name:
+        raise FplintError(f"name the function in {place}, as {place}:NAME")
+    with settings_restored():
+        function = look_up(_import(place)[0], name, place)
+    if not callable(function):
+        raise FplintError(f"{spec} is a {type(function).__name__}, not a function")
+    return function  # type: ignore[no-any-return]
+
+
+def _subjects(request: Request) -> tuple[Subject, ...]:
+    # Not Path.exists, which raises for a call that is longer than a file name may be.
+    if request.target.startswith("hf:") or os.path.exists(Path(request.target, "config.json")):  # noqa: PTH110
+        request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
+        with settings_restored():
+            return (hub_subject(request, request.target.removeprefix("hf:")),)
+    place, name = _split(request.target)
+    source = None if name else Source.read(Path(place))
+    with Draws() as draws:
+        if source is None or not _runs_as_script(request, source):
+            return _defined(request, place, name, draws)
+        request.allow_only("model", "script_args")
+        try:
+            with settings_restored():
+                return script_subjects(request, source, draws)
+        except NoModelCall as error:
+            return _instead_of_script(error, request, source, draws)
+
+
+def _instead_of_script(error: NoModelCall, request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
+    """For a file of classes whose last lines only print one, or import something that is not installed."""
+    place, cause = str(source.path), error.__cause__
+    if source.trains or request.model or request.script_args or (cause and not source.model_class_names):
+        commands = [f"  {request.command(f'{place}:{name}')}" for name in source.model_class_names]
+        advice = ["Or profile a class of it, on random weights and inputs:"] * bool(commands)
+        raise FplintError("\n".join([str(error), *advice, *commands])) from cause
+    (subject,) = _defined(request, place, "", draws)
+    notes = (f"Run as a script, {place} stopped before it called a model: {cause!r}.",) * bool(cause)
+    return (replace(subject, assumptions=(*notes, *subject.assumptions)),)
+
+
+def _runs_as_script(request: Request, source: Source) -> bool:
+    if source.offers_model and not (request.script_args or request.model):
+        return False
+    has_inputs = request.has_inputs or (source.binds("get_inputs") and not source.trains)
+    return source.is_script and not (has_inputs and source.model_class_names and not request.script_args)
+
+
+def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:
+    request.allow_only(*_INPUTS)
+    with settings_restored():
+        return (defined_subject(Builder(request, place, *_import(place)), name, draws),)
+
+
+def _split(target: str) -> tuple[str, str]:
+    if match := _FILE.fullmatch(target) or _MODULE.fullmatch(target):
+        return match["place"], (match["name"] or "").strip()
+    path = Path(target)
+    if os.path.isdir(path):  # noqa: PTH112
+        advice = "It is a folder, and has no config.json as a Transformers model's has. Name a file in it"
+    elif path.suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        advice = f"Give the file that defines the model, and add --weights {target}"
+    elif path.suffix == ".ipynb":
+        advice = "In a notebook, call fplint.profile(model, *inputs)"
+    elif re.fullmatch(r"[\w.-]+/[\w.-]+", target) and not path.parent.is_dir():
+        advice = f"For a model on the Hugging Face Hub, write hf:{target}"
+    else:
+        advice = "Write file.py, file.py:name, package.module:name or hf:owner/model"
+    raise FplintError(f"{target!r} is not a target. {advice}")
+
+
+def _import(place: str) -> tuple[ModuleType, Source]:
+    if place.endswith(".py"):
+        source = Source.read(Path(place))
+        return import_file(source), source
+    with user_code(f"importing {place}"):
+        module = importlib.import_module(place)
+    path = Path(getattr(module, "__file__", None) or place)
+    return module, Source.read(path) if path.suffix == ".py" else Source(path, ast.Module([], []))

@@ -1,0 +1,75 @@
+"""Importing the user's file as it would be imported in their project, and forgetting it afterwards."""
+
+import importlib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from fplint.ops.sites import code_owner
+from fplint.profiler.usercode import user_code
+from fplint.targets.process.patches import Patches
+from fplint.targets.source import Source
+
+
+@contextmanager
+def project_scope() -> Iterator[None]:
+    """Restores the import path, and drops the user's modules so that another `model.py` can be imported later."""
+    known = set(sys.modules)
+    with Patches() as patches:
+        patches.set(sys, "path", [*sys.path, str(Path.cwd())])
+        patches.set(sys, "argv", sys.argv[:1])  # A file that parses arguments at import must not see fplint's.
+        try:
+            yield
+        finally:
+            for name in [name for name in set(sys.modules) - known if _is_users(sys.modules[name])]:
+                del sys.modules[name]
+
+
+def _is_users(module: ModuleType) -> bool:
+    attributes = getattr(module, "__dict__", {})
+    place = attributes.get("__file__") or _first_folder(attributes.get("__path__", ()))
+    return isinstance(place, str) and Path(place).is_absolute() and code_owner(place) == "user"
+
+
+def _first_folder(folders: Iterable[str]) -> str:
+    try:
+        return next(iter(folders), "")
+    except (KeyError, TypeError):  # A namespace package whose parent is gone, or a lazy module's stand-in.
+        return ""
+
+
+def make_importable(source: Source) -> str:
+    """Put the file's folder and its package's parent on the path. Returns the package that the file is in."""
+    folder = root = source.path.absolute().parent
+    levels = max((getattr(node, "level", 0) for node in source.tree.body), default=0)
+    while root != root.parent and (levels > 0 or (root / "__init__.py").exists()):
+        root, levels = root.parent, levels - 1
+    sys.path[:0] = [str(folder)]
+    sys.path += [str(root), str(folder.parent)]
+    importlib.invalidate_caches()
+    has_relative_imports = any(getattr(node, "level", 0) for node in source.tree.body)
+    return ".".join(folder.relative_to(root).parts) if has_relative_imports else ""
+
+
+def import_file(source: Source) -> ModuleType:
+    package, path = make_importable(source), source.path.absolute()
+    name = ".".join(filter(None, (package, path.stem.replace(".", "_"))))
+    if package:  # Its __init__ may import the file.
+        with user_code(f"importing {source.path}"):
+            importlib.import_module(package)
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) == str(path):
+        return sys.modules[name]
+    while name in sys.modules or name in sys.stdlib_module_names:
+        name += "_"
+    module = sys.modules[name] = new_module(name, path, package)
+    with user_code(f"importing {source.path}"):
+        exec(compile(source.without_training(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def new_module(name: str, path: Path, package: str) -> ModuleType:
+    module = ModuleType(name)
+    module.__file__, module.__package__ = str(path), package
+    return module

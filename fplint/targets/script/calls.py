@@ -1,0 +1,112 @@
+"""What has been seen of each model that a script calls."""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fplint.ops.sites import code_owner
+from fplint.ops.wrappers import unwrap
+from fplint.profiler.subject import Batch
+from fplint.targets.script.losses import Tape
+from fplint.targets.script.precision import Precision
+
+BATCHES = 3
+_MOST_KEPT = 3 * BATCHES
+
+
+@dataclass(eq=False)
+class ModelCall:
+    method: str
+    batch: Batch
+    precision: Precision
+    with_gradients: bool
+    follows_a_model: bool  # its input carries gradients back to another model
+    reached_backward: bool = False
+
+
+@dataclass(eq=False)
+class CalledModel:
+    model: nn.Module
+    names: tuple[str, ...]  # the script's variables for it, outermost first
+    count: int = 0
+    calls: list[ModelCall] = field(default_factory=list)
+    open_tapes: deque[tuple[ModelCall, Tape]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    accumulates: bool = False
+    first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def is_called(self, name: str) -> bool:
+        return name in (*self.names, *(own.rpartition(".")[2] for own in self.names), type(self.model).__name__)
+
+    def note(self, call: ModelCall) -> None:
+        self.count += 1
+        alike = [other for other in self.calls if other.with_gradients == call.with_gradients]
+        if len(alike) < _MOST_KEPT and not _continues_a_cache(call.batch):
+            self.calls.append(call)
+
+    def chosen(self) -> list[ModelCall]:
+        """Training's calls before evaluation's; a discriminator's own, before those that train its generator."""
+        calls = self.calls
+        for preferred in (
+            lambda call: call.with_gradients,
+            lambda call: call.reached_backward,
+            lambda call: bool(call.batch.targets),
+            lambda call: not call.follows_a_model,
+        ):
+            calls = list(filter(preferred, calls)) or calls
+        return [call for call in calls if call.method == calls[-1].method][:BATCHES]
+
+    def keep_state(self) -> None:
+        """After the first call, which may still initialise weights from its batch."""
+        if not self.first_state:
+            state = (*self.model.parameters(), *self.model.buffers())
+            self.first_state = [(t, t.detach().clone()) for t in state if not nn.parameter.is_lazy(t)]
+
+    def restore_state(self) -> None:
+        """Undo the script's first updates."""
+        for tensor, first in self.first_state:
+            tensor.grad = None
+            if tensor.shape == first.shape:
+                tensor.data.copy_(first)
+
+
+def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    """The arguments as they are now. Transformers' caches change with every call, so an empty one is left out."""
+    if _caches(kwargs) and not _continues_a_cache(Batch(args, kwargs)):
+        kwargs = {key: value for key, value in kwargs.items() if key not in _caches(kwargs)} | {"use_cache": False}
+    with torch.inference_mode(False):
+        return Batch(args, kwargs).map(lambda t: t.detach().clone().requires_grad_(t.requires_grad and t.is_leaf))
+
+
+def _caches(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in kwargs.items() if hasattr(value, "get_seq_length")}
+
+
+def _continues_a_cache(batch: Batch) -> bool:
+    return any(cache.get_seq_length() for cache in _caches(batch.kwargs).values())
+
+
+def variable_names(model: nn.Module) -> tuple[str, ...]:
+    """What the script's running functions call the model: `netG`, or `gan.generator`."""
+    direct, indirect = [], []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        variables = frame.f_globals | dict(frame.f_locals) if code_owner(frame.f_code.co_filename) == "user" else {}
+        for name, value in variables.items():
+            if isinstance(value, nn.Module) and unwrap(value) is model:
+                direct += [name] * (name != "self")
+            else:
+                indirect += [f"{name}.{key}".removeprefix("self.") for key, part in _parts(value) if part is model]
+        frame = frame.f_back
+    return tuple(dict.fromkeys((*reversed(direct), *indirect)))
+
+
+def _parts(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, nn.Module):
+        return list(value.named_modules())
+    return () if isinstance(value, ModuleType | type) else getattr(value, "__dict__", {}).items()

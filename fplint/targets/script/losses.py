@@ -1,0 +1,226 @@
+"""A script's loss: the torch calls between a model's output and `backward()`, recorded so as to be run again."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fplint.ops import flags
+from fplint.ops.containers import leaves_in, map_leaves, map_tensors, tensors_in
+from fplint.ops.state import seeded
+from fplint.profiler.subject import Batch
+from fplint.targets.script.precision import autocast_dtype
+
+_MOST_STEPS = 20_000
+_REFUSES_AUTOCAST = "binary_cross_entropy"
+_DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
+_MULTIPLICATIONS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
+_IN_PLACE_OPERATORS = (
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+    "__itruediv__",
+    "__ipow__",
+    "__iand__",
+    "__ior__",
+)
+
+
+class _Value:
+    """Stands for one tensor of a recording."""
+
+    def __init__(self, shape: torch.Size, *, differentiable: bool) -> None:
+        self.shape = shape
+        self.differentiable = differentiable  # with respect to the model's output
+
+
+@dataclass(frozen=True)
+class _Step:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[_Value, ...]
+    outside_autocast: bool
+
+    @property
+    def name(self) -> str:
+        return _name(self.function)
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__name__", "")
+
+
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+class OtherModel:
+    """A model on the way to the loss, as the discriminator is for a generator. It is used and never changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = tensors_in((args, kwargs))
+        state = {name: weight.detach() for name, weight in self.model.named_parameters()}
+        state |= {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        state = {name: _as(tensor, _working_dtype(inputs)).to(inputs[0].device) for name, tensor in state.items()}
+        return functional_call(self.model, state, args, kwargs)
+
+
+def _working_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+class Loss:
+    """One batch's recorded loss. It travels as the last of that batch's targets, after its labels."""
+
+    def __init__(
+        self, outputs: list[_Value], labels: list[_Value], steps: list[_Step], result: _Value, *, partial: bool
+    ) -> None:
+        self._outputs, self._labels, self._steps, self._result = outputs, labels, steps, result
+        self._partial = partial  # some of the script's gradient does not pass through this output
+
+    def __call__(self, output: Any, labels: Iterable[Tensor]) -> Tensor:
+        """In FP64 for an FP64 output, and otherwise in FP32, as advised for 16-bit training."""
+        needed = {self._result, *leaves_in(_Value, [(step.args, step.kwargs) for step in self._steps])}
+        given = dict(zip((*self._outputs, *self._labels), (*tensors_in(output), *labels), strict=True))
+        dtype = _working_dtype(given[value] for value in self._outputs)
+        device = given[self._outputs[0]].device
+        writes = any(_is_in_place(step.name) for step in self._steps)
+        values = {key: _as(t.clone() if writes else t, dtype) for key, t in given.items() if key in needed}
+        cut_sizes = {
+            old for key, t in given.items() for old, new in zip(key.shape, t.shape, strict=False) if old != new
+        }
+        for step in self._steps:
+            args, kwargs = map_leaves(_Value, values.__getitem__, (step.args, step.kwargs))
+            if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
+                result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
+            else:
+                with flags.autocast_off() if step.outside_autocast else nullcontext():
+                    result = step.function(*args, **map_tensors(lambda t: _as(t, dtype).to(device), kwargs))
+            made = [args[0]] if _is_in_place(step.name) else tensors_in(result)
+            values.update(zip(step.results, (_as(tensor, dtype) for tensor in made), strict=False))
+        return values[self._result]
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        held = "Only the gradient through one call's output is followed, not penalties on weights or other calls."
+        moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
+        return (held,) * self._partial + (moved,) * any(step.name == _REFUSES_AUTOCAST for step in self._steps)
+
+    def without_accumulation(self) -> tuple["Loss", int]:
+        """The loss before a last division by a whole number, and that number."""
+        last = self._steps[-1] if self._steps else None
+        if last is None or len(last.args) != 2 or type(last.args[1]) not in (int, float) or not last.args[1]:
+            return self, 1
+        count = last.args[1] if last.name in _DIVISIONS else 1 / last.args[1] if last.name in _MULTIPLICATIONS else 0
+        if count < 2 or abs(count - round(count)) > 1e-6:
+            return self, 1
+        return Loss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self._partial), round(count)
+
+
+def recorded_loss(output: Any, batch: Batch) -> Tensor:
+    *labels, loss = batch.targets
+    return loss(output, labels)  # type: ignore[no-any-return]
+
+
+def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[int]:
+    """A shape that the script wrote for its whole batch, for fewer samples."""
+    dims = [dim for dim, size in enumerate(shape) if size * elements % shape.numel() == 0]
+    chosen = min(dims, key=lambda dim: shape[dim] not in cut_sizes, default=None)
+    return [size * elements // shape.numel() if dim == chosen else size for dim, size in enumerate(shape)]
+
+
+class Tape:
+    """Follows one output of a model through the torch calls that use it."""
+
+    def __init__(self, model: nn.Module, output: Any, *, under_autocast: bool) -> None:
+        self._model, self._output = model, output
+        self._under_autocast = under_autocast
+        self._values: dict[int, tuple[Tensor, _Value]] = {}  # Holding the tensor keeps its id its own.
+        self._outputs = [self._bind(tensor, tensor.requires_grad) for tensor in tensors_in(output)]
+        self._constants: dict[_Value, Tensor] = {}
+        self._trained_constants: set[_Value] = set()
+        self._steps: list[_Step] = []
+        self._aliases: list[Tensor] = []
+
+    def _bind(self, tensor: Tensor, differentiable: bool) -> _Value:
+        value = _Value(tensor.shape, differentiable=differentiable)
+        self._values[id(tensor)] = (tensor, value)
+        return value
+
+    def reaches(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._values and self._values[id(tensor)][1].differentiable
+
+    def alias(self, tensor: Tensor, same_as: Tensor) -> None:
+        if id(same_as) in self._values:
+            self._values[id(tensor)] = self._values[id(same_as)]
+            self._aliases.append(tensor)
+
+    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Step | None:
+        """The step, if the call uses the output. Its other tensors are copied now, as the script may refill them."""
+        tensors = tensors_in((args, kwargs))
+        uses = self.reaches if isinstance(function, OtherModel) else lambda tensor: id(tensor) in self._values
+        if not any(map(uses, tensors)) or len(self._steps) > _MOST_STEPS:
+            return None
+        per_class = ("pos_weight", *["weight"] * (_name(function) in ("cross_entropy", "nll_loss")))
+        named = {key: item if key in per_class else map_tensors(self._read, item) for key, item in kwargs.items()}
+        outside_autocast = _name(function) == _REFUSES_AUTOCAST or (self._under_autocast and autocast_dtype() is None)
+        return _Step(function, map_tensors(self._read, args), named, (), outside_autocast)
+
+    def _read(self, tensor: Tensor) -> _Value:
+        if id(tensor) in self._values:
+            return self._values[id(tensor)][1]
+        value = _Value(tensor.shape, differentiable=False)
+        self._constants[value] = tensor.detach().clone()
+        if tensor.requires_grad:
+            self._trained_constants.add(value)
+        return value
+
+    def after(self, step: _Step, args: tuple[Any, ...], result: Any) -> None:
+        made = tensors_in(args[:1] if _is_in_place(step.name) else result)
+        differentiable = any(value.differentiable for value in leaves_in(_Value, (step.args, step.kwargs)))
+        if made:
+            results = tuple(self._bind(tensor, differentiable and tensor.requires_grad) for tensor in made)
+            self._steps.append(replace(step, results=results))
+
+    def targets(self, loss: Tensor) -> tuple[Any, ...] | None:
+        """The labels and the `Loss`, or None if running the recording again does not give the script's loss."""
+        loss, result = self._values[id(loss)]
+        needed, steps = {result}, []
+        for step in reversed(self._steps):
+            # A write to a view changes its base, which no result shows.
+            writes_view = (
+                _is_in_place(step.name) and step.results[0].differentiable and step.args[0] not in self._constants
+            )
+            if writes_view or needed.intersection(step.results):
+                steps.append(step)
+                needed.update(leaves_in(_Value, (step.args, step.kwargs)))
+        labels = [value for value in self._constants if value in needed]
+        others = [step.function.model for step in steps if isinstance(step.function, OtherModel)]
+        partial = bool(needed & self._trained_constants) or any(other is self._model for other in others)
+        recorded = Loss(self._outputs, labels, steps[::-1], result, partial=partial)
+        tensors = [self._constants[label] for label in labels]
+        return None if not others and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
+
+    def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_Step]) -> bool:
+        if any(_is_in_place(step.name) for step in steps):
+            return True  # The output that was kept may have been overwritten.
+        try:
+            with seeded(), torch.no_grad():
+                first, second = recorded(self._output, labels), recorded(self._output, labels)
+        except Exception:
+            return False
+        is_random = not torch.equal(first, second)
+        return is_random or torch.allclose(first.double(), loss.double(), rtol=0.05, atol=1e-4, equal_nan=True)

@@ -1,0 +1,173 @@
+"""From a script to a subject for each model that it calls."""
+
+import ast
+import sys
+from dataclasses import replace
+
+from fplint.domain.errors import FplintError
+from fplint.profiler.subject import Batch, Subject, Training
+from fplint.profiler.usercode import UserCodeError, user_code
+from fplint.targets.process.importing import make_importable, new_module
+from fplint.targets.process.patches import Patches, nothing
+from fplint.targets.randomness import Draws
+from fplint.targets.request import Request
+from fplint.targets.sandbox.notes import about_failure
+from fplint.targets.script.calls import CalledModel
+from fplint.targets.script.confinement import confine
+from fplint.targets.script.losses import recorded_loss
+from fplint.targets.script.tracer import ScriptTracer
+from fplint.targets.source import Source
+from fplint.targets.subjects import method_call, subject_of
+from fplint.targets.weights import load_weights
+
+
+class NoModelCall(FplintError):
+    """The script ended, or failed, before it called a model."""
+
+
+def script_subjects(request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
+    tracer, notes = _run(request, source)
+    seen = tracer.models() if source.trains or request.model else _without_blocks(tracer.models())
+    models = _picked(request, seen)
+    trained = [called for called in models if called.chosen()[0].reached_backward]
+    if trained and (others := [_title(called) for called in models if called not in trained]):
+        models, notes = trained, (*notes, f"Left out, since the script does not train them: {', '.join(others)}.")
+    # A generator's input is rightly noise, and then its critic's is not.
+    on_noise = all(draws.are_random(called.chosen()[0].batch.tensors()) for called in tracer.models())
+    warnings = ("The script's inputs are random, which can hide overflow.",) * on_noise
+    subjects = []
+    for called in models:
+        subject = _subject(called, tracer, train=request.train)
+        loaded = load_weights(subject.model, request.weights) if request.weights else ()
+        subjects.append(
+            replace(
+                subject,
+                name=_title(called) if len(seen) > 1 else subject.name,
+                warnings=(*(() if request.weights else draws.weight_warnings(subject.model)), *warnings),
+                assumptions=(*notes, *subject.assumptions, *loaded),
+            )
+        )
+    return tuple(subjects)
+
+
+def _run(request: Request, source: Source) -> tuple[ScriptTracer, tuple[str, ...]]:
+    path = source.path.absolute()
+    module = new_module("__main__", path, make_importable(source))
+    code = compile(source.tree, path, "exec", dont_inherit=True)
+    with Patches() as patches:
+        patches.set(sys, "argv", [str(source.path), *request.script_args])
+        patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = module
+        confine(patches, ast.unparse(source.tree))
+        tracer = ScriptTracer(request, patches, trains=source.trains)
+        try:
+            with user_code(f"running {source.path}"):
+                tracer.run(lambda: exec(code, vars(module)))
+        except UserCodeError as error:
+            return tracer, _after_failure(error, tracer, source)
+    if not tracer.models():
+        raise NoModelCall(_no_call(source))
+    return tracer, ()
+
+
+def _after_failure(error: UserCodeError, tracer: ScriptTracer, source: Source) -> tuple[str, ...]:
+    """Calls that worked are worth a profile even if the script fails later, in its plotting or on a missing file."""
+    cause = error.__cause__
+    ended = isinstance(cause, SystemExit) and not cause.code
+    if any(called.first_state for called in tracer.models()) and not tracer.failed_in_model:
+        if ended or cause is None:
+            return ()
+        return tuple(
+            filter(None, (f"{source.path} later failed, with {type(cause).__name__}: {cause}", about_failure(cause)))
+        )
+    if ended:
+        raise NoModelCall(_no_call(source)) from cause
+    hint = f"\nThe script's own arguments go after --, as in `fplint profile {source.path} -- --epochs 1`."
+    kind = UserCodeError if tracer.models() else NoModelCall
+    raise kind(f"{error}{hint * isinstance(cause, SystemExit)}") from cause
+
+
+def _no_call(source: Source) -> str:
+    return (
+        f"{source.path} did not call a torch.nn.Module with weights. Pass the script's own arguments after --, "
+        f"or name a model or a function of tensors as {source.path}:NAME"
+    )
+
+
+def _without_blocks(models: list[CalledModel]) -> list[CalledModel]:
+    """A file's self-test often calls each of its classes in turn, or one class with many settings."""
+    inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
+    own = [called for called in models if type(called.model).__module__ == "__main__"]
+    whole = [called for called in models if called not in own or type(called.model) not in inner] or models
+    first = {_title(called): called for called in reversed(whole)}
+    return [called for called in whole if not called.names or first[_title(called)] is called]
+
+
+def _picked(request: Request, models: list[CalledModel]) -> list[CalledModel]:
+    choices = ", ".join(map(_title, models))
+    picked = [called for called in models if not request.model or called.is_called(request.model)]
+    if not picked:
+        raise FplintError(f"the script calls no model named {request.model!r}. --model takes one of: {choices}")
+    if request.weights and len(picked) > 1:
+        raise FplintError(
+            f"--weights needs one model, and the script calls several. Add --model with one of: {choices}"
+        )
+    return picked
+
+
+def _title(called: CalledModel) -> str:
+    kind = type(called.model).__name__
+    return f"{called.names[0]} ({kind})" if called.names else kind
+
+
+def _subject(called: CalledModel, tracer: ScriptTracer, *, train: bool) -> Subject:
+    calls, model = called.chosen(), called.model
+    called.restore_state()
+    _detach_from_framework(called)
+    precision = max((call.precision for call in calls), key=lambda precision: precision.autocast is not None)
+    subject = replace(
+        subject_of(model),
+        batches=tuple(call.batch for call in calls),
+        current_recipe=precision.recipe,
+        current_detail=precision.describe(scaler=tracer.scales_loss),
+        input_help="The batches are the script's own: change them through its arguments, after --.",
+    )
+    if calls[0].method != "forward":
+        subject = replace(subject, call=method_call(calls[0].method), name=f"{subject.name}.{calls[0].method}")
+    return _with_training(subject, called, tracer) if train else subject
+
+
+def _detach_from_framework(called: CalledModel) -> None:
+    own = vars(called.model)
+    if own.pop("_original_forward", None):  # Accelerate's autocast, which is the recipe's to choose.
+        own.pop("forward")
+    for part in called.model.modules():
+        if any(kind.__name__ == "LightningModule" for kind in type(part).__mro__):
+            vars(part).update(log=nothing, log_dict=nothing)
+
+
+def _without_step_total(batch: Batch) -> tuple[Batch, int]:
+    """Transformers' Trainer accumulates by having the model divide by the number of labels in the whole step."""
+    kwargs = dict(batch.kwargs)
+    if "labels" not in kwargs or (total := kwargs.pop("num_items_in_batch", None)) is None:
+        return batch, 1
+    own = int((kwargs["labels"] >= 0).sum())
+    return replace(batch, kwargs=kwargs), max(1, round(int(total) / max(own, 1)))
+
+
+def _with_training(subject: Subject, called: CalledModel, tracer: ScriptTracer) -> Subject:
+    found = tracer.optimizers.of(subject.model)
+    batches, accumulation, notes = [], 1, found.assumptions
+    for batch in subject.batches:
+        batch, accumulation = _without_step_total(batch)
+        if batch.targets and called.accumulates:
+            loss, divisor = batch.targets[-1].without_accumulation()
+            accumulation *= divisor
+            batch = Batch(batch.args, batch.kwargs, (*batch.targets[:-1], loss))
+        batches.append(batch)
+    if not batches[0].targets and called.chosen()[0].reached_backward:
+        notes += ("The script's loss could not be run again from the model's output alone.",)
+    elif batches[0].targets:
+        notes += batches[0].targets[-1].assumptions
+    training = Training(recorded_loss if batches[0].targets else None, found.factory, found.peak_lr, accumulation)
+    return replace(subject, batches=tuple(batches), training=training, assumptions=notes)

@@ -1,0 +1,51 @@
+"""Ending a script in the middle of its loop."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from fplint.ops.sites import code_owner
+
+
+class Stop(BaseException):
+    """Passes through `except Exception` and `except KeyboardInterrupt`."""
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self._outside: FrameType | None = None
+        self.has_stopped = False
+
+    def run(self, script: Callable[[], object]) -> None:
+        """Until it ends or is stopped. What it raises while it unwinds does not matter."""
+        self._outside, tracer = sys._getframe(), sys.gettrace()
+        try:
+            script()
+        except (Stop, Exception, SystemExit):
+            if not self.has_stopped:
+                raise
+        finally:
+            sys.settrace(tracer)
+
+    def stop(self) -> NoReturn:
+        self.has_stopped = True
+        raise Stop
+
+    def again_if_stopped(self) -> None:
+        """The script swallowed the stop with a bare `except`. This time the handler's first line raises too."""
+        if not self.has_stopped:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._outside:
+            if code_owner(frame.f_code.co_filename) == "user":
+                frame.f_trace = _stop_at_next_line
+            frame = frame.f_back
+        sys.settrace(lambda *_: None)
+        raise Stop
+
+
+def _stop_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
+    if event == "line":
+        raise Stop
+    return _stop_at_next_line

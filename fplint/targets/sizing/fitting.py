@@ -1,0 +1,219 @@
+"""Cutting a subject's batches until its profile is quick, and refusing what cannot be made to fit."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fplint.domain.errors import FplintError
+from fplint.ops.containers import tensors_in
+from fplint.ops.state import seeded
+from fplint.profiler.isolation import isolated
+from fplint.profiler.subject import Batch, Subject
+from fplint.profiler.usercode import user_code
+from fplint.targets.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
+from fplint.targets.sizing.dry_run import Cost, DryRun, Forward, NeedsValues, dry_run
+from fplint.targets.sizing.weights import BYTES_PER_WEIGHT, memory_of
+
+_PASSES = 50  # FP64 forward passes that a profile costs
+_TRAINING_FACTOR = 3
+_FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
+_QUICK_SECONDS, _MOST_SECONDS = 30, 3600
+_QUICK_BYTES = 1e9
+_SAMPLES_FOR_NOISE = 4
+_SLOW = 4  # times what is quick
+
+
+@dataclass(frozen=True)
+class _Limits:
+    quick: Cost
+    most: Cost
+    seconds_per_flop: float
+
+
+def fit(subject: Subject, train: bool) -> Subject:
+    """The subject with batches that make a quick profile. Only the batch dimension is ever cut."""
+    batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
+    limits = _limits(subject.model, batch, train)
+    trials = _DryRuns(subject, train, limits.quick * 2, limits.most)
+    with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
+        try:
+            cost = trials.estimate(batch)
+        except Exception:
+            # The call was still cheap when it failed. Only a plain call's failure is surely the model's own.
+            with isolated(subject.model, train=train) as twin, seeded():
+                subject.call(twin.float(), batch.copy(torch.float32))
+            return subject
+    if cost and cost.share_of(limits.quick) <= 1:
+        return subject
+
+    fewest = 2 if train and _has_batch_norm(subject.model) else 1
+    found = trials.find_cut(batch, fewest)
+    if found is None:
+        with user_code(f"calling {subject.name}", subject.input_advice):
+            cost = cost or trials.run(batch).cost
+        _refuse_if_over(cost, limits, subject, batch, "fplint found no smaller batch to cut from it")
+        return _few_batches(subject, cost, limits)
+
+    cut, smallest = found
+    _refuse_if_over(smallest, limits, subject, cut.keep(batch, slice(fewest)), "that is the smallest batch")
+    full, each = cut.samples(batch), smallest * (1 / fewest)
+    cost = cost or each * full
+    size = max(fewest, int(1 / max(each.share_of(limits.quick), 1e-9)))
+    if train and (each * _SAMPLES_FOR_NOISE).share_of(limits.quick) <= _TRAINING_FACTOR:
+        size = max(size, _SAMPLES_FOR_NOISE)
+    if size >= full:
+        return _few_batches(subject, cost, limits)
+    note = (
+        f"The batch was cut from {full} to {size} (dimension {cut.dim}): in full it makes about "
+        f"{cost.bytes / 1e9:.3g} GB of FP64 activations and would take about {_duration(cost, limits)}."
+    )
+    subject = replace(
+        subject,
+        batches=tuple(cut.keep(other, slice(size)) for other in subject.batches if cut.suits(other)),
+        full_batch=full,
+        batch=size,
+        assumptions=(*subject.assumptions, note),
+    )
+    return _few_batches(subject, each * size, limits)
+
+
+def _few_batches(subject: Subject, cost: Cost, limits: _Limits) -> Subject:
+    """Where one batch is slow however it is cut, keep one to plan on and one to check."""
+    if len(subject.batches) <= 2 or cost.flops <= _SLOW * limits.quick.flops:
+        return subject
+    note = f"Only 2 of the {len(subject.batches)} batches are used, since each is slow."
+    return replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
+
+
+def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
+    weights = list(model.parameters())
+    device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
+    factor = _TRAINING_FACTOR if train else 1
+    seconds_per_flop = _PASSES * factor / _FLOPS_PER_SECOND[device.type]
+    spare = memory_of(device) - BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
+    quick = Cost(_QUICK_SECONDS / seconds_per_flop, _QUICK_BYTES)
+    return _Limits(quick, Cost(_MOST_SECONDS / seconds_per_flop, max(spare, _QUICK_BYTES)), seconds_per_flop)
+
+
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any("BatchNorm" in type(part).__name__ for part in model.modules())
+
+
+def _refuse_if_over(cost: Cost, limits: _Limits, subject: Subject, batch: Batch, why_not_cut: str) -> None:
+    if cost.share_of(limits.most) > 1:
+        raise FplintError(
+            f"{subject.name} is too large to profile here. On {batch}, and {why_not_cut}, it makes about "
+            f"{cost.bytes / 1e9:,.1f} GB of FP64 activations and would take about {_duration(cost, limits)}; the "
+            f"limits are {limits.most.bytes / 1e9:,.1f} GB and an hour.\n"
+            "fplint never shortens a sequence or shrinks an image itself, since errors depend on their size. Shrink "
+            f"one of those, or profile fewer layers or one block. {subject.input_help}"
+        )
+
+
+def _duration(cost: Cost, limits: _Limits) -> str:
+    # Ops that only move data cost about as much per byte as ten FLOPs.
+    seconds = (cost.flops + 10 * cost.bytes) * limits.seconds_per_flop
+    unit, length = ("hours", 3600) if seconds >= 7200 else ("minutes", 60) if seconds >= 120 else ("seconds", 1)
+    return f"{seconds / length:,.0f} {unit}"
+
+
+@dataclass(frozen=True)
+class _DryRuns:
+    subject: Subject
+    train: bool
+    cheap: Cost  # up to here, computing is quicker than working out shapes
+    most: Cost
+
+    def estimate(self, batch: Batch, call: Forward | None = None) -> Cost | None:
+        """None for a call that is not cheap and depends on values."""
+        try:
+            return dry_run(
+                self.subject.model, call or self.subject.call, batch, train=self.train, real_up_to=self.cheap
+            ).cost
+        except NeedsValues:
+            return None
+
+    def run(self, batch: Batch, call: Forward | None = None, *, train: bool = False) -> DryRun:
+        try:
+            return dry_run(self.subject.model, call or self.subject.call, batch, train=train, real_up_to=self.most)
+        except NeedsValues:
+            return DryRun(self.most * 1.01, None)
+
+    def find_cut(self, batch: Batch, fewest: int) -> tuple[Cut, Cost] | None:
+        """A cut that the model and its loss accept, with the cost of its smallest batch."""
+        for dim in self._dims(batch):
+            if lead(batch).shape[dim] <= fewest:
+                return None
+            for cut in cuts_along(batch, dim):
+                with suppress(Exception):
+                    cost = self._accepted(cut, batch, fewest)
+                    if self._separates_samples(cut, batch, cost):
+                        return cut, cost
+                    break
+        return None
+
+    def _dims(self, batch: Batch) -> Iterator[int]:
+        """Only torch's own sequence-first layers make the second dimension the likelier one."""
+        could_be_second = 2 <= lead(batch).dim() <= 3 and len(lead(batch)) > 1
+        order = (1, 0) if is_sequence_first(self.subject.model) else (0, 1)
+        yield from order if could_be_second else (0,)
+
+    def _accepted(self, cut: Cut, batch: Batch, fewest: int) -> Cost:
+        """Raises if the cut is wrong. A single sample would hide that, by broadcasting."""
+        rows = max(fewest, 2)
+        sample, call = cut.keep(batch, slice(rows)), self._call_with_loss
+        cost = self.estimate(sample, call) or self.run(sample, call, train=self.train).cost
+        return cost * (fewest / rows)
+
+    def _call_with_loss(self, model: nn.Module, batch: Batch) -> Any:
+        output, training = self.subject.call(model, batch), self.subject.training
+        return training.loss(output, batch) if self.train and training and training.loss else output
+
+    def _separates_samples(self, cut: Cut, batch: Batch, cost: Cost) -> bool:
+        """Whether the cut runs between samples and not along a sequence: a sample's output ignores the one before."""
+        likely = cut.dim == next(self._dims(batch))
+        if lead(batch).dim() > 3 or cost.share_of(self.most) > 0.5:
+            return likely
+        batch = _with_distinct_samples(cut, batch)
+
+        def outputs(rows: slice, skip_draws: int = 0) -> list[torch.Tensor]:
+            def call(model: nn.Module, batch: Batch) -> Any:
+                torch.rand(skip_draws, device=lead(batch).device)
+                with torch.no_grad():
+                    return self.subject.call(model, batch)
+
+            return [out for out in tensors_in(self.run(cut.keep(batch, rows), call).output) if out.is_floating_point()]
+
+        try:
+            alone, both = outputs(slice(1, 2)), outputs(slice(2))
+            pairs = [(one, two) for one, two in zip(alone, both, strict=True) if one.shape != two.shape]
+            if not pairs:  # A loss, or something pooled over this dimension.
+                return likely and all(out.numel() == 1 for out in alone)
+            if all(_is_last_part(one, two) for one, two in pairs):
+                return True
+            return likely and not all(map(torch.equal, alone, outputs(slice(1, 2), skip_draws=64)))
+        except Exception:
+            return likely
+
+
+def _with_distinct_samples(cut: Cut, batch: Batch) -> Batch:
+    """The first two samples, made to differ: a run of equal tokens would look like independent samples."""
+    pair = cut.keep(batch, slice(2))
+    first, second = lead(pair).detach().select(cut.dim, 0), lead(pair).select(cut.dim, 1)
+    if torch.equal(first, second):
+        first.copy_(first + 1 if first.is_floating_point() else first == 0)
+    return pair
+
+
+def _is_last_part(one: torch.Tensor, two: torch.Tensor) -> bool:
+    """Whether `one` is the second sample's share of `two`. Flattened time-major outputs interleave the samples."""
+    one = one.reshape(1) if one.dim() == 0 else one.unsqueeze(0) if one.dim() < two.dim() else one
+    halves = two[tuple(slice(size - part, None) for part, size in zip(one.shape, two.shape, strict=True))]
+    return any(
+        part.shape == one.shape and bool((part - one).nan_to_num().norm() <= 1e-3 * one.nan_to_num(0, 0, 0).norm())
+        for part in (halves, two[1::2])
+    )
