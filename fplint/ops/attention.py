@@ -42,7 +42,7 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale
 
 
 def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """The kernels return heads in the query's memory order, and callers `view` the result on that promise."""
+    """Lay heads out in the query's memory order, as the kernels do. Callers `view` the result on that promise."""
     tensor = tensor.to(model.dtype)
     if model.stride(-3) >= model.stride(-2):
         return tensor
@@ -53,7 +53,7 @@ def _laid_out_like(tensor: Tensor, model: Tensor) -> Tensor:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The output, and a stand-in for the log-sum-exp, which only the undecomposed backward kernel reads."""
+    """Return the output, and a stand-in for the log-sum-exp, which only the fused backward kernel reads."""
     weights = _safe_softmax(_scores(query, key, mask, causal, scale), -1)
     if weights.dtype != query.dtype:  # rounded before they are normalised, so the largest of a row is exact
         peak = weights.amax(-1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
@@ -65,7 +65,7 @@ def attend(
 def _gradients(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, mask: Any, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Of the query, key, value and scores. Like the kernels it computes the scores again."""
+    """Return the gradients of the query, key, value and scores. Like the kernels, it computes the scores again."""
     weights = _safe_softmax(_scores(query, key, mask, causal, scale), -1)
     grad = _wide(grad)
     of_value = _stored(weights, query.dtype).mT @ grad

@@ -28,7 +28,7 @@ _NO_MATMULS = {"prim", "prims", "profiler", "c10d", "_c10d_functional"}
 
 
 def decomposition_of(op: OpOverload, args: Args = ()) -> Decomposition | None:
-    """A function that does this call through simpler ops, some of which may decompose in their turn.
+    """Return a function that does this call through simpler ops, which may decompose in their turn.
 
     Pass the call's arguments: whether an op decomposes can depend on them, as for convolution_backward, which is
     a matmul once it is asked for one gradient.

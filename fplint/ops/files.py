@@ -21,7 +21,7 @@ from fplint.ops.containers import map_leaves
 
 
 def load_tensors(path: Path) -> Any:
-    """The tensor, or the nested dicts and lists of tensors and plain values, in a file. Tensors are on the CPU."""
+    """Return the tensor, or the nested dicts and lists of tensors and plain values, in a file, on the CPU."""
     read = _READERS.get(path.suffix.lower())
     if read is None:
         raise FplintError(f"cannot read {path}: a tensor file's name ends in one of {', '.join(_READERS)}")
@@ -87,7 +87,7 @@ def _holds_code(path: Path, what: str) -> FplintError:
 
 
 def _harmless_globals() -> list[Any]:
-    """What training checkpoints keep beside their tensors. Building these runs nothing from the file."""
+    """List what training checkpoints keep beside their tensors. Building these runs nothing from the file."""
     rebuilders: list[Any] = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
     return [
         *((fn, f"numpy.{core}.multiarray.{fn.__name__}") for fn in rebuilders for core in ("core", "_core")),

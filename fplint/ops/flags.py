@@ -36,7 +36,7 @@ def allows_tf32(kind: Literal["matmul", "conv", "rnn"]) -> bool:
 
 
 def flags_for(fmt: Format) -> Flags:
-    """The flags under which every FP32 matmul is TF32, or else true FP32."""
+    """Return the flags under which every FP32 matmul is TF32, or else true FP32."""
     return {**dict.fromkeys(("matmul", "conv", "rnn"), "tf32" if fmt is TF32 else "ieee"), **EXACT_CPU}
 
 
@@ -116,7 +116,7 @@ def _old_style_cudnn() -> bool | None:
 
 
 class Pin:
-    """Flags that one thread holds for a while.
+    """Holds flags for one thread for a while.
 
     Threads that want the same flags run together, and the last to leave restores the user's. A thread that wants
     others waits for its turn, for up to `patience` seconds, and is then refused.
@@ -189,7 +189,7 @@ def held_throughout(wanted: Flags) -> Iterator[None]:
 
 @contextmanager
 def exact_host() -> Iterator[None]:
-    """FP32 matmuls and convolutions are true FP32 on the CPU and on CUDA, and autocast is off."""
+    """Make FP32 matmuls and convolutions true FP32 on the CPU and on CUDA, and switch autocast off."""
     with held_throughout(dict.fromkeys(_SETTINGS, "ieee")), autocast_off():
         yield
 
@@ -200,7 +200,7 @@ def autocast_off() -> AbstractContextManager[None]:
 
 @contextmanager
 def autocast_set(enabled: bool) -> Iterator[None]:
-    """For the CPU and CUDA alike. Not through torch.autocast, which refuses "cuda" on a machine that has none."""
+    """Switch autocast for the CPU and CUDA alike. torch.autocast refuses "cuda" on a machine that has none."""
     before = {device: torch.is_autocast_enabled(device) for device in ("cpu", "cuda")}
     try:
         for device in before:
@@ -213,7 +213,7 @@ def autocast_set(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """Factories, and arithmetic on integers, take their dtype from here."""
+    """Set the dtype that factories, and arithmetic on integers, give."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

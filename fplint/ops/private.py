@@ -20,13 +20,13 @@ dispatch_modes_off = _disable_current_modes
 
 
 def aten_op(name: str) -> Any:
-    """The ATen op with a name such as "mm" or "mm.out", or None if this torch has none."""
+    """Return the ATen op with a name such as "mm" or "mm.out", or None if this torch has none."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
 def base_name(op: OpOverload) -> str:
-    """The name without namespace or overload: "mm" for aten.mm.out."""
+    """Return the name without namespace or overload: "mm" for aten.mm.out."""
     return op._schema.name.partition("::")[2]
 
 
@@ -36,7 +36,7 @@ def has_kernel(op: OpOverload, key: str) -> bool:
 
 @cache
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
-    """The kernel that defines the op through other ops, unless it has one of its own."""
+    """Return the kernel that defines the op through other ops, unless it has one of its own."""
     if not has_kernel(op, "CompositeImplicitAutograd") or has_kernel(op, "CPU"):
         return None
     # Not op.decompose, which prefers the compiler's Python rewrites to what eager mode runs.
@@ -44,7 +44,7 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 
 def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Every argument of a call by name, in the schema's order, with the defaults filled in."""
+    """Return every argument of a call by name, in the schema's order, with the defaults filled in."""
     return {
         argument.name: args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
         for place, argument in enumerate(op._schema.arguments)
@@ -57,7 +57,7 @@ def result_count(op: OpOverload) -> int:
 
 @cache
 def written_arguments(op: OpOverload) -> tuple[tuple[int, str, bool], ...]:
-    """The position and name of each argument that the op writes into, and whether it is an `out=`."""
+    """Return the position and name of each argument that the op writes into, and whether it is an `out=`."""
     return tuple(
         (place, argument.name, argument.is_out)
         for place, argument in enumerate(op._schema.arguments)
@@ -66,18 +66,18 @@ def written_arguments(op: OpOverload) -> tuple[tuple[int, str, bool], ...]:
 
 
 def latest_autograd_number() -> int:
-    """The number of the newest autograd node. An op gets its node before a dispatch mode sees it."""
+    """Return the newest autograd node's number. An op gets its node before a dispatch mode sees it."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def running_backward_number() -> int | None:
-    """The number of the autograd node whose backward is running."""
+    """Return the number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
 def uncompiled(compiled: Any) -> Any:
-    """The module or function that torch.compile was given, or the argument if it is not compiled."""
+    """Return the module or function that torch.compile was given, or the argument if it is not compiled."""
     if isinstance(compiled, torch.nn.Module):
         return dict(compiled.named_children()).get("_orig_mod", compiled)
     inner = getattr(compiled, "_torchdynamo_orig_callable", compiled)
@@ -85,20 +85,20 @@ def uncompiled(compiled: Any) -> Any:
 
 
 def default_device_hook() -> tuple[Any, str]:
-    """The method that `with torch.device(...)` and `set_default_device` both give their device to."""
+    """Return the method that `with torch.device(...)` and `set_default_device` both give their device to."""
     from torch.utils._device import DeviceContext
 
     return DeviceContext, "__init__"
 
 
 def forget_default_device() -> None:
-    """After `set_default_device(None)` alone, torch 2.9's `get_default_device` raises."""
+    """Unset the default device. After `set_default_device(None)` alone, torch 2.9's `get_default_device` raises."""
     torch.set_default_device(None)
     del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 def shapes_only_mode() -> Any:
-    """A mode in which ops work out their results' shapes and compute nothing."""
+    """Return a mode in which ops work out their results' shapes and compute nothing."""
     import logging
 
     from torch._subclasses import fake_tensor
@@ -165,5 +165,5 @@ def changes_arguments(op: OpOverload) -> bool:
 
 
 def uncompiled_path(path: str) -> str:
-    """A module's path as it was before any of its ancestors was replaced by torch.compile's wrapper."""
+    """Return a module's path as it was before torch.compile wrapped any of its ancestors."""
     return path.replace("._orig_mod", "")

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @cache
 def code_owner(filename: str) -> Literal["machinery", "library", "user"]:
-    """Whose code a file holds. The machinery is fplint, torch and Python itself."""
+    """Say whose code a file holds. The machinery is fplint, torch and Python itself."""
     path = Path(filename)
     if filename.startswith(("<frozen", "<target>")) or any(path.is_relative_to(root) for root in _own_folders()):
         return "machinery"
@@ -78,7 +78,7 @@ class Locator:
             self._boundary = None
 
     def site(self) -> Site:
-        """The site of the op being dispatched."""
+        """Return the site of the op being dispatched."""
         differentiated = private.running_backward_number()
         # Checkpointing runs modules forward again in the midst of a backward op.
         if differentiated is not None and differentiated != self._path[-1][1]:

@@ -38,7 +38,7 @@ class _StandIns:
         self._made: dict[int, Any] = {}
 
     def of(self, value: Any, holder: str) -> Any:
-        """`holder` says whose class holds the value."""
+        """Return the value's stand-in. `holder` says whose class holds it."""
         if isinstance(value, str | int | float | None):
             return value
         if id(value) not in self._made:

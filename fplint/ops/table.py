@@ -30,12 +30,12 @@ class MatmulOp:
 
 
 def value_of(result: Any) -> Tensor:
-    """A matmul's one tensor: convolution_backward returns it among Nones."""
+    """Return a matmul's one tensor: convolution_backward returns it among Nones."""
     return result if isinstance(result, Tensor) else next(part for part in result if part is not None)
 
 
 def as_result(op: OpOverload, args: Args, value: Tensor) -> Any:
-    """The inverse of `value_of`."""
+    """Put a matmul's one tensor into the form that the op returns."""
     return tuple(value if wanted else None for wanted in args[10]) if op is aten.convolution_backward.default else value
 
 
@@ -46,7 +46,7 @@ def _matmul(first: int, *, uses_tf32: bool = True) -> MatmulOp:
 
 
 def _taps(weight: Tensor, stride: Sequence[int], groups: int, *, transposed: bool) -> int:
-    """Terms in an output of a convolution. A transposed one skips the taps that fall between strides."""
+    """Count the terms in a convolution's output. A transposed one skips the taps that fall between strides."""
     if not transposed:
         return prod(weight.shape[1:])
     strides = list(stride) * (weight.dim() - 2)  # one stride may stand for all
@@ -89,7 +89,7 @@ MATMULS: dict[OpOverload, MatmulOp] = {
 
 
 def matmul_of(op: OpOverload, args: Args) -> MatmulOp | None:
-    """The op's entry, if this call multiplies dense real floating-point tensors."""
+    """Return the op's entry, if this call multiplies dense real floating-point tensors."""
     matmul = MATMULS.get(op)
     if matmul is None or (op is aten.convolution_backward.default and sum(args[10]) != 1):
         return None
@@ -106,7 +106,7 @@ MASK_VALUE = -1e4
 
 
 def masked_outputs(matmul: MatmulOp, args: Sequence[Any]) -> Tensor | None:
-    """Where a matmul's bias is an attention mask, so that its result there means nothing."""
+    """Return where a matmul's bias is an attention mask, so that its result there means nothing."""
     bias = args[matmul.bias] if matmul.kind == "matmul" and matmul.bias is not None else None
     return bias <= MASK_VALUE if bias is not None and bias.numel() and bias.min() <= MASK_VALUE else None
 

@@ -44,7 +44,7 @@ class Options:
     def of(
         cls, *, budget: float | None, gpu: str | None, formats: str | Sequence[str] | None, method: str, **others: Any
     ) -> "Options":
-        """From the names that a user gives."""
+        """Build the options from the names that a user gives."""
         if budget is not None and not (isinstance(budget, int | float) and 0 < budget < math.inf):
             raise FplintError(f"the budget is a relative error above 0, such as 1e-2, and not {budget!r}")
         if method not in ("adjoint", "exact"):

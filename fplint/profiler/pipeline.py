@@ -22,7 +22,7 @@ from fplint.profiler.isolation import isolated
 from fplint.profiler.measure import native
 from fplint.profiler.measure.analysis import LayerAnalysis, analyse_layers
 from fplint.profiler.measure.corrections import Corrections
-from fplint.profiler.measure.error import describe
+from fplint.profiler.measure.judged import describe
 from fplint.profiler.measure.layers import forward_ranges, layer_rows, pooled_sensitivity, quantisable_layers
 from fplint.profiler.measure.reference import Reference, reference_of
 from fplint.profiler.measure.trial import Runner
@@ -43,7 +43,7 @@ _FP32_MATTERS = 1e-4  # to budgets under this
 
 
 def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[[Subject, bool], Subject]) -> Profile:
-    """`fit` is given the subject at full precision, and whether it trains. It may cut the batches."""
+    """Profile the subject. `fit` is given it at full precision, and whether it trains, and may cut its batches."""
     with _at_full_precision(subject, options.train) as widened:
         ranks.announce("sizing the batch")
         return _profile(Task(fit(widened, options.train), options.train, options.logits), options, ranks)
@@ -51,7 +51,7 @@ def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[
 
 @contextmanager
 def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
-    """Whatever mode torch and the model are in, and however narrow the weights are."""
+    """Yield the subject in true FP32, whatever mode torch and the model are in and however narrow the weights."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -71,7 +71,7 @@ def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
 
 
 def _on_its_device(subject: Subject) -> Subject:
-    """Inputs from the command line are on the CPU, wherever the model is."""
+    """Move the batches to the model's device. Inputs from the command line are on the CPU."""
     devices = {weight.device for weight in subject.model.parameters()}
     if len(devices) != 1 or not all(tensor.is_cpu for batch in subject.batches for tensor in batch.tensors()):
         return subject
@@ -151,7 +151,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
 
 
 def _with_updates(recipe: str, outcome: Outcome, training: TrainingResult | None) -> Outcome:
-    """A good gradient is not enough for a cast model: its 16-bit weights must take the updates too."""
+    """Lower a cast recipe's verdict if its 16-bit weights cannot take the updates, however good its gradient."""
     if training is None or RECIPES[recipe].kind != "cast" or outcome.verdict != "within budget":
         return outcome
     if any(each.kind == "epsilon" and recipe in each.formats for each in training.cautions):
@@ -162,7 +162,7 @@ def _with_updates(recipe: str, outcome: Outcome, training: TrainingResult | None
 def _analyse(
     task: Task, batches: Sequence[Batch], planned_on: int, options: Options, ranks: Ranks
 ) -> tuple[list[LayerAnalysis], list[Reference]]:
-    """Every batch's reference, and an analysis of the layers on the first few. Those share the probes."""
+    """Return an analysis of the layers on the first few batches, which share the probes, and every reference."""
     count = min(planned_on, _ANALYSED_BATCHES)
     analyses = [
         analyse_layers(task, batches[place], options, ranks, slice(place, None, count)) for place in range(count)
@@ -173,7 +173,7 @@ def _analyse(
 
 
 def _corrections(analyses: Sequence[LayerAnalysis], budget: float) -> Corrections:
-    """For whole runs. FP32's order of summation is a guess, so it is left out where it cannot decide anything."""
+    """Pick the corrections for whole runs. FP32's rest on a guessed order of summation, so need a tight budget."""
     found = {key: correction for each in reversed(analyses) for key, correction in each.corrections.items()}
     return {key: value for key, value in found.items() if key[1] is not IN_FP32 or budget < _FP32_MATTERS}
 

@@ -22,7 +22,7 @@ class Ranks:
     group: Any = None
 
     def map(self, label: str, job: Callable[[A], R], items: Sequence[A]) -> list[R]:
-        """Every rank gets every result. A rank does its own items in order."""
+        """Share the jobs out, and give every rank every result. A rank does its own items in order."""
         mine = items[self.rank :: self.size]
         results: list[R] = []
         for item in mine:
@@ -40,7 +40,7 @@ class Ranks:
 
 @contextmanager
 def launched_ranks(progress: Progress) -> Iterator[Ranks]:
-    """The ranks that torchrun started, or this process alone."""
+    """Yield the ranks that torchrun started, or this process alone."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         yield Ranks(progress)
         return

@@ -18,11 +18,11 @@ class Batch:
     targets: tuple[Any, ...] = ()  # what the loss needs besides the model's inputs and output
 
     def tensors(self) -> list[torch.Tensor]:
-        """The tensors that the model is given, however deeply they are nested."""
+        """Return the tensors that the model is given, however deeply they are nested."""
         return tensors_in((self.args, self.kwargs))
 
     def map(self, change: Callable[[torch.Tensor], Any]) -> "Batch":
-        """The batch with each tensor changed, targets included."""
+        """Return the batch with each tensor changed, targets included."""
         return Batch(*map_tensors(change, (self.args, dict(self.kwargs), self.targets)))
 
     def copy(self, dtype: torch.dtype | None = None, device: torch.device | None = None) -> "Batch":
@@ -35,7 +35,7 @@ class Batch:
         return self.map(copied)
 
     def __str__(self) -> str:
-        """As `--input` spells it."""
+        """Spell the batch as `--input` does."""
         parts = [*map(_spelled, self.args), *(f"{name}={_spelled(value)}" for name, value in self.kwargs.items())]
         return ", ".join(parts) or "no arguments"
 
@@ -78,5 +78,5 @@ class Subject:
 
     @property
     def input_advice(self) -> str:
-        """For `user_code`, around a call of the model."""
+        """The advice for `user_code` to add when a call of the model fails."""
         return f"It was given {self.batches[0]}. {self.input_help}"

@@ -18,7 +18,7 @@ class Task:
     loss_scale: float = 1.0  # a power of two, so only fp16 can tell
 
     def run(self, model: nn.Module, batch: Batch) -> Any:
-        """The isolated model's output, or its gradients by parameter name."""
+        """Return the isolated model's output, or its gradients by parameter name."""
         if not self.train:
             return self.subject.call(model, batch)
         for weight in model.parameters():
@@ -27,7 +27,7 @@ class Task:
         return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The training loss: a scalar that depends on the parameters."""
+        """Return the training loss: a scalar that depends on the parameters."""
         if not any(weight.requires_grad for weight in model.parameters()):
             raise FplintError(f"{self.subject.name} has no trainable parameter. Unfreeze some, or leave out --train.")
         output = self.subject.call(model, batch)
@@ -55,6 +55,6 @@ def _own_loss(output: Any) -> Any:
 
 
 def dtype_for_trials(model: nn.Module, batch: Batch) -> torch.dtype | None:
-    """FP32 for a model that is all FP64: every recipe starts from FP32."""
+    """Return FP32 for a model that is all FP64, since every recipe starts from FP32, and otherwise None."""
     tensors = [*model.parameters()] or batch.tensors()
     return torch.float32 if {t.dtype for t in tensors if t.is_floating_point()} == {torch.float64} else None

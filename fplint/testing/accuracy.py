@@ -114,7 +114,7 @@ def _reference(run: _Run, mode: Promotion, results: dict[str, Tensor]) -> dict[s
 
 
 def _scatter(run: _Run, modes: Iterator[Promotion], exact: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The root mean square of each element's movement over noisy runs."""
+    """Return the root mean square of each element's movement over noisy runs."""
     totals, count = {name: torch.zeros_like(x) for name, x in exact.items()}, 0
     for mode in modes:
         try:
@@ -141,7 +141,7 @@ def _not_finite(output: _Output) -> tuple[str, bool] | None:
 
 
 def _too_far(output: _Output, fmt: Format, noise: float, narrowed: bool) -> tuple[str, bool] | None:
-    """The problem, and whether the formula is at fault."""
+    """Return the problem, and whether the formula is at fault."""
     exact = output.exact.nan_to_num(0, 0, 0)
     error = (output.result.double() - output.exact).nan_to_num(0, 0, 0).abs()
     last_rounding = noise * exact.abs() / 2 + max(fmt.min_subnormal, format_of(output.result.dtype).min_subnormal)

@@ -19,7 +19,7 @@ _CONSTANTS = {"arange", "linspace", "logspace", "_to_copy", "mul", "div", "pow"}
 
 
 class Observed(OpStream):
-    """A run that notes what the tolerance depends on, and what could explain a failure."""
+    """Runs the function as it is, and notes what the tolerance depends on and what could explain a failure."""
 
     def __init__(self) -> None:
         super().__init__([self._note], Locator(), views=True)
@@ -51,7 +51,7 @@ class Observed(OpStream):
 
 
 class Perturbed(Promotion):
-    """An FP64 run that scales each floating input by 1 ± `input_noise`, and each result by 1 ± `op_noise`."""
+    """Runs in FP64, scaling each floating input by 1 ± `input_noise` and each result by 1 ± `op_noise`."""
 
     def __init__(
         self, draws: list[Tensor], written_for: torch.dtype, seed: int, input_noise: float, op_noise: float
@@ -121,7 +121,7 @@ def _overflows(inputs: list[Tensor], output: Tensor) -> bool:
 
 
 def _terms(event: OpEvent, output: Tensor) -> int:
-    """How many numbers the op may add one after another."""
+    """Count the numbers that the op may add one after another."""
     name, args = event.name, event.args
     if matmul := matmul_of(event.op, args):
         return matmul.terms(args)

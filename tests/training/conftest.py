@@ -43,7 +43,7 @@ class Setup:
 
     def assess(self, plan=None):
         prepared = self.prepare()
-        recipes = {name: None for name, recipe in RECIPES.items() if recipe.format in self.options.formats}
+        recipes = {name: None for name, recipe in RECIPES.items() if recipe.scheme in self.options.schemes}
         runner = Runner(prepared.task, self.options.gpu)
         return assess(prepared, runner, plan or Plan("highest"), recipes, self.options, Ranks())
 

@@ -44,14 +44,14 @@ def info(node: fx.Node) -> Info:
 
 
 def producer(node: fx.Node) -> fx.Node:
-    """The node that computed these elements, before they were viewed, copied or cast."""
+    """Return the node that computed these elements, before they were viewed, copied or cast."""
     while info(node).moves:
         node = node.all_input_nodes[-1] if info(node).name in ("copy", "overwrite") else node.all_input_nodes[0]
     return node
 
 
 def consumers(node: fx.Node) -> Iterable[fx.Node]:
-    """The nodes that compute with these elements, however they are viewed, copied or cast first."""
+    """Yield the nodes that compute with these elements, however they are viewed, copied or cast first."""
     pending = [node]
     while pending:
         for user in pending.pop().users:

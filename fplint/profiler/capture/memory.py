@@ -42,13 +42,13 @@ def _flat(root: Tensor, layout: Layout, size: int, wanted: torch.dtype) -> Tenso
 
 
 def reread(root: Tensor, root_layout: Layout, size: int, layout: Layout) -> Tensor:
-    """A view of the storage of `size` elements that holds `root`."""
+    """Return a view of the storage of `size` elements that holds `root`."""
     view = _flat(root, root_layout, size, layout.dtype).as_strided(layout.shape, layout.stride, layout.offset)
     return view.conj() if layout.conjugate else view
 
 
 def overwrite(root: Tensor, root_layout: Layout, size: int, value: Tensor, layout: Layout) -> Tensor:
-    """That storage, flat, once `value` has been written to a view of it."""
+    """Return that storage, flat, once `value` has been written to a view of it."""
     return _put(_flat(root, root_layout, size, layout.dtype), value, layout)
 
 
@@ -59,7 +59,7 @@ class _Storage:
 
 
 class Memory:
-    """Which node each live tensor's present value is."""
+    """Tracks which node holds each live tensor's present value."""
 
     def __init__(self, constant: Callable[[Tensor], fx.Node], call: Callable[..., fx.Node]) -> None:
         self._constant = constant

@@ -53,12 +53,12 @@ def capture(model: nn.Module, run: Callable[[], Any]) -> Trace:
 
 
 def fixed(*_: Any, result: Tensor) -> Tensor:
-    """An op whose result is the same in every replay."""
+    """Stand for an op whose result is the same in every replay."""
     return result
 
 
 def _through_copy(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """An `out=` call as its plain form and a copy, since `out=` cannot be differentiated."""
+    """Run an `out=` call as its plain form and a copy, since `out=` cannot be differentiated."""
     targets = {name: kwargs[name] for _, name, _ in written_arguments(op)}
     results = op.overloadpacket(*args, **{name: value for name, value in kwargs.items() if name not in targets})
     for target, result in zip(targets.values(), tree_leaves(results), strict=True):

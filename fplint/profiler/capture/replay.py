@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from fplint.ops.flags import default_dtype
 from fplint.ops.private import OpOverload, tree_leaves, tree_map_only, written_arguments
 from fplint.ops.promotion import promoted_call, widened
-from fplint.ops.table import value_of
+from fplint.ops.table import value_of, written_tensors
 from fplint.profiler.capture.graph import Trace, info
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ _SELECTS = frozenset({"embedding", "index_select", "getitem"})
 
 
 class Replay:
-    """In FP64 this is the reference: every op is promoted, whatever casts the model has written into it."""
+    """Runs a trace with every op promoted, whatever casts the model has. In FP64 this is the reference."""
 
     def __init__(self, trace: Trace, wanted: Sequence[fx.Node], dtype: torch.dtype = torch.float64) -> None:
         self.trace = trace
@@ -90,13 +90,16 @@ class Replay:
 
 
 def _call(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the node's op on copies of the tensors that it writes into."""
     op: Any = node.target
     args, kwargs, written = list(args), dict(kwargs), []
-    for place, name, _ in written_arguments(op) if isinstance(op, OpOverload) else ():
-        holder, key = (args, place) if place < len(args) else (kwargs, name)
-        if place < len(args) or name in kwargs:
-            holder[key] = tree_map_only(Tensor, Tensor.clone, holder[key])  # type: ignore[index]
-            written.append(holder[key])  # type: ignore[index]
+    if isinstance(op, OpOverload):
+        for place, name, _ in written_arguments(op):
+            if place < len(args):
+                args[place] = tree_map_only(Tensor, Tensor.clone, args[place])
+            elif name in kwargs:
+                kwargs[name] = tree_map_only(Tensor, Tensor.clone, kwargs[name])
+        written = written_tensors(op, args, kwargs)
     result = op(*args, **kwargs)
     return value_of(result) if info(node).matmul else _flat(node, result, written)
 
@@ -104,4 +107,4 @@ def _call(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _flat(node: fx.Node, result: Any, written: list[Any]) -> Any:
     if info(node).shape is not None:
         return result
-    return [*tree_leaves(result), *(tensor for tensor in tree_leaves(written) if tensor is not None)]
+    return [*tree_leaves(result), *written]

@@ -24,7 +24,7 @@ class _Choice:
     used: slice | None  # of a sort's positions, if the model takes only some
 
     def scores_at(self, indices: Tensor, *, ordered: bool) -> Tensor:
-        """Scores stand for the elements, so that an exact tie may break either way."""
+        """Return the scores of the chosen elements. Comparing those lets an exact tie break either way."""
         if self.axis is not None and indices.dim() == self.scores.dim():
             indices = indices.movedim(self.axis, -1)
         scores = self.scores.gather(-1, indices.to(self.scores.device).reshape(*self.scores.shape[:-1], -1))

@@ -41,7 +41,7 @@ class _Seen:
 def find_hazards(
     references: Sequence[ReferenceValues], runs: Mapping[str, tuple[Recipe, Sequence[ObservedRun]]], budget: float
 ) -> tuple[Hazard, ...]:
-    """`runs` holds a run on each batch for each recipe, and for the plan, under the name to show."""
+    """Return the hazards. `runs` has each recipe's, and the plan's, run on each batch, under the name to show."""
     merged: dict[tuple[str, Site], _Seen] = {}
     for name, (recipe, trials) in runs.items():
         for values, trial in zip(references, trials, strict=True):

@@ -19,7 +19,7 @@ class Integers:
 
 
 def are_large_integers(values: Tensor, largest: float) -> bool:
-    """Past 2^24 every float is whole, which says nothing."""
+    """Whether these are whole numbers that bf16 cannot hold. Past 2^24 every float is whole, which says nothing."""
     return 2 / BF16.epsilon < largest <= 2**24 and bool(values.eq(values.round()).all())
 
 

@@ -65,7 +65,7 @@ class RangeWatch:
         if self.found.overflow or "empty" in event.name:
             return
         masked, source = self._follow(event)
-        for tensor in event.operands if self._high_casts else ():
+        for tensor in event.operands:
             if size := self._high_casts.pop(tensor.untyped_storage(), None):
                 self._note_high(Extreme(event.site, STORED, size, event.site.layer))
         # In any dtype, since autocast runs these in FP32 on operands that may have been rounded to 0.
@@ -121,7 +121,7 @@ class RangeWatch:
 
 
 def _arriving(event: OpEvent, masked: bool) -> float:
-    """Infinite if the op only passes on values that were high already, so that their first op alone is blamed."""
+    """Return infinity if the op only passes on values that were high already, so that their first op is blamed."""
     halves = [arg for arg in tree_leaves(event.args) if isinstance(arg, Tensor) and arg.dtype == torch.float16]
     return math.inf if any(_size(_finite(tensor), masked) > _HIGH for tensor in halves) else 0.0
 
@@ -155,7 +155,7 @@ def _is_mask(tensor: Tensor) -> bool:
 
 
 def _makes_constant(event: OpEvent) -> bool:
-    """A bound such as `finfo(dtype).max` is the same on every input, so it needs no headroom."""
+    """Whether the op makes a constant such as `finfo(dtype).max`, which no input changes and needs no headroom."""
     return all(result.dim() == 0 for result in event.results) or not event.operands or "full" in event.name
 
 
@@ -164,7 +164,7 @@ def _is_given_nan(event: OpEvent) -> bool:
 
 
 def _in_fp32(event: OpEvent, place: int) -> Tensor:
-    """What the op would have given without fp16's limits, from the same operands."""
+    """Return what the op would have given without fp16's limits, from the same operands."""
     if is_draw(event.op):
         return event.results[place].float()
 

@@ -15,7 +15,6 @@ from fplint.profiler.capture.graph import info
 from fplint.profiler.hazards.integers import Integers, are_large_integers, note_rounding
 
 LEAST_AMPLIFICATION = 256.0  # a result this much smaller than its terms has lost all of bf16's digits
-_HOLD_INTEGERS = (TF32, BF16, FP16)
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ class ReferenceValues:
         )
         self.ranges[site] = self.ranges.get(site, Range()) | seen
         for operand, largest in zip(operands, peaks, strict=True):
-            for fmt in _HOLD_INTEGERS if are_large_integers(operand, largest) else ():
-                if fmt is not TF32 or matmul.uses_tf32:
+            if are_large_integers(operand, largest):
+                for fmt in (TF32, BF16, FP16) if matmul.uses_tf32 else (BF16, FP16):
                     note_rounding(self.integers, site, fmt, operand)
         # Terms of random signs would sum to their root sum of squares. That takes a matmul, so it is guessed first.
         if out and not site.backward and left * right * math.sqrt(terms) / out > math.sqrt(LEAST_AMPLIFICATION):

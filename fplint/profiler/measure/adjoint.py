@@ -25,7 +25,7 @@ _SPARE_FLOPS = 5e11  # a model that is cheap to run gets as many as this buys
 
 
 def probe_count(trace: Trace) -> int:
-    """From the work and not from the clock, so that a repeated run gives the same report."""
+    """Choose the number of probes from the work and not from the clock, so that every run gives the same report."""
     weights = sum(trace.constants[node].numel() for node in trace.weights)
     flops = sum(info(node).flops for node in trace.matmuls) + 32 * weights + 4e6 * len(trace.steps)
     return max(_FEWEST_PROBES, min(_MOST_PROBES, int(_SPARE_FLOPS / flops)))
@@ -55,7 +55,7 @@ def responses(
     seeds: Sequence[int],
     ranks: Ranks,
 ) -> Mapping[fx.Node, Tensor]:
-    """For each matmul, [probe, format]: how far its error in that format moves the output along that probe."""
+    """Return for each matmul, as [probe, scheme], how far its error moves the output along that probe."""
     amounts = {node: torch.zeros(len(schemes), dtype=torch.float64, requires_grad=True) for node in trace.matmuls}
     replay = Replay(trace, [each.node for each in error_norm.judged], torch.float32)
 

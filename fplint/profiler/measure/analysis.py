@@ -39,7 +39,7 @@ class LayerAnalysis:
 
 
 def analyse_layers(task: Task, batch: Batch, options: Options, ranks: Ranks, share: slice) -> LayerAnalysis:
-    """`share` is this batch's share of the probes."""
+    """Measure each layer's errors and sensitivity on one batch. `share` is this batch's share of the probes."""
     schemes, gpu = options.schemes, options.gpu
     local, sampler = LocalErrors(schemes, gpu, keep_tensors=not options.exact), Sampler(schemes, gpu)
     ranks.announce("running each matmul in each format")

@@ -37,7 +37,7 @@ _LEAST_FACTOR, _LEAST_FP32_FACTOR = 1.25, 3.0
 
 
 class Group(NamedTuple):
-    """The matmuls that share a sample: one line's, with sums of one length."""
+    """Names the matmuls that share a sample: one line's, with sums of one length."""
 
     site: Site
     terms: int
@@ -50,7 +50,7 @@ class Correction:
     factor: float  # by which the local error grows
 
     def excess(self, result: Tensor) -> Tensor:
-        """What the hardware adds to the cheaply computed result."""
+        """Return what the hardware adds to the cheaply computed result."""
         values = result.detach().float().nan_to_num(0, 0, 0)
         noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0)).to(values.device)
         return noise.mul_(self.noise * norm(values) / math.sqrt(max(1, values.numel()))).sub_(values, alpha=self.shrink)
@@ -109,7 +109,7 @@ class Sampler:
         return None
 
     def concentration(self, group: Group) -> float:
-        """How far single terms dominate the sums: the largest norm(a b) / sum(|a b|) in the sample."""
+        """Return how far single terms dominate the sums: the largest norm(a b) / sum(|a b|) in the sample."""
         if group not in self._samples:
             return 1.0
         terms = self._samples[group].left.double() * self._samples[group].right
@@ -131,7 +131,7 @@ class Sampler:
         return found
 
     def _model(self, samples: Sequence[_Sample], scheme: Scheme) -> list[tuple[Tensor, Tensor]]:
-        """For each sample, its sums of rounded operands without error, and what the hardware adds. One call for all."""
+        """Return each sample's exact sums of rounded operands, and what the hardware adds, from one call for all."""
         scales, fmt = [sample.scales[scheme] for sample in samples], scheme.multiplier
         mode: Any = "truncate" if scheme is IN_TF32 and self._gpu.truncates_tf32 else "nearest"
         left = torch.cat([sample.left / by[0] for sample, by in zip(samples, scales, strict=True)])
@@ -151,7 +151,7 @@ class Sampler:
 
 
 def _patches(args: Sequence[Any], at: Sequence[Tensor]) -> Tensor:
-    """The input values under the kernel, for each sampled output of a convolution."""
+    """Return the input values under the kernel, for each sampled output of a convolution."""
     source, weight, _, stride, padding, dilation, _, _, groups = args
     axes = weight.dim() - 2
     spread = (-1, *[1] * (axes + 1))

@@ -29,7 +29,7 @@ _FREE = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "_unsafe
 
 @dataclass
 class MatmulWork:
-    """The matmuls of one line."""
+    """Counts the work in one line's matmuls."""
 
     scheme: Scheme
     flops: int = 0
@@ -114,5 +114,5 @@ class Meter:
 
 
 def _elements(tensor: Tensor) -> int:
-    """A broadcast view is read once."""
+    """Count the elements that are read. A broadcast view is read once."""
     return min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())

@@ -19,7 +19,7 @@ from fplint.runtime.emulate.matmul import multiply
 
 
 class Replays:
-    """Each replay starts at its first changed matmul, so ask for them in the order of the graph."""
+    """Measures errors by replay. Each starts at its first changed matmul, so ask in the order of the graph."""
 
     def __init__(
         self,

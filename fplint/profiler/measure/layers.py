@@ -24,7 +24,7 @@ K = TypeVar("K")
 
 
 def pooled_sensitivity(analyses: Sequence[LayerAnalysis]) -> Table:
-    """The root mean square over the batches on which each layer ran."""
+    """Return the root mean square over the batches on which each layer ran."""
     tables = [each.sensitivity.table for each in analyses]
     layers = dict.fromkeys(layer for table in tables for layer in table)
     return {layer: _pooled([table[layer] for table in tables if layer in table]) for layer in layers}

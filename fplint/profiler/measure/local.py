@@ -24,7 +24,7 @@ from fplint.runtime.emulate.matmul import multiply
 
 @dataclass(frozen=True)
 class Local:
-    """One call of a matmul. Norms are absolute, so that calls can be pooled."""
+    """Holds the errors of one call of a matmul. Norms are absolute, so that calls can be pooled."""
 
     terms: int
     size: int

@@ -19,7 +19,7 @@ _MOST_MEMORY = 0.2  # of the device, before the batch is doubled once more
 
 
 def why_not_native(local_gpu: str, runner: Runner, reference: Reference) -> str:
-    """Why a machine with CUDA must emulate all the same; empty if it need not."""
+    """Say why a machine with CUDA must emulate all the same, or return "" if it need not."""
     if find_gpu(local_gpu) != runner.gpu:
         return f"this machine's {local_gpu} is not the {runner.gpu.label}"
     if reference.trace.draws:
@@ -33,7 +33,7 @@ def why_not_native(local_gpu: str, runner: Runner, reference: Reference) -> str:
 
 
 def timer(runner: Runner, reference: Reference) -> tuple[Callable[[Plan], float], int]:
-    """What times a plan, and on how many copies of the batch: enough that the GPU is busy, as in real use."""
+    """Return a function that times a plan, and how many copies of the batch it uses to keep the GPU busy."""
     copies = 1
     while copies < 2**16:
         torch.cuda.reset_peak_memory_stats()

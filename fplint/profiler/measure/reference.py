@@ -17,7 +17,8 @@ from fplint.profiler.capture.replay import Observe, Replay
 from fplint.profiler.hazards.choices import ReferenceChoices
 from fplint.profiler.hazards.values import ReferenceValues
 from fplint.profiler.isolation import isolated
-from fplint.profiler.measure.error import ErrorNorm, JudgedOutput, choose
+from fplint.profiler.measure.error import ErrorNorm
+from fplint.profiler.measure.judged import JudgedOutput, judged_outputs
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task
 from fplint.profiler.usercode import user_code
@@ -47,7 +48,7 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
     if task.train:
         judged = tuple(JudgedOutput(name, node) for name, node in trace.outputs.items())
     else:
-        judged = choose(trace, logits=task.logits)
+        judged = judged_outputs(trace, logits=task.logits)
     values, choices = ReferenceValues(), ReferenceChoices(trace)
 
     observers = (values, choices, *observers)

@@ -56,7 +56,7 @@ class SensitivityEstimator:
         return Sensitivity(self._measure(self._replays(torch.float64), self.schemes), {}, "exact")
 
     def estimate(self, seeds: Sequence[int]) -> Sensitivity:
-        """By adjoint probes, checked against replays. Where they do not hold, every layer is measured."""
+        """Estimate by adjoint probes, checked against replays. Where they do not hold, measure every layer."""
         trace = self.reference.trace
         try:
             responses = adjoint.responses(
@@ -81,9 +81,11 @@ class SensitivityEstimator:
             return Sensitivity(table, by_role, "adjoint")
         for layer, measured in self._measure(replays, narrow).items():
             table[layer].update(measured)
+            if "forward" not in by_role[layer]:
+                continue
             # The backward pass is linear, so whatever first order missed belongs to the forward one.
             backward = [errors for role, errors in by_role[layer].items() if role != "forward"]
-            for scheme, error in measured.items() if "forward" in by_role[layer] else ():
+            for scheme, error in measured.items():
                 rest = error**2 - sum(errors[scheme] ** 2 for errors in backward)
                 by_role[layer]["forward"][scheme] = math.sqrt(rest) if rest > 0 else by_role[layer]["forward"][scheme]
         return Sensitivity(table, by_role, "direct", reason)
@@ -112,7 +114,7 @@ class SensitivityEstimator:
         return {layer: dict(zip(schemes, row, strict=True)) for layer, row in zip(layers, rows, strict=True)}
 
     def _why_first_order_fails(self, table: Table, schemes: Sequence[Scheme], replays: Replays) -> str:
-        """Why first order cannot be trusted on this model, if it cannot."""
+        """Say why first order cannot be trusted on this model, or return "" if it can."""
         trace = self.reference.trace
         if not schemes:
             return ""
@@ -140,7 +142,7 @@ class SensitivityEstimator:
 
 
 def role_of(trace: Trace, node: fx.Node) -> Role:
-    """A backward matmul gives a weight's gradient if no weight goes in, and only sums lie between it and an output."""
+    """Return the matmul's role. It gives a weight's gradient if no weight goes in, and only sums follow it."""
     if not info(node).site.backward:
         return "forward"
     if info(node).name == "convolution_backward":

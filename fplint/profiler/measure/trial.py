@@ -51,7 +51,7 @@ class Trial:
 
 
 class _Corrected(OpStream):
-    """The ops of a run under a plan, with what the hardware adds to each matmul's error.
+    """Streams the ops of a run under a plan, and adds the hardware's own error to each matmul.
 
     The captured graph cannot say which ops a recipe runs in 16 bits: in FP32 a model's `.float()` leaves no trace.
     """
@@ -75,7 +75,7 @@ class _Corrected(OpStream):
 
 @dataclass(frozen=True)
 class Runner:
-    """Where plans are tried: on the GPU itself, or under its emulation."""
+    """Tries plans, on the GPU itself or under its emulation."""
 
     task: Task
     gpu: Gpu
@@ -85,7 +85,7 @@ class Runner:
 
     @contextmanager
     def under(self, plan: Plan, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
-        """The isolated model and a copy of the batch, ready to run under the plan."""
+        """Yield the isolated model and a copy of the batch, ready to run under the plan."""
         with ExitStack() as stack:
             model = stack.enter_context(isolated(self.task.subject.model, train=self.task.train))
             dtype, device = dtype_for_trials(model, batch), torch.device("cuda") if self.native else None
@@ -100,7 +100,7 @@ class Runner:
             yield apply(model, plan), batch.copy(dtype, device)
 
     def try_plan(self, plan: Plan, reference: Reference, *, must_run: bool = False) -> Trial:
-        """A failure in the user's code is a result, unless the plan `must_run`."""
+        """Run the plan on one batch. A failure in the user's code is a result, unless the plan `must_run`."""
         scale = self.task.loss_scale
         trial = self._run(plan, reference, scale, must_run)
         for _ in range(_RESCALES):
@@ -173,6 +173,6 @@ def _has_broken_summary(outputs: Mapping[Any, Tensor], reference: Reference) -> 
 
 
 def _exact_output(reference: Reference) -> Any:
-    """The FP64 results, in the containers that the model returns."""
+    """Return the FP64 results, in the containers that the model returns."""
     exact = {id(tensor): reference.outputs[name] for name, tensor in named_tensors(reference.trace.output)}
     return map_tensors(lambda tensor: exact.get(id(tensor), tensor).clone(), reference.trace.output)

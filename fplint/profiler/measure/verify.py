@@ -55,7 +55,7 @@ class PlanResult:
         return "low headroom" if (self.headroom or math.inf) < REQUIRED_HEADROOM else "within budget"
 
     def scheme_of(self, layer: str) -> Scheme:
-        """The format that does most of the layer's work."""
+        """Return the scheme that does most of the layer's work."""
         return self._schemes.get(layer, IN_FP32)
 
     @cached_property

@@ -19,7 +19,7 @@ class Option:
 
 
 def choose(layers: Sequence[Sequence[Option]], limit: float, other_seconds: float) -> list[Option] | None:
-    """The choice with the fewest overrides among those about as fast as the fastest; None if nothing fits."""
+    """Return the choice with the fewest overrides among those about as fast as the fastest, or None if none fits."""
     if limit <= 0 or not all(layers):
         return None
 
@@ -35,7 +35,7 @@ def choose(layers: Sequence[Sequence[Option]], limit: float, other_seconds: floa
 
 
 def _solve(layers: Sequence[Sequence[Option]], limit: float, price: float) -> list[Option] | None:
-    """Dynamic programming over the share of the limit that is spent."""
+    """Find the fastest choice, by dynamic programming over the share of the limit that is spent."""
     steps = max(_STEPS, 8 * len(layers))
     best = np.zeros(steps + 1)
     picks = []

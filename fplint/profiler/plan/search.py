@@ -1,4 +1,4 @@
-"""Searching for the fastest plan within the budget. Estimates propose plans, and only real runs accept them."""
+"""Searching for the fastest plan within the budget. A plan counts only once a real run has verified it."""
 
 import math
 from collections import defaultdict
@@ -39,7 +39,7 @@ class Planner:
     verify: Callable[[Plan], PlanResult]
 
     def search(self, recipes: Mapping[str, PlanResult]) -> PlanResult:
-        """The best plan on these recipes or, if none is within the budget, the most accurate."""
+        """Return the best plan on these recipes or, if none is within the budget, the most accurate."""
         accepted = [each for each in recipes.values() if self._holds(each)]
         candidates = [_Candidate(self, each, recipes) for each in recipes.values() if not each.failure]
         tried = {_key(each.plan): each for each in recipes.values()}
@@ -68,7 +68,7 @@ class Planner:
         return min(close, key=lambda each: (len(each.plan.overrides), not self._has_margin(each), each.error))
 
     def _has_margin(self, result: PlanResult) -> bool:
-        """Well within the budget without fp16, so that no other input overflows and training needs no loss scale."""
+        """Whether it is well within the budget without fp16, so that nothing can overflow or need a loss scale."""
         return result.peak is None and result.error <= self.budget / 2
 
     def _holds(self, result: PlanResult) -> bool:
@@ -89,7 +89,7 @@ class Planner:
 
 
 def _too_large_for_fp16(peaks: Mapping[str, float]) -> set[str]:
-    """Where one block's layer overflows, its twins in other blocks may on the next input, so they need more room."""
+    """Return the layers that fp16 cannot hold. If one block's overflows, its twins in others need more room too."""
 
     def kind(layer: str) -> tuple[str, ...]:
         return tuple(part for part in layer.split(".") if not part.isdigit())[-2:]
@@ -107,7 +107,7 @@ def _key(plan: Plan) -> tuple[str, frozenset[tuple[str, str]]]:
 
 
 class _Candidate:
-    """The best overrides for one recipe by the estimates, which are corrected after each real run."""
+    """Proposes the best overrides for one recipe from the estimates, and corrects those after each real run."""
 
     def __init__(self, planner: Planner, base: PlanResult, recipes: Mapping[str, PlanResult]) -> None:
         self._planner = planner
@@ -183,11 +183,12 @@ class _Candidate:
         if own in usable or own is IN_FP64:
             seconds = sum(each.seconds(planner.gpu, each.scheme) for each in matmuls)
             options.append(Option(seconds, self._scale * errors.get(own, 0.0) ** 2))
-        # The other 16-bit format would gain no speed, and an FP64 layer is that wide on purpose.
-        for scheme in usable if own is not IN_FP64 else ():
+        if own is IN_FP64:  # it is that wide on purpose
+            return options
+        for scheme in usable:
             # A kernel that ignores the recipe's flag ignores an override's too.
             pointless = scheme is IN_TF32 and own is IN_FP32 and self._recipe.scheme is IN_TF32
-            is_16_bit = scheme.result.bytes == 2 and not scheme.is_quantised
+            is_16_bit = scheme.result.bytes == 2 and not scheme.is_quantised  # no faster than the recipe's own
             if scheme is not own and not pointless and (self._recipe.kind == "flag" or not is_16_bit):
                 seconds = sum(each.seconds_overridden(planner.gpu, scheme) for each in matmuls)
                 options.append(Option(seconds, self._scale * errors[scheme] ** 2, scheme.name))

@@ -26,12 +26,12 @@ def find_cautions(model: nn.Module, optimizer: OptimizerUsed, run: Run) -> tuple
 
 
 def _cannot_shrink_by(share: float) -> tuple[str, ...]:
-    """The formats in which x * (1 - share) rounds back to x, whatever x is."""
+    """Return the formats in which x * (1 - share) rounds back to x, whatever x is."""
     return tuple(fmt.name for fmt in (BF16, FP16, FP32) if 0 < share < fmt.roundoff / 2)
 
 
 def _epsilon(setup: _Setup) -> Iterator[Caution]:
-    """The first step divides by sqrt((1 - beta2) g^2) + eps, and both terms can round to zero."""
+    """Warn if the first step's divisor, sqrt((1 - beta2) g^2) + eps, can round to zero."""
     zero, group = FP16.min_subnormal / 2, setup.run.groups[0]
     beta = group["betas"][-1] if "betas" in group else group.get("alpha")
     if setup.optimizer not in _DIVIDE or not isinstance(beta, float) or group.get("eps", 1) > zero:
@@ -64,7 +64,7 @@ def _moment_decay(setup: _Setup) -> Iterator[Caution]:
 
 
 def _statistics(setup: _Setup) -> Iterator[Caution]:
-    """A running mean moves by momentum * (target - mean), and stops once that is under half a spacing."""
+    """Warn that a running mean stops once its step, momentum * (target - mean), is under half a spacing."""
     norms = [part for part in setup.model.modules() if part.training and getattr(part, "running_var", None) is not None]
     if not norms:
         return

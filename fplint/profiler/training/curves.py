@@ -32,7 +32,7 @@ _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 
 @dataclass(frozen=True)
 class Trainer:
-    """Wherever a plan is None, it means FP64."""
+    """Trains for a few steps under each plan. A plan of None means FP64."""
 
     runner: Runner
     options: Options
@@ -89,7 +89,7 @@ class Trainer:
 
 
 def _with_wide_loss(task: Task) -> Task:
-    """A loss computed from 16-bit outputs is too coarse to compare."""
+    """Widen the outputs before the loss, since one computed from 16-bit outputs is too coarse to compare."""
 
     def call(model: nn.Module, batch: Batch) -> Any:
         output = task.subject.call(model, batch)

@@ -23,14 +23,14 @@ _SAME_BATCH = 1e-4  # less noise than this is rounding
 
 
 def own_weights(model: nn.Module) -> None:
-    """An isolated model shares its weights' storage with the caller until this is called."""
+    """Give an isolated model's weights storage of their own. Until then they share the caller's."""
     for weight in model.parameters():
         weight.data = weight.data.clone()
 
 
 @contextmanager
 def plain_copy(task: Task, dtype: torch.dtype | None = None) -> Iterator[tuple[nn.Module, Sequence[Batch]]]:
-    """The model with weights of its own, and its batches, in the host's own arithmetic."""
+    """Yield the model with weights of its own, and its batches, in the host's own arithmetic."""
     with isolated(task.subject.model, train=True) as model, seeded():
         own_weights(model)
         if dtype := dtype or dtype_for_trials(model, task.subject.batches[0]):
@@ -40,7 +40,7 @@ def plain_copy(task: Task, dtype: torch.dtype | None = None) -> Iterator[tuple[n
 
 
 def gradient(task: Task, model: nn.Module, batch: Batch) -> Gradient:
-    """Dense and real, with the loss scale taken out again."""
+    """Return the gradient as dense real tensors, with the loss scale taken out again."""
     with user_code(f"calling {task.subject.name}", task.subject.input_advice):
         found = task.run(model, batch.copy())
     dense = {name: part.detach().to_dense() / task.loss_scale for name, part in found.items()}
@@ -52,12 +52,12 @@ def length(parts: Gradient) -> float:
 
 
 def distance(ours: Gradient, theirs: Gradient) -> float:
-    """A parameter that one of them did not reach has a gradient of zero there."""
+    """Return the L2 distance. A parameter that one of them did not reach has a gradient of zero there."""
     return math.hypot(*(norm(ours.get(name, 0.0) - theirs.get(name, 0.0)) for name in {**ours, **theirs}))  # type: ignore[arg-type]
 
 
 def batch_noise(task: Task, first: Gradient, ranks: Ranks) -> float | None:
-    """The relative distance between the gradients of two batches of the real size."""
+    """Return the relative distance between the gradients of two batches of the real size."""
     subject, previous = task.subject, first
     squares, variances = [length(first) ** 2], []
     for place in range(1, len(subject.batches)):

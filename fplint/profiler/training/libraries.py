@@ -17,7 +17,7 @@ _LIBRARIES: dict[str, tuple[str, str, dict[str, Any]]] = {
 
 
 def code_for(scheme: str, fmt: Format, optimizer: str, groups: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
-    """Nothing if no library is known."""
+    """Return the lines to type for a storage scheme, or none if no library is known."""
     cast = f"model = model.to(torch.{fmt.dtype})"
     if scheme == "nearest":
         return (f"{cast}  # and cast floating inputs likewise",)
@@ -39,7 +39,7 @@ def code_for(scheme: str, fmt: Format, optimizer: str, groups: Sequence[Mapping[
 
 
 def _twin(module: str, optimizer: str, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:
-    """The library's class and its settings. HeavyBall's weight decay is always decoupled."""
+    """Return the library's class and its settings. HeavyBall's weight decay is always decoupled."""
     decay = group.get("weight_decay")
     if optimizer in ("Adam", "AdamW") and "betas" in group:
         settings = {key: group.get(key, 0) for key in ("lr", "betas", "eps", "weight_decay")}

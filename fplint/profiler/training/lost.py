@@ -37,7 +37,7 @@ class Losses:
 
 
 def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, Run]:
-    """Weights that stall keep their gradients, so each format has its own run, unless that takes too long."""
+    """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ."""
     run = record(task, BF16, lr, ranks)
     if not run.updates:
         raise FplintError("the optimizer's first step is not finite: try a lower learning rate, with --lr")

@@ -21,7 +21,7 @@ _ASSUMED_RATE = 1e-4
 
 
 def build_optimizer(task: Task, model: nn.Module, lr: float | None) -> tuple[Optimizer, OptimizerUsed]:
-    """`model` must have weights of its own."""
+    """Make the user's optimizer for `model`, which must have weights of its own."""
     training = task.subject.training
     make = training.optimizer if training else None
     with user_code("making the optimizer"):
@@ -49,9 +49,11 @@ def _assumed(model: nn.Module) -> Optimizer:
 
 
 def fuse(optimizer: Optimizer) -> None:
-    """Before its first step. On a CPU, unfused Adam can take as long as the forward and backward pass."""
+    """Switch a new Adam to its fused kernel. On a CPU the unfused one can take as long as both passes."""
     plain = all(weight.dtype == torch.float32 and weight.is_contiguous() for weight in weights_of(optimizer))
-    for group in optimizer.param_groups if plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
+    if not plain or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return
+    for group in optimizer.param_groups:
         if not (optimizer.state or group["differentiable"] or isinstance(group["betas"][0], Tensor)):
             group.update(fused=True, foreach=False)
 
@@ -61,7 +63,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _set_rate(optimizer: Optimizer, given: float | None, peak: float | None) -> tuple[float | None, RateSource]:
-    """The groups keep the ratios of their rates."""
+    """Set the peak learning rate, keeping the ratios between the groups' rates."""
     groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
     if not groups:
         if given:
@@ -91,7 +93,7 @@ def take_step(
     scaler: torch.amp.GradScaler | None = None,
     arithmetic: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> float:
-    """Gives the loss before the step. `arithmetic` surrounds each forward and backward pass."""
+    """Take one step, and return the loss before it. `arithmetic` surrounds each forward and backward pass."""
     losses = []
 
     def closure() -> Any:

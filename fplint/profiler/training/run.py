@@ -24,7 +24,7 @@ _SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and
 
 @dataclass(frozen=True)
 class Run:
-    """Of a random sample of the trainable elements, as flat FP32 tensors on the CPU."""
+    """Holds a run's steps for a random sample of the trainable elements, as flat FP32 tensors on the CPU."""
 
     start: Tensor
     updates: Sequence[Tensor]  # one for each step
@@ -43,12 +43,12 @@ class Run:
         return len(self.updates) < _STEPS
 
     def mean(self, values: Tensor, at: Tensor | slice = slice(None)) -> float:
-        """An estimate of the mean over all trainable elements, or over those that a part of the sample stands for."""
+        """Estimate the mean over all trainable elements, or over those that a part of the sample stands for."""
         return float((values[at] * self.counts[at]).sum() / self.counts[at].sum())
 
 
 def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> Run:
-    """The arithmetic and the optimizer's state are FP32, so that only the storage of the weights can be to blame."""
+    """Train with weights stored in `fmt`. All else is FP32, so that only their storage can be to blame."""
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
         fuse(optimizer)

@@ -41,7 +41,7 @@ class _Passes:
             return gradient(task, model, inputs)
 
     def highest(self, guess: int, batch: int = 0, most: int = _MOST) -> int | None:
-        """The search strides away from the guess, which is seldom far off, and then bisects."""
+        """Find the highest exponent that fits, by striding away from the guess and then bisecting."""
         fits, overflows, exponent, stride = _LEAST - 1, most + 1, guess, 1
         while overflows - fits > 1:
             if math.isfinite(length(self.at(exponent, batch))):
@@ -54,7 +54,7 @@ class _Passes:
 
 
 def find_scales(task: Task, gpu: Gpu, exact: Gradient, ranks: Ranks) -> tuple[float, LossScaling | None]:
-    """The scale to profile with, and the range. `exact` is the first batch's gradient in FP32."""
+    """Return the scale to profile with, and the range that works. `exact` is the first batch's FP32 gradient."""
     if not 0 < length(exact) < math.inf:  # the reference will say why
         return 1.0, None
     passes = _Passes(task, gpu, ranks)
@@ -70,11 +70,11 @@ def find_scales(task: Task, gpu: Gpu, exact: Gradient, ranks: Ranks) -> tuple[fl
         highest = None
     if highest is None:  # a plan may still use fp16 in some layers
         return 2.0 ** (guess - 3 * _ROOM), LossScaling("forward fails")
-    return 2.0 ** (highest - _ROOM), _judge(passes, highest, unscaled, exact)
+    return 2.0 ** (highest - _ROOM), _usable_range(passes, highest, unscaled, exact)
 
 
-def _judge(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -> LossScaling:
-    """Two scales round alike but for underflow, so the highest is the standard for the others."""
+def _usable_range(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -> LossScaling:
+    """Find the range of scales that work. They differ only in underflow, so the highest is the standard."""
     best = passes.at(highest)
     # Some gradients are nothing but rounding noise, such as that of a bias before a BatchNorm.
     best = {name: part for name, part in best.items() if name in exact and norm(part) <= _NOISE * norm(exact[name])}
@@ -100,7 +100,7 @@ def _judge(passes: _Passes, highest: int, unscaled: Gradient, exact: Gradient) -
 
 
 def _intact(ours: Gradient, standard: Gradient, tolerance: float = _SPOILT) -> bool:
-    """Each parameter counts by itself: Adam makes as much of a small gradient as of a large one."""
+    """Whether nearly every parameter's gradient is intact. Adam makes as much of a small one as of a large one."""
     spoilt = [part for name, part in standard.items() if not norm(part - ours.get(name, 0.0)) <= tolerance * norm(part)]
     return sum(part.numel() for part in spoilt) <= _TOLERATED * sum(part.numel() for part in standard.values())
 

@@ -20,7 +20,7 @@ _NOISE = 1.0  # the rounding noise of a run must not exceed the movement that it
 def choose_storage(
     run: Run, fmt: Format, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed
 ) -> Storage:
-    """`lost` is the share of elements that plain rounding fails to move and FP32 moves."""
+    """Pick the cheapest storage that keeps the updates. `lost` is the share of moving elements that rounding stops."""
     outcomes = {}
     for name, scheme in schemes(fmt).items():
         progress, error = _try(run, scheme)

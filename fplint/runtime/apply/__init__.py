@@ -49,7 +49,8 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
     subclasses = [layers.subclass_of(module) for module in members]
     casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
 
-    _install(modules, casts)
+    if casts:
+        _install(modules, casts)
     for module, subclass in zip(members, subclasses, strict=True):
         bypasses = isinstance(module, _BYPASS_CHILDREN) and not schemes.keys().isdisjoint(module.modules())
         routed = module in schemes or bypasses
@@ -73,7 +74,7 @@ def model_name(model: nn.Module) -> str:
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A digest of the modules' paths and their parameters' shapes. Values, dtypes and devices do not count."""
+    """Return a digest of the modules' paths and parameter shapes. Values, dtypes and devices do not count."""
     shapes = [
         (path, sorted((name, tuple(value.shape)) for name, value in module.named_parameters("", False, False)))
         for path, module in _modules(model).items()
@@ -88,7 +89,7 @@ def _as_plan(plan: object) -> Plan:
 
 
 def _modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By every path that reaches them, leaving out the wrappers that `unwrap` knows."""
+    """Return the modules under every path that reaches them, without the wrappers that `unwrap` knows."""
     if not isinstance(model, nn.Module):
         raise FplintError(f"a plan applies to a torch.nn.Module, not to a {type(model).__name__}")
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
@@ -146,7 +147,7 @@ def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _holders(layer: nn.Module) -> Iterator[nn.Module]:
-    """The layer, and the children that only hold weights for it."""
+    """Yield the layer, and the children that only hold weights for it."""
     yield layer
     for name, child in layer.named_children():
         only_holds = isinstance(child, nn.ParameterList | nn.ParameterDict) or name == "parametrizations"
@@ -155,20 +156,20 @@ def _holders(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def _cast_tensors(modules: Mapping[str, nn.Module], wide: set[nn.Module], dtype: torch.dtype) -> dict[Tensor, Tensor]:
-    """New values for each floating parameter and buffer that some narrow layer uses."""
+    """Return new values for each floating parameter and buffer that some narrow layer uses."""
     kept = {holder for layer in wide for holder in _holders(layer)}
     narrow = {tensor for module in modules.values() if module not in kept for tensor in _own_tensors(module)}
     return {tensor: tensor.detach().to(dtype) for tensor in narrow if tensor.is_floating_point()}
 
 
 def _install(modules: Mapping[str, nn.Module], casts: dict[Tensor, Tensor]) -> None:
-    """Parameters stay the same objects, so ties and optimizers hold. No existing storage is written to."""
+    """Put the cast values in. Parameters stay the same objects, so ties and optimizers hold; no storage is written."""
     for tensor, value in casts.items():
         if isinstance(tensor, nn.Parameter):
             grad, tensor.grad = tensor.grad, None
             tensor.data = value
             tensor.grad = None if grad is None else grad.to(value.dtype)
-    for module in modules.values() if casts else ():
+    for module in modules.values():
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(module, name, casts.get(buffer, buffer))
         if isinstance(module, nn.RNNBase):

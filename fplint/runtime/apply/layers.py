@@ -24,7 +24,7 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Setting:
-    """A module's share of a plan. Saved models hold these, so a new field needs a default."""
+    """Holds one module's share of a plan. Saved models hold these, so a new field needs a default."""
 
     recipe: str
     kind: str  # the recipe's
@@ -99,7 +99,7 @@ def _refuse_scripting(module: nn.Module) -> None:
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    """pickle cannot find a subclass by its name, so saved models name `_blank` or `_rebuilt` instead."""
+    """Pickle a module through `_blank` or `_rebuilt`, since pickle cannot find its subclass by name."""
     base = _original(module)
     if base.__reduce__ is object.__reduce__:
         return _blank, (base,), module.__getstate__()
@@ -125,7 +125,7 @@ def _with_setting(module: nn.Module, setting: Setting | None) -> nn.Module:
 
 
 def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, kwargs: Any) -> Any:
-    """The outermost module that runs sets up the recipe."""
+    """Set up the recipe, and run the outermost module under it."""
     if setting.kind == "cast":
         if not (setting.format and next(module.children(), None) is None):  # a lone layer casts for itself
             args, kwargs = cast_floats((args, kwargs), dtype_for(setting.recipe_format))
@@ -171,7 +171,7 @@ def _recipe_flags(fmt: str) -> flags.Flags:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _flags_hold(fmt: str) -> bool:
-    """Compiled code is compiled again when the matmul flag changes."""
+    """Say whether the flags match the recipe. Compiled code is compiled again when the matmul flag changes."""
     return flags.hold(_recipe_flags(fmt))
 
 

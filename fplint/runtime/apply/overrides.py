@@ -53,7 +53,7 @@ _NARROW_NORMS = ("batch_norm", "instance_norm", "prelu")
 
 
 def _spellings(name: str) -> list[Any]:
-    """The function, tensor method and ATen op of this name."""
+    """Return the function, tensor method and ATen op of this name."""
     owners = (torch, functional, Tensor, torch.ops.aten, getattr(torch.ops.aten, name, None))
     found = [getattr(owner, attribute, None) for owner, attribute in zip(owners, [name] * 4 + ["default"], strict=True)]
     return [function for function in [_FUNCTIONS.get(name), *found] if function is not None]
@@ -70,7 +70,7 @@ def dtype_for(scheme: str) -> torch.dtype:
 
 
 class Scope(threading.local):
-    """What governs the code that this thread is running."""
+    """Records which plan governs the code that this thread is running."""
 
     def __init__(self) -> None:
         self.recipe = ""  # of the applied model that is running, if any
@@ -135,7 +135,7 @@ def _is_mixed(values: Any) -> bool:
 
 
 def _override(name: str, scheme: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A wider format returns FP32, which is never cast back. A narrower one returns its input's dtype."""
+    """Run a call in a scheme. A wider one returns FP32, never cast back, and a narrower one its input's dtype."""
     if kwargs.get("out") is not None:
         result = _override(name, scheme, args, {**kwargs, "out": None})
         return kwargs["out"].resize_(result.shape).copy_(result)
@@ -160,7 +160,7 @@ def _cdist_multiplies(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_scheme(name: str, scheme_name: str, compiling: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The compiler's back end traces through this, backward hooks and all, and so records the pinned ops."""
+    """Run both passes in the scheme. The compiler's back end traces through this, and so records the pinned ops."""
     return in_both_passes(
         partial(_multiplying_in, SCHEMES[scheme_name], compiling), lambda: _FUNCTIONS[name](*args, **kwargs)
     )

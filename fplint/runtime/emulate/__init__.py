@@ -44,7 +44,7 @@ def emulate(recipe: str, gpu: str = DEFAULT_GPU.name) -> Iterator[None]:
 
 
 def _open_regions() -> int:
-    """How many torch.autocast contexts this thread is in."""
+    """Count the torch.autocast contexts that this thread is in."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -64,7 +64,7 @@ def _autocast_for(recipe: Recipe) -> Iterator[None]:
 
 
 class _Installation:
-    """The kernels and patches, which are process-wide: there from the first entry in any thread to the last exit."""
+    """Keeps the process-wide kernels and patches in place from the first entry in any thread to the last exit."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -42,7 +42,7 @@ state = _State()
 
 @contextmanager
 def forced(scheme: Scheme) -> Iterator[None]:
-    """Emulated matmuls run in this scheme, whatever their dtypes and the flags say."""
+    """Run emulated matmuls in this scheme, whatever their dtypes and the flags say."""
     before, state.forced = state.forced, scheme
     try:
         yield
@@ -52,7 +52,7 @@ def forced(scheme: Scheme) -> Iterator[None]:
 
 @contextmanager
 def casting() -> Iterator[None]:
-    """Autocast has dealt with an op, and is off for whatever that op calls."""
+    """Switch autocast off inside an op whose arguments it has already cast."""
     before, state.casting = state.casting, True
     try:
         with autocast_off():
@@ -62,7 +62,7 @@ def casting() -> Iterator[None]:
 
 
 def permitted(kind: Any) -> Scheme:
-    """What the flags and the emulated GPU make of an FP32 "matmul", "conv" or "rnn"."""
+    """Return the scheme that the flags and the emulated GPU give an FP32 "matmul", "conv" or "rnn"."""
     return IN_TF32 if allows_tf32(kind) and (state.mode.gpu if state.mode else DEFAULT_GPU).has(TF32) else IN_FP32
 
 
@@ -88,7 +88,7 @@ def matmul_scheme(op: OpOverload, args: Args) -> Scheme:
 
 
 def is_cudnn_rnn(op: OpOverload) -> bool:
-    """The one op with matmuls inside that a run on the GPU itself meets, and that cannot be decomposed."""
+    """Whether it is cuDNN's RNN: the one op with matmuls inside that a native run meets and cannot decompose."""
     return op in (aten._cudnn_rnn.default, aten._cudnn_rnn_backward.default)
 
 
@@ -100,7 +100,7 @@ def fuses_attention(query: Tensor, key: Tensor) -> bool:
 
 
 def _is_depthwise(op: OpOverload, args: Args) -> bool:
-    """torch runs these with its own FP32 kernels, not cuDNN's."""
+    """Whether it is a depthwise convolution, which torch runs with its own FP32 kernels and not cuDNN's."""
     if op is aten.convolution.default:
         return bool(not args[6] and 1 < args[8] == args[0].shape[1])
     return op is aten.convolution_backward.default and not args[7] and 1 < args[9] == args[1].shape[1]

@@ -98,7 +98,7 @@ def _kernel(policy: Kernel, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def kernels() -> dict[OpOverload, Kernel]:
-    """What to register for the AutocastCPU key: CUDA's policies, and nothing where only the CPU has one."""
+    """Return the kernels for the AutocastCPU key: CUDA's policies, and nothing where only the CPU has one."""
     policy_of = {name: policy for policy, names in POLICIES.items() for name in names.split()}
     found: dict[OpOverload, Kernel] = dict.fromkeys(
         aten_ops_with_kernel("AutocastCPU"), torch.library.fallthrough_kernel
@@ -122,7 +122,7 @@ def _mirrored(setter: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def as_if_cuda() -> Iterator[None]:
-    """torch.autocast("cuda") and GradScaler, which switch themselves off when built without a GPU, stay on."""
+    """Keep torch.autocast("cuda") and GradScaler on. They switch themselves off when built without a GPU."""
     with (
         patch.object(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
         patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
@@ -132,7 +132,7 @@ def as_if_cuda() -> Iterator[None]:
 
 @contextmanager
 def one_autocast() -> Iterator[None]:
-    """In an emulating thread "cpu" and "cuda" name the same autocast, so that the user's own regions hold."""
+    """Make "cpu" and "cuda" name the same autocast in an emulating thread, so that the user's own regions hold."""
     cast = getattr(*CAST_CUSTOM_INPUTS)
 
     def cast_on_both(value: Any, device: str, dtype: torch.dtype) -> Any:  # for custom_fwd(cast_inputs=...)

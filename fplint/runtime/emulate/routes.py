@@ -22,7 +22,7 @@ Kernel = Callable[..., Any]
 
 
 def _rnn(usual: Kernel, *args: Any) -> Any:
-    """cuDNN has a TF32 flag of its own, and in 16 bits computes the gates in FP32."""
+    """Run an RNN as cuDNN does, which has its own TF32 flag and in 16 bits computes the gates in FP32."""
     dtype = args[0].dtype
     if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         dtype = torch.float16  # whichever dtype autocast was given
@@ -33,14 +33,14 @@ def _rnn(usual: Kernel, *args: Any) -> Any:
 
 
 def _attention(usual: Kernel, *args: Any, **kwargs: Any) -> Any:
-    """With dropout or a learned mask the CPU falls back on matmuls that obey the flags, where CUDA stays fused."""
+    """Run attention as CUDA's fused kernel. With dropout or a learned mask, the CPU's matmuls would obey the flags."""
     call = partial(usual, *args, **kwargs)
     allowed = torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.flash_sdp_enabled()
     return in_both_passes(partial(forced, IN_FP32), call) if allowed and fuses_attention(*args[:2]) else call()
 
 
 def _dropout(usual: Kernel, source: torch.Tensor, p: float, train: bool) -> Any:
-    """The CPU rounds 1 / (1 - p) to 16 bits, which biases every value."""
+    """Run dropout as CUDA does. The CPU rounds 1 / (1 - p) to 16 bits, which biases every value."""
     if train and 0 < p < 1 and source.dtype in HALVES:
         return torch.native_dropout(source, p, train)[0]
     return usual(source, p, train)
