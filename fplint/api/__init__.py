@@ -1,1 +1,1 @@
-"""The functions that `import fplint` offers and that no lower package holds whole."""
+"""This package holds the functions that `import fplint` offers and that no lower package holds whole."""

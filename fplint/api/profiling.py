@@ -1,4 +1,4 @@
-"""`fplint.profile`, and the report that it returns."""
+"""Define `fplint.profile` and the report that it returns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ from fplint.targets.subjects import subject_of
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `profile` found. It prints as the command's report."""
+    """Holds what `profile` found. It prints as the command's report."""
 
     _profile: Profile
 
@@ -41,7 +41,7 @@ class Report:
         return self._profile.hazards
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--output-format json` prints."""
+        """Return what `--output-format json` prints."""
         return as_dict(self._profile)
 
     def __repr__(self) -> str:

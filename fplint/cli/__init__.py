@@ -1,4 +1,4 @@
-"""The command line: each command is the function `command` in the module of its name."""
+"""Run the command line. Each command is the function `command` in the module of its name."""
 
 import sys
 from importlib import import_module

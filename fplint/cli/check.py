@@ -1,4 +1,4 @@
-"""`fplint check`."""
+"""Run `fplint check`."""
 
 import atexit
 import gc
@@ -31,7 +31,7 @@ _MAX_DEFAULT_JOBS = 16
 
 
 @dataclass(frozen=True)
-class _Options:
+class _CheckOptions:
     paths: tuple[str, ...]
     select: tuple[str, ...] | None
     extend_select: tuple[str, ...] | None
@@ -79,7 +79,7 @@ def command(**arguments: Any) -> None:
     PATH is a file, a folder or - for standard input; the default is the current folder. The exit status is
     0 with no findings, 1 with findings, and 2 if fplint could not do the job.
     """
-    options = _Options(**arguments)
+    options = _CheckOptions(**arguments)
     _refuse_conflicts(options)
     if options.write_baseline:
         check_output("--write-baseline", options.write_baseline, map(Path, options.paths))
@@ -111,7 +111,7 @@ def command(**arguments: Any) -> None:
     sys.exit(2 if problems else 1 if findings else 0)
 
 
-def _refuse_conflicts(options: _Options) -> None:
+def _refuse_conflicts(options: _CheckOptions) -> None:
     if options.reads_stdin and set(options.paths) - {"-"}:
         raise click.UsageError("give either paths or standard input, not both")
     if options.statistics and options.output_format not in STATISTICS:
@@ -126,7 +126,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _check(run: Run, options: _Options) -> list[FileResult]:
+def _check(run: Run, options: _CheckOptions) -> list[FileResult]:
     if not options.reads_stdin:
         paths = discover(options.paths or ["."], run.finder, run.complain, force_exclude=options.force_exclude)
         return run.check_files(paths)
@@ -146,7 +146,7 @@ def _save(file: FixedFile, run: Run) -> bool:
 
 
 def _show(
-    results: Sequence[FileResult], fixed: Sequence[FixedFile], findings: Sequence[Located], options: _Options
+    results: Sequence[FileResult], fixed: Sequence[FixedFile], findings: Sequence[Located], options: _CheckOptions
 ) -> None:
     if options.diff:
         emit(b"".join(diff(file.before.job.name, file.before.job.data, file.after.job.data) for file in fixed))

@@ -1,4 +1,4 @@
-"""`fplint compare`."""
+"""Run `fplint compare`."""
 
 from pathlib import Path
 

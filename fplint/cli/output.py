@@ -1,4 +1,4 @@
-"""Printing, on streams that may be full, closed or unable to spell a file's name."""
+"""Print to streams that may be full, closed or unable to spell a file's name."""
 
 import errno
 import os

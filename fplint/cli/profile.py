@@ -1,4 +1,4 @@
-"""`fplint profile`."""
+"""Run `fplint profile`."""
 
 import os
 import shutil
@@ -137,12 +137,7 @@ def _check_outputs(output: Path | None, save_plan: Path | None, inputs: list[Pat
         raise FplintError(f"-o and --save-plan both name {output}: give each its own file")
 
 
-def _profiles(
-    *,
-    one_model: bool,
-    check: Path | None,
-    **given: Any,
-) -> list[Profile]:
+def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Profile]:
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
     from fplint.profiler.ranks import launched_ranks

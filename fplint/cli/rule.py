@@ -1,4 +1,4 @@
-"""`fplint rule`."""
+"""Run `fplint rule`."""
 
 import difflib
 import sys
@@ -26,12 +26,12 @@ def command(code: str | None) -> None:
         raise FplintError(f"no rule has the code or name {code!r}: {advice}")
     if len(chosen) == 1:
         [(key, entry)] = chosen.items()
-        hint = f"\n\nOff by default: switch it on with `--extend-select {key}`." * (key in off)
+        hint = f"\n\nOff by default: switch it on with `--extend-select {key}`." if key in off else ""
         _print_page(f"# {key} {entry.name}\n\n{entry.page.strip()}{hint}\n")
         return
     width = max(len(entry.name) for entry in chosen.values())
     for key, entry in chosen.items():
-        emit(f"{key}  {entry.name:<{width}}  {entry.page.splitlines()[0]}{' (off by default)' * (key in off)}\n")
+        emit(f"{key}  {entry.name:<{width}}  {entry.page.splitlines()[0]}{' (off by default)' if key in off else ''}\n")
 
 
 def _print_page(page: str) -> None:

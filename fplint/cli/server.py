@@ -1,4 +1,4 @@
-"""`fplint server`."""
+"""Run `fplint server`."""
 
 import click
 

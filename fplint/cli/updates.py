@@ -1,4 +1,4 @@
-"""`fplint updates`."""
+"""Run `fplint updates`."""
 
 import click
 

@@ -1,1 +1,1 @@
-"""Bug or rounding? `results` pairs tensors up, `distance` measures a pair and `verdict` judges it."""
+"""Tell a bug from rounding: `results` pairs tensors up, `distance` measures a pair and `verdict` judges it."""

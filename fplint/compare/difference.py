@@ -1,4 +1,4 @@
-"""A difference between two tensors, restated in the terms in which rounding errors are alike."""
+"""Restate the difference between two tensors on a scale where rounding errors all have a similar size."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ _ENOUGH = 16  # elements for a typical size to mean something
 
 @dataclass(frozen=True)
 class Difference:
-    """All tensors have the shape of the pair, and are scaled so that the largest value is near 1."""
+    """Holds tensors that have the shape of the pair, scaled so that the largest value is near 1."""
 
-    value: Tensor  # of the two, the one nearer zero, so that a wild element does not set its own yardstick
+    value: Tensor  # of the two, the one nearer zero, so that a wild element does not set its own scale
     gap: Tensor  # A - B
     local: Tensor  # the typical magnitude in each element's row, column and so on
     excess: Tensor  # what storing each side does not explain of |gap|, over the magnitude that its errors scale with
-    telling: Tensor  # marks the elements that show the level of noise: neither small nor saturated
+    informative: Tensor  # marks the elements that show the level of noise: neither small nor saturated
     one_signed: bool
 
     @classmethod
@@ -37,7 +37,7 @@ class Difference:
         scale = torch.maximum(value.abs(), local if balanced else local.clamp(min=rms(value)))
         excess = ((a - b).abs() - storing).clamp(min=0) / scale.clamp(min=1e-100)
         one_signed = bool(min(above, below) <= max(above, below) / 100)
-        return cls(value, a - b, local, excess, _telling(value, scale), one_signed)
+        return cls(value, a - b, local, excess, _informative(value, scale), one_signed)
 
 
 def rms(x: Tensor) -> float:
@@ -45,7 +45,7 @@ def rms(x: Tensor) -> float:
 
 
 def _mask_values(a: Tensor, b: Tensor, storing: Tensor) -> Tensor:
-    """Where both hold the same huge filler, such as -1e9, beside which any error would look small."""
+    """Mark where both hold the same huge filler, such as -1e9, beside which any error would look small."""
     size = torch.minimum(a.abs(), b.abs())
     huge = size == size.amax()
     if 0 < size.where(~huge, 0).amax() < size.amax() / 1000:
@@ -54,7 +54,7 @@ def _mask_values(a: Tensor, b: Tensor, storing: Tensor) -> Tensor:
 
 
 def _local_size(value: Tensor) -> Tensor:
-    """The root mean square, as a product of one factor for each axis.
+    """Estimate the root mean square around each element, as a product of one factor for each axis.
 
     No factor is under a tenth: a row that is nearly zero may be what is left of larger numbers.
     """
@@ -68,7 +68,7 @@ def _local_size(value: Tensor) -> Tensor:
     return local.sqrt().clamp(min=1e-100).expand_as(value)
 
 
-def _telling(value: Tensor, scale: Tensor) -> Tensor:
+def _informative(value: Tensor, scale: Tensor) -> Tensor:
     low, high = value.aminmax()
     margin = (high - low) / 50
     unsaturated = (value > low + margin) & (value < high - margin)

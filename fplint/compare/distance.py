@@ -1,4 +1,4 @@
-"""Measuring how far apart two tensors are, without judging it."""
+"""Measure how far apart two tensors are, without judging it."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _WORST_SHOWN = 5
 
 @dataclass(frozen=True)
 class Piece:
-    """Matching slices of two tensors in FP64, with zeros wherever either is not finite."""
+    """Holds matching slices of two tensors in FP64, with zeros wherever either is not finite."""
 
     a: Tensor
     b: Tensor
@@ -38,7 +38,7 @@ def pieces(a: Tensor, b: Tensor) -> Iterator[Piece]:
 
 
 def unequal(a: Tensor, b: Tensor) -> Tensor:
-    """Where the values differ. NaN equals NaN here, and 0 equals -0."""
+    """Mark where the values differ. NaN equals NaN here, and 0 equals -0."""
     if a.dtype != b.dtype or (a.is_floating_point() and a.itemsize == 1):
         wide = torch.float64 if a.is_floating_point() or b.is_floating_point() else torch.int64
         a, b = a.to(wide), b.to(wide)
@@ -46,7 +46,7 @@ def unequal(a: Tensor, b: Tensor) -> Tensor:
 
 
 def norm(x: Tensor) -> float:
-    """The L2 norm, also where the squares would overflow or underflow."""
+    """Return the L2 norm, even where the squares would overflow or underflow."""
     largest = x.abs().amax().item() if x.numel() else 0.0
     return largest * float((x / largest).norm()) if 0 < largest < math.inf else largest
 
@@ -56,7 +56,7 @@ def ratio(x: float, y: float) -> float:
 
 
 def measure(a: Tensor, b: Tensor, unit: Format | None, suspects: Tensor | None = None) -> Distance:
-    """The distance of `a` from `b`. The worst elements are the furthest apart, of the `suspects` if there are any."""
+    """Measure how far `a` is from `b`. The worst elements are the furthest apart, among the `suspects` if given."""
     apart = size = largest = largest_ulps = growth = total = 0.0
     medians, worst = [], list[tuple[float, tuple[int, ...]]]()
     for piece in pieces(a, b):
@@ -90,7 +90,7 @@ def measure(a: Tensor, b: Tensor, unit: Format | None, suspects: Tensor | None =
 
 
 def tolerance(a: Tensor, b: Tensor, unit: Format, relative: float) -> Tolerance:
-    """Round numbers that pass in either order with a factor of two to spare, for other inputs of the same kind."""
+    """Return a round rtol and atol that pass in either order, with a factor of two to spare for similar inputs."""
     rtol = _round_up(max(2 * unit.epsilon, 4 * min(relative, 0.1)))
     needed = max(
         (2 * (piece.a - piece.b).abs() - rtol * torch.minimum(piece.a.abs(), piece.b.abs())).amax().item()
@@ -106,6 +106,6 @@ def _element(a: Tensor, b: Tensor, index: tuple[int, ...], unit: Format | None) 
 
 
 def _round_up(x: float) -> float:
-    """The next of 1, 2 and 5 times a power of ten."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     power = math.floor(math.log10(x))
     return next(value for digit in (1, 2, 5, 10) if (value := float(f"{digit}e{power}")) >= x)

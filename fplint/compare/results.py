@@ -1,4 +1,4 @@
-"""Comparing two results: tensors, or nested dicts and lists of them."""
+"""Compare two results, which are tensors or nested dicts and lists of them."""
 
 import math
 import statistics
@@ -11,7 +11,7 @@ from torch import Tensor
 from fplint.compare.difference import Difference
 from fplint.compare.distance import measure, norm, pieces, ratio, tolerance, unequal
 from fplint.compare.verdict import Assumptions, Objection, classify
-from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, Entry
+from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, PairResult
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FP16, FP32, FP64, TF32, Format
 from fplint.numerics.rounding import format_of, round_to, spacing
@@ -27,17 +27,17 @@ _ONLY_NOISE = "beside the other tensors, both are zero but for rounding noise"
 def compare(
     a: Any, b: Any, reference: Any = None, terms: int | None = None, formats: Sequence[Format] | None = None
 ) -> Comparison:
-    """`formats` are those below FP32 that may have been used; `terms` is the length of the longest sum."""
+    """Judge `a` against `b`. `formats` are those below FP32 that may have run; `terms` is the longest sum's length."""
     left, right = _named(a, "A"), _named(b, "B")
     right = _renamed_like(left, right, "B")
     entries = [
         _entry(name, left[name], right[name], terms or DEFAULT_TERMS, formats)
         if name in left and name in right
-        else Entry(name, "different", f"it is only in {'A' if name in left else 'B'}")
+        else PairResult(name, "different", f"it is only in {'A' if name in left else 'B'}")
         for name in left | right
     ]
     entries = _excusing_zeros(entries, left, right)
-    entries.sort(key=_badness, reverse=True)
+    entries.sort(key=_severity, reverse=True)
     closeness = None
     if reference is not None:
         closeness = _closeness(left, right, _renamed_like(left, _named(reference, "the reference"), "the reference"))
@@ -67,7 +67,7 @@ def _named(result: Any, side: str) -> dict[str, Any]:
 
 
 def _renamed_like(model: Mapping[str, Any], other: dict[str, Any], side: str) -> dict[str, Any]:
-    """Two lone tensors belong together whatever they are called."""
+    """Return `other` under names that match `model`. Two lone tensors belong together whatever they are called."""
     if len(model) == len(other) == 1:
         return dict(zip(model, other.values(), strict=True))
     if not model.keys() & other.keys():
@@ -78,41 +78,41 @@ def _renamed_like(model: Mapping[str, Any], other: dict[str, Any], side: str) ->
     return other
 
 
-def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | None) -> Entry:
+def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | None) -> PairResult:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         if type(a) is type(b) and a == b:
-            return Entry(name, "identical", "the values are equal")
+            return PairResult(name, "identical", "the values are equal")
         first, second = ("a tensor" if isinstance(x, Tensor) else f"{x!r:.60}" for x in (a, b))
-        return Entry(name, "different", f"it is {first} in A and {second} in B")
+        return PairResult(name, "different", f"it is {first} in A and {second} in B")
     if a.shape != b.shape:
-        return Entry(name, "different", f"the shapes differ: {tuple(a.shape)} in A and {tuple(b.shape)} in B")
+        return PairResult(name, "different", f"the shapes differ: {tuple(a.shape)} in A and {tuple(b.shape)} in B")
     if a.is_complex() or b.is_complex():
         a, b = (torch.view_as_real(x) if x.is_complex() else torch.stack([x, x * 0], dim=-1) for x in (a, b))
     differs = unequal(a, b)
     if not differs.any():
-        return Entry(name, "identical", _sameness(a, b))
+        return PairResult(name, "identical", _sameness(a, b))
     if not a.is_floating_point() and not b.is_floating_point():
         reason = "the values are integers, which rounding cannot change"
-        return Entry(name, "different", reason, distance=measure(a, b, None, differs))
+        return PairResult(name, "different", reason, distance=measure(a, b, None, differs))
     allowed = _DEFAULT_FORMATS if formats is None else formats
     stored = _stored_in(a, allowed), _stored_in(b, allowed)
     assumed = _assumed(stored, terms, formats)
     found = _not_finite(a, b, differs, assumed.stored) or _classify_pieces(a, b, stored, assumed)
     if isinstance(found, Objection):
-        return Entry(name, "different", found.reason, distance=measure(a, b, assumed.stored, found.suspects))
+        return PairResult(name, "different", found.reason, distance=measure(a, b, assumed.stored, found.suspects))
     distance = measure(a, b, assumed.stored)
     reason = _explanation(found, assumed, a.numel())
-    return Entry(name, "rounding", reason, found, distance, tolerance(a, b, assumed.stored, distance.relative))
+    return PairResult(name, "rounding", reason, found, distance, tolerance(a, b, assumed.stored, distance.relative))
 
 
-def _excusing_zeros(entries: list[Entry], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Entry]:
-    """A tensor that is zero in exact arithmetic, as the gradient of a key's bias is, holds only rounding noise."""
+def _excusing_zeros(entries: list[PairResult], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[PairResult]:
+    """Count as rounding a tensor that is only noise, since its exact value is zero, like a key bias's gradient."""
     rounded = [entry.name for entry in entries if entry.verdict == "rounding"]
     if len(rounded) < 3 or all(entry.verdict != "different" for entry in entries):
         return entries
     typical = statistics.median(_peak(a[name]) for name in rounded)
 
-    def excused(entry: Entry) -> Entry:
+    def excused(entry: PairResult) -> PairResult:
         if entry.verdict != "different" or not entry.distance or not (unit := entry.distance.unit):
             return entry
         sides = a[entry.name], b[entry.name]
@@ -120,7 +120,7 @@ def _excusing_zeros(entries: list[Entry], a: Mapping[str, Any], b: Mapping[str, 
         noise = all(x.is_floating_point() and x.double().amin() < 0 < x.double().amax() for x in sides)
         if not (noise and less < _ZERO * typical and more < max(_ZERO, 16 * unit.roundoff) * typical):
             return entry
-        return Entry(entry.name, "rounding", _ONLY_NOISE, unit, entry.distance, tolerance(*sides, unit, 0.0))
+        return PairResult(entry.name, "rounding", _ONLY_NOISE, unit, entry.distance, tolerance(*sides, unit, 0.0))
 
     return [excused(entry) for entry in entries]
 
@@ -141,7 +141,7 @@ def _sameness(a: Tensor, b: Tensor) -> str:
 
 
 def _stored_in(x: Tensor, allowed: Sequence[Format]) -> Format:
-    """The format of the dtype, or a narrower one that the values were plainly rounded to."""
+    """Return the format of the dtype, or a narrower one that the values were plainly rounded to."""
     if not x.is_floating_point():
         return FP64
     held = format_of(x.dtype)
@@ -202,7 +202,7 @@ def _explanation(fmt: Format, assumed: Assumptions, elements: int) -> str:
     return reason
 
 
-def _badness(entry: Entry) -> tuple[int, float, float, bool]:
+def _severity(entry: PairResult) -> tuple[int, float, float, bool]:
     return (
         VERDICTS.index(entry.verdict),
         entry.explained_by.roundoff if entry.explained_by else 0.0,
@@ -212,7 +212,7 @@ def _badness(entry: Entry) -> tuple[int, float, float, bool]:
 
 
 def _closeness(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[str, Any]) -> Closeness:
-    """Each side's error as the profiler counts it: each tensor over its own norm, as a root sum of squares."""
+    """Return each side's error as the profiler counts it: each tensor over its own norm, as a root sum of squares."""
     errors = []
     for name, truth in reference.items():
         sides = a.get(name), b.get(name)

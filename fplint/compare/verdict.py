@@ -1,4 +1,4 @@
-"""Whether rounding explains a difference.
+"""Decide whether rounding explains a difference.
 
 Size alone cannot say: a scale of 1.001 is smaller than bf16's honest error. But rounding leaves noise, spread over
 all elements in proportion to their magnitude, and a bug leaves a pattern. So each check looks for one pattern, and a
@@ -22,7 +22,7 @@ _TRUNCATION_BIAS = 9e-4  # cutting both operands to TF32 shrinks a product by 6.
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What is known or assumed about how the two tensors were computed."""
+    """Holds what is known or assumed about how the two tensors were computed."""
 
     stored: Format  # the coarser of the formats that the two are held in
     candidates: tuple[Format, ...]  # `stored`, and the coarser formats that may have been used on the way
@@ -35,11 +35,11 @@ class Assumptions:
 
     @property
     def harmless(self) -> float:
-        """A relative difference that the stored format can cause in any pattern, through one rounded factor, say."""
+        """Return the relative difference that the stored format can cause in any pattern, as by one rounded factor."""
         return self.limit(self.stored) if self.stored in (FP32, FP64) else 1.5 * self.stored.roundoff
 
     def limit(self, fmt: Format, matrix: bool = False) -> float:
-        """The most noise to expect. One matmul gives 0.6 roundoffs, a deep model or some cancellation several."""
+        """Return the most noise to expect. One matmul gives 0.6 roundoffs; a deep model or cancellation, several."""
         if fmt in (FP32, FP64):
             return fmt.roundoff * max(512, 4 * math.sqrt(self.terms))
         if fmt.bytes == 1:
@@ -54,7 +54,7 @@ class Assumptions:
 
 @dataclass(frozen=True)
 class Objection:
-    """Why rounding is not the explanation."""
+    """Says why rounding is not the explanation."""
 
     reason: str
     suspects: Tensor | None = None
@@ -79,10 +79,10 @@ def _objection(difference: Difference, assumed: Assumptions) -> Objection | None
 
 
 def _outliers(difference: Difference, assumed: Assumptions) -> Objection | None:
-    """Some elements are far worse than the rest."""
-    if not difference.telling.any():
+    """Object if some elements are far worse than the rest."""
+    if not difference.informative.any():
         return None
-    levels = difference.excess[difference.telling].sort().values
+    levels = difference.excess[difference.informative].sort().values
     expected = 1000 * levels[(len(levels) - 1) // 2].item()
     if len(levels) >= 16:
         expected = min(expected, 25 * levels[int(0.9 * len(levels))].item())
@@ -102,9 +102,9 @@ def _outliers(difference: Difference, assumed: Assumptions) -> Objection | None:
 
 
 def _bias(difference: Difference, assumed: Assumptions) -> Objection | None:
-    """One side is scaled or shifted, by more than truncation explains."""
+    """Object if one side is scaled or shifted, by more than truncation explains."""
     scale, steadiness = _scale(difference)
-    value, gap = difference.value[difference.telling], difference.gap[difference.telling]
+    value, gap = difference.value[difference.informative], difference.gap[difference.informative]
     if (
         len(value) < 2
         or value.amin() == value.amax()
@@ -135,7 +135,7 @@ def _bias(difference: Difference, assumed: Assumptions) -> Objection | None:
 
 
 def _lost_term(difference: Difference, assumed: Assumptions) -> Objection | None:
-    """The difference is a column times a row, as one term of a matmul is."""
+    """Object if the difference is a column times a row, as one term of a matmul is."""
     scale, steadiness = _scale(difference)
     if steadiness > 4 and _truncation_explains(scale, steadiness, difference, assumed):
         return None
@@ -188,27 +188,28 @@ def _likeliest(difference: Difference, assumed: Assumptions) -> Format:
 
 
 def _scale(difference: Difference) -> tuple[float, float]:
-    """The mean relative difference, and how many times its scatter that is."""
-    relative = difference.gap[difference.telling] / difference.value[difference.telling]
+    """Return the mean relative difference, and how many times its scatter that is."""
+    relative = difference.gap[difference.informative] / difference.value[difference.informative]
     return (relative.mean().item(), _steadiness(relative)) if len(relative) > 1 else (0.0, 0.0)
 
 
 def _spread(value: Tensor) -> float:
-    """The standard deviation over the root mean square: 1 for values around zero, near 0 for values far from it."""
+    """Return the standard deviation over the root mean square: 1 for values around zero, near 0 far from it."""
     return ratio(rms(value - value.mean()), rms(value))
 
 
 def _steadiness(x: Tensor) -> float:
+    """Return the size of the mean in standard deviations."""
     return ratio(abs(x.mean().item()), x.std().item())
 
 
 def _sure(steadiness: float, sample: Tensor) -> bool:
-    """Whether noise would be this steady less than about once in 10,000 times, by the tail of Student's t."""
+    """Return whether noise would be this steady less than about once in 10,000 times, by the tail of Student's t."""
     return (len(sample) - 1) / 2 * math.log1p(steadiness**2) > math.log(1e4)
 
 
 def _truncation_explains(scale: float, steadiness: float, difference: Difference, assumed: Assumptions) -> bool:
-    """Hardware that truncates shrinks every result, but with scatter, which only a sum of like signs averages out."""
+    """Return whether truncation fits: it shrinks each result, with scatter that only a sum of like signs evens out."""
     if assumed.coarsest in (FP32, FP64):
         return False
     fp8 = assumed.coarsest.roundoff if assumed.coarsest.bytes == 1 else 0.0
@@ -219,7 +220,7 @@ def _truncation_explains(scale: float, steadiness: float, difference: Difference
 
 
 def _as_matrices(x: Tensor) -> Iterator[Tensor]:
-    """The batches of matrices that `x` may be the result of: a linear layer's, a convolution's, a batched matmul's."""
+    """Yield `x` as the batches of matrices that a linear layer, a convolution or a batched matmul would have made."""
     layouts = [x.reshape(1, -1, x.shape[-1])]
     if x.ndim > 2:
         layouts += [x.transpose(0, 1).reshape(1, x.shape[1], -1), x.flatten(0, -3)]
@@ -227,7 +228,7 @@ def _as_matrices(x: Tensor) -> Iterator[Tensor]:
 
 
 def _outer_product_part(batch: Tensor) -> tuple[float, float]:
-    """The root mean squares of the matrices' best fits by one column times one row, and of what is left."""
+    """Return the root mean squares of the matrices' best fits by one column times one row, and of what is left."""
     generator = torch.Generator().manual_seed(0)
     row = torch.randn(len(batch), 1, batch.shape[2], dtype=batch.dtype, generator=generator)
     for _ in range(4):  # power iteration, which is quick exactly when there is such a pattern

@@ -1,1 +1,1 @@
-"""Frozen values that need neither torch nor libcst."""
+"""This package holds frozen values that need neither torch nor libcst."""

@@ -1,12 +1,12 @@
-"""The answer to "these two results differ: bug or rounding?"."""
+"""These values say whether two results differ by a bug or by rounding."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from fplint.domain.formats import Format
 
-Verdict = Literal["identical", "rounding", "different"]
-VERDICTS: tuple[Verdict, ...] = ("identical", "rounding", "different")  # from best to worst
+PairVerdict = Literal["identical", "rounding", "different"]
+VERDICTS: tuple[PairVerdict, ...] = ("identical", "rounding", "different")  # from best to worst
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Distance:
-    """How far A is from B. Sizes leave out elements that are NaN or infinite on either side."""
+    """Says how far A is from B. Sizes leave out elements that are NaN or infinite on either side."""
 
     elements: int
     unequal: int
@@ -41,7 +41,7 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Closeness:
-    """Each side's relative L2 error against a reference."""
+    """Holds each side's relative L2 error against a reference."""
 
     a: float
     b: float
@@ -52,11 +52,11 @@ class Closeness:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One tensor, or one plain value, of the two results."""
+class PairResult:
+    """Holds the verdict on one tensor, or one plain value, of the two results."""
 
     name: str
-    verdict: Verdict
+    verdict: PairVerdict
     reason: str
     explained_by: Format | None = None
     distance: Distance | None = None
@@ -65,12 +65,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Comparison:
-    entries: tuple[Entry, ...]  # the worst first
+    entries: tuple[PairResult, ...]  # the worst first
     assumptions: tuple[str, ...]
     closeness: Closeness | None = None
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> PairVerdict:
         return self.entries[0].verdict
 
     @property
@@ -79,7 +79,7 @@ class Comparison:
 
     @property
     def tolerance(self) -> Tolerance | None:
-        """One that every entry passes."""
+        """Return a tolerance that every entry passes, or None if the results really differ."""
         if self.verdict == "different":
             return None
         each = [entry.tolerance or Tolerance(0.0, 0.0) for entry in self.entries]
@@ -88,7 +88,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Inaccuracy:
-    """An output that is further from its FP64 value than its computation excuses."""
+    """Describes an output that is further from its FP64 value than its computation excuses."""
 
     name: str
     precision: Format

@@ -1,4 +1,4 @@
-"""The one exception that fplint raises on purpose."""
+"""Define the one exception that fplint raises on purpose."""
 
 
 class FplintError(ValueError):

@@ -1,4 +1,4 @@
-"""Writing a result to a file without harming what is there."""
+"""Write a result to a file without harming what is there."""
 
 import os
 import shutil
@@ -23,7 +23,7 @@ def check_output(option: str, path: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether the path is a pipe or a device, or a name such as /dev/stdout for a file that is already open."""
+    """Return whether the path is a pipe or a device, or a name such as /dev/stdout for a file that is already open."""
     folder = Path(os.path.realpath(path.parent))
     names_descriptor = folder in (Path("/dev"), Path("/dev/fd"), Path(f"/proc/{os.getpid()}/fd"))
     return os.path.exists(path) and (names_descriptor or not (path.is_file() or path.is_dir()))  # noqa: PTH110

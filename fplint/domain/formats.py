@@ -1,4 +1,4 @@
-"""Floating-point formats. A new one is one entry."""
+"""Define the floating-point formats. A new one is one entry."""
 
 from dataclasses import dataclass
 
@@ -17,17 +17,17 @@ class Format:
 
     @property
     def epsilon(self) -> float:
-        """The spacing just above 1."""
+        """Return the spacing just above 1."""
         return 2.0**-self.fraction_bits
 
     @property
     def roundoff(self) -> float:
-        """The largest relative error of rounding a normal number to nearest."""
+        """Return the largest relative error of rounding a normal number to nearest."""
         return self.epsilon / 2
 
     @property
     def fineness(self) -> tuple[int, int]:
-        """A key that orders formats by precision, and then by range."""
+        """Return a key that orders formats by precision, and then by range."""
         return self.fraction_bits, -self.min_exponent
 
     @property
@@ -54,7 +54,7 @@ _ALIASES = {fmt.dtype: fmt for fmt in reversed(FORMATS.values())} | {"fp8": E4M3
 
 
 def format_named(name: str) -> Format:
-    """The format with this name, or the one that the torch dtype of this name holds."""
+    """Return the format with this name, or the one that the torch dtype of this name holds."""
     key = name.strip().lower().removeprefix("torch.")
     found = FORMATS.get(key) or _ALIASES.get(key)
     if found is None:

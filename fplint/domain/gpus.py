@@ -1,4 +1,4 @@
-"""GPUs as data. A new one is one entry."""
+"""Describe GPUs as data. A new one is one entry."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from fplint.domain.formats import Format
 
 @dataclass(frozen=True)
 class TensorCore:
-    """One step of a tensor core, after Khattak and Mikaitis, "Accurate Models of NVIDIA Tensor Cores"."""
+    """Describes one step of a tensor core, after Khattak and Mikaitis, "Accurate Models of NVIDIA Tensor Cores"."""
 
     block: int  # products added in one step
     aligned_bits: int  # fraction bits that each term keeps below the largest exponent
@@ -72,7 +72,7 @@ DEFAULT_GPU = GPUS["a100"]
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """The GPU that a name such as "h100", "RTX 4090" or "NVIDIA A100-SXM4-80GB" stands for."""
+    """Return the GPU that a name such as "h100", "RTX 4090" or "NVIDIA A100-SXM4-80GB" stands for."""
     words = re.findall(r"[a-z0-9]+", name.lower())
     runs = {"".join(words[start:stop]) for start in range(len(words)) for stop in range(start + 1, len(words) + 1)}
     return next((gpu for key, gpu in GPUS.items() if runs & {key, key.removeprefix("rtx").removeprefix("gtx")}), None)

@@ -1,4 +1,4 @@
-"""Hazards: what the profiler saw go wrong at one place in a run. Their codes are FP9xx."""
+"""A hazard is what the profiler saw go wrong at one place in a run. Its code is FP9xx."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A plan: one recipe plus overrides for single layers, and the file that holds one."""
+"""A plan is one recipe plus overrides for single layers. It is stored as a JSON file."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class Plan:
     fingerprint: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """The file's contents, as strict JSON: a figure that is not finite is None."""
+        """Return the file's contents, as strict JSON: a figure that is not finite is None."""
         data: dict[str, Any] = {"schema": SCHEMA, "recipe": self.recipe, "overrides": dict(self.overrides)}
         for each in fields(self)[2:]:
             value = getattr(self, each.name)
@@ -51,7 +51,7 @@ class Plan:
 
     @classmethod
     def from_dict(cls, data: object) -> "Plan":
-        """From a plan file's contents, a JSON report, or the report's "plan"."""
+        """Build a plan from a plan file's contents, a JSON report, or the report's "plan"."""
         if not isinstance(data, Mapping):
             raise FplintError('a plan is an object such as {"schema": 1, "recipe": "high", "overrides": {}}')
         schema = data.get("schema", SCHEMA)

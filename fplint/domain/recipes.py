@@ -1,4 +1,4 @@
-"""Recipes: the whole-model precision settings that people choose among."""
+"""Recipes are the whole-model precision settings that people choose among."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What the profiler reports. Mappings of errors are keyed by format name; an overflow is an infinite error."""
+"""The profiler reports these values. Mappings of errors are keyed by format name; an overflow is an infinite error."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ Verdict = Literal["within budget", "over budget", "low headroom", "loses updates
 
 @dataclass(frozen=True)
 class Matmul:
-    """The calls of one matmul or convolution: one op, issued by one line of one layer."""
+    """Describes the calls of one matmul or convolution: one op, issued by one line of one layer."""
 
     op: str
     role: Role
@@ -47,7 +47,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the real model fared under one recipe or plan, on its worst batch."""
+    """Says how the real model fared under one recipe or plan, on its worst batch."""
 
     verdict: Verdict
     error: float
@@ -64,7 +64,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Uncovered:
-    """An op that may hold a matmul which fplint cannot see."""
+    """Names an op that may hold a matmul which fplint cannot see."""
 
     op: str
     layer: str

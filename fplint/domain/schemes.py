@@ -1,4 +1,4 @@
-"""Schemes: the precision of one layer's matmuls. A new one is one entry in `SCHEMES`."""
+"""A scheme is the precision of one layer's matmuls. A new one is one entry in `SCHEMES`."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,7 +19,7 @@ class Operand:
 
 @dataclass(frozen=True, eq=False)
 class Scheme:
-    """There is one instance of each, so schemes compare by identity."""
+    """Gives the formats of a matmul. There is one instance of each, so schemes compare by identity."""
 
     name: str
     activation: Operand  # a matmul's left operand, or a convolution's input
@@ -33,17 +33,17 @@ class Scheme:
 
     @property
     def coarsest(self) -> Format:
-        """The operand format that decides the error."""
+        """Return the operand format that decides the error."""
         return min((operand.format for operand in self.operands), key=lambda fmt: fmt.fineness)
 
     @property
     def multiplier(self) -> Format:
-        """The format in which the hardware multiplies, which decides the speed. A narrower operand is converted."""
+        """Return the format that the hardware multiplies in, which sets the speed. A narrower operand is converted."""
         return max((operand.format for operand in self.operands), key=lambda fmt: fmt.fineness)
 
     @property
     def is_quantised(self) -> bool:
-        """Whether operands are converted inside each matmul, since neither a dtype nor a flag selects the scheme."""
+        """Return whether each matmul converts its operands, since neither a dtype nor a flag selects the scheme."""
         return any(operand.format.dtype != self.result.dtype for operand in self.operands)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What `profile --train` adds to a profile. Shares run from 0 to 1, and mappings of them are keyed by format name."""
+"""`profile --train` adds these values to a profile. Shares run from 0 to 1, and their mappings are keyed by format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class OptimizerUsed:
 
 @dataclass(frozen=True)
 class LossScaling:
-    """The backward pass under autocast-fp16. The verdict is on running it without a scale."""
+    """Describes the backward pass under autocast-fp16. The verdict is on running it without a scale."""
 
     verdict: ScalingVerdict
     lost: float | None = None  # the share of FP32's nonzero gradient elements that are zero without a scale
@@ -41,7 +41,7 @@ class LayerUpdates:
 
 @dataclass(frozen=True)
 class SchemeOutcome:
-    """The optimizer's steps, added to 16-bit weights by one storage scheme."""
+    """Says how well one storage scheme adds the optimizer's steps to 16-bit weights."""
 
     bytes: int  # per parameter, besides its gradient and the optimizer's state
     progress: float  # movement achieved over movement intended
@@ -60,7 +60,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Caution:
-    """What else goes wrong once the model, and with it the optimizer's state, is stored in one of `formats`."""
+    """Says what else goes wrong once the model, and with it the optimizer's state, is stored in one of `formats`."""
 
     kind: Literal["weight decay", "moment decay", "epsilon", "statistics"]
     formats: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""An experiment on small weight updates, and its outcome under each storage scheme."""
+"""Describe an experiment on small weight updates, and its outcome under each storage scheme."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ Rounding = Literal["nearest", "stochastic"]
 
 @dataclass(frozen=True)
 class ErrorCorrection:
-    """The settings of error correction."""
+    """Holds the settings of error correction."""
 
     range: float = 0.5  # of the correction, in spacings of the weight
     outer: Rounding = "nearest"  # of the weight
@@ -44,7 +44,7 @@ class Experiment:
 
 @dataclass(frozen=True)
 class StorageOutcome:
-    """Over many copies of the weight. The value that a scheme holds includes its correction."""
+    """Holds one scheme's results over many copies of the weight. A scheme's value includes its correction."""
 
     progress: float  # movement achieved over movement intended
     uncertainty: float  # the standard error of `progress`

@@ -1,4 +1,4 @@
-"""The arithmetic of GPUs, reproduced on any device: tensors in, tensors out."""
+"""Reproduce the arithmetic of GPUs on any device. Each function takes tensors and returns tensors."""
 
 from fplint.numerics.dots import fp32_dot, tensor_core_dot
 

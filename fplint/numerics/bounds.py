@@ -1,4 +1,4 @@
-"""How wrong one dot product can be.
+"""Bound the error of one dot product.
 
 With `f` either bound, and in the absence of overflow,
 
@@ -15,22 +15,20 @@ from torch import Tensor
 
 from fplint.domain.formats import FP32, FP64, TF32, Format
 from fplint.domain.gpus import Gpu
-from fplint.domain.schemes import (
-    Scheme,
-)
+from fplint.domain.schemes import Scheme
 
 PROBABILITY = 0.99  # with which `probable_bound` holds for one dot product
 
 
 def worst_case_bound(terms: int, scheme: Scheme, gpu: Gpu) -> float:
-    """A factor that holds for all inputs, and in FP32 and FP64 for every order of summation."""
+    """Return a factor that holds for all inputs, and in FP32 and FP64 for every order of summation."""
     count, size = _truncations(terms, scheme, gpu)
     additions = count * size if count else math.expm1(terms * math.log1p(scheme.accumulator.roundoff))
     return _compound(_operands(scheme, gpu), additions, _result_rounding(scheme))
 
 
 def probable_bound(terms: int, scheme: Scheme, gpu: Gpu, concentration: float = 1.0) -> float:
-    """A factor that holds with `PROBABILITY` if rounding errors are independent.
+    """Return a factor that holds with `PROBABILITY` if rounding errors are independent.
 
     After Higham and Mary, "A New Approach to Probabilistic Rounding Error Analysis": errors of mean zero grow as
     the root of their number. Truncations do not have mean zero, so half of their worst case stays in full.
@@ -50,7 +48,7 @@ def probable_bound(terms: int, scheme: Scheme, gpu: Gpu, concentration: float = 
 
 
 def magnitude(x: Tensor, fmt: Format) -> Tensor:
-    """|x|, with non-zero values raised to the least normal number, since a subnormal is no more accurate than that.
+    """Return |x| with non-zero values raised to the least normal number, since a subnormal is no more accurate.
 
     For FP8 that is scaled per tensor, pass the scaled values.
     """
@@ -58,14 +56,13 @@ def magnitude(x: Tensor, fmt: Format) -> Tensor:
 
 
 def underflow_floor(terms: int, scheme: Scheme) -> float:
-    """The absolute error that subnormal sums and a subnormal result can add."""
-    return 4 * terms * scheme.accumulator.min_subnormal + (
-        scheme.result.min_subnormal if _rounds_result(scheme) else 0.0
-    )
+    """Return the absolute error that subnormal sums and a subnormal result can add."""
+    in_result = scheme.result.min_subnormal if _rounds_result(scheme) else 0.0
+    return 4 * terms * scheme.accumulator.min_subnormal + in_result
 
 
 def _truncations(terms: int, scheme: Scheme, gpu: Gpu) -> tuple[int, float]:
-    """How many cuts toward zero the sum suffers, and the largest share of sum(|a * b|) that one loses on average.
+    """Return how often the sum is truncated, and the largest share of sum(|a * b|) that one cut loses on average.
 
     Cutting never makes a term larger, so no partial sum exceeds sum(|a * b|) and the losses do not compound.
     """
@@ -102,5 +99,5 @@ def _compound(*errors: float) -> float:
 
 
 def _deviations(risk: float) -> float:
-    """By Hoeffding's inequality, a sum strays this many root-sum-squares of its terms' limits with that risk."""
+    """Return how many root-sum-squares of its terms' limits a sum strays with that risk, by Hoeffding's inequality."""
     return math.sqrt(2 * math.log(2 / risk))

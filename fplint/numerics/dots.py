@@ -1,4 +1,4 @@
-"""Dot products with the arithmetic of real hardware, to the bit."""
+"""Compute dot products with the arithmetic of real hardware, to the bit."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ _TILE_ROWS = 1 << 12
 def tensor_core_dot(
     a: Any, b: Any, c: Any = 0.0, gpu: str | Gpu = "h100", fmt: str | Format = "bf16", accumulate: str = "fp32"
 ) -> Tensor:
-    """`sum(a * b) + c` over the last axis, as one accumulator of the GPU's tensor cores computes it.
+    """Return `sum(a * b) + c` over the last axis, as one accumulator of the GPU's tensor cores computes it.
 
     `a` and `b` are tensors or arrays whose other axes broadcast, with each other and with `c`. They are rounded
     to nearest in `fmt`, without scaling, and `c` in `accumulate`, "fp32" or "fp16". The result is an FP32 tensor.
@@ -46,7 +46,7 @@ def tensor_core_dot(
 
 
 def fp32_dot(a: Any, b: Any, c: Any = 0.0, order: Order = "fma") -> Tensor:
-    """`sum(a * b) + c` over the last axis in FP32, with arguments as for `tensor_core_dot`.
+    """Return `sum(a * b) + c` over the last axis in FP32, with arguments as for `tensor_core_dot`.
 
     "fma" is one chain of fused multiply-adds, as on a GPU; "serial" rounds each product and then adds it;
     "pairwise" adds the rounded products as a binary tree, and `c` last.
@@ -84,7 +84,7 @@ def _by_rows(dot: Callable[[Tensor, Tensor, Tensor], Tensor], *arguments: Any) -
 
 
 def _tiles(x: Tensor, fmt: Format, block: int) -> Iterator[Tensor]:
-    """Runs of terms rounded to `fmt`, as FP32 [steps, block, rows]. Zeros fill the last step and change nothing."""
+    """Yield runs of terms rounded to `fmt`, as FP32 [steps, block, rows]. Harmless zeros pad the last step."""
     for tile in x.split(_TILE_ELEMENTS // len(x) // block * block, dim=1):
         tile = _rounded(tile.contiguous(), fmt)
         if tile.shape[1] % block:
@@ -123,12 +123,12 @@ def _on_tensor_cores(a: Tensor, b: Tensor, c: Tensor, core: TensorCore, fmt: For
 
 
 def _power(x: Tensor, fmt: Format) -> Tensor:
-    """Two to each value's exponent. A subnormal has its format's least exponent, and a zero has none."""
+    """Return two to each value's exponent. A subnormal has its format's least exponent, and a zero has none."""
     return x.sign().abs_().mul_(binade(x).clamp_(min=fmt.min_normal))
 
 
 def _fits_32_bits(a: Tensor, b: Tensor, core: TensorCore) -> bool:
-    """Whether FP32 holds every product and quantum, and int32 every sum. That is twice as fast as FP64."""
+    """Return whether FP32 holds every product and quantum, and int32 every sum. That is twice as fast as FP64."""
     if core.block << (core.aligned_bits + 2) > 1 << 31:
         return False
     # One less than its bits keeps the order of magnitudes, but for zero, which becomes the largest.
@@ -154,7 +154,7 @@ def _fma_chain(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 
 
 def _add_to_odd(x: Tensor, y: Tensor) -> Tensor:
-    """An FP64 sum whose last bit is set if it is inexact, so that rounding it again is as good as rounding once."""
+    """Add in FP64 and set the last bit if the sum is inexact, so that rounding again is as good as rounding once."""
     total = x + y
     from_y = total - x
     error = (x - (total - from_y)).add_(y - from_y).mul_(total)  # Knuth's two-sum; negative if |total| is too large

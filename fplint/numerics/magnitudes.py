@@ -1,4 +1,4 @@
-"""The sizes of a tensor's values."""
+"""Measure the sizes of a tensor's values."""
 
 import math
 
@@ -15,7 +15,7 @@ def norm(tensor: Tensor) -> float:
 
 
 def peak(tensor: Tensor) -> float:
-    """The largest magnitude; NaN if there is a NaN."""
+    """Return the largest magnitude, or NaN if there is a NaN."""
     if not tensor.numel():
         return 0.0
     if not tensor.is_contiguous():  # a reduction is many times faster in memory order

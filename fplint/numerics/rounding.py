@@ -1,4 +1,4 @@
-"""Rounding a tensor to a format without changing its dtype."""
+"""Round a tensor to a format without changing its dtype."""
 
 import math
 from typing import Literal
@@ -23,7 +23,7 @@ def format_of(dtype: torch.dtype) -> Format:
 
 
 def round_to(x: Tensor, fmt: Format, mode: Mode = "nearest") -> Tensor:
-    """The values of `x` rounded once to `fmt`, in the dtype of `x`; `x` itself if that changes nothing.
+    """Return `x` rounded once to `fmt`, in its own dtype, or `x` itself if that changes nothing.
 
     Nearest breaks ties to even, and overflows to infinity, or to NaN in a format without one.
     Truncation goes toward zero, and so never overflows. Neither is differentiable.
@@ -70,14 +70,14 @@ def round_stochastic_integer(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def spacing(x: Tensor, fmt: Format) -> Tensor:
-    """The gap between the values of `fmt` at each magnitude in `x` (one ULP), in FP32 or FP64."""
+    """Return the gap between the values of `fmt` at each magnitude in `x` (one ULP), in FP32 or FP64."""
     if x.dtype not in _BITS or fmt == FP64:
         x = x.to(torch.float64 if fmt == FP64 else torch.float32)
     return binade(x).clamp_(fmt.min_normal, 2.0 ** (math.frexp(fmt.max)[1] - 1)).mul_(fmt.epsilon)
 
 
 def binade(x: Tensor) -> Tensor:
-    """The power of two at or below each FP32 or FP64 magnitude: 0 for a subnormal, infinity if not finite."""
+    """Return the power of two at or below each FP32 or FP64 magnitude: 0 for a subnormal, infinity if not finite."""
     held = format_of(x.dtype)
     exponent_field = (1 << (8 * held.bytes - 1)) - (1 << held.fraction_bits)
     return (x.detach().view(_BITS[x.dtype]) & exponent_field).view(x.dtype)
@@ -105,5 +105,5 @@ def _overflow(rounded: Tensor, fmt: Format) -> Tensor:
 
 
 def _cheap_to_inspect(x: Tensor) -> bool:
-    """Whether the values can be read without stalling a GPU or breaking a trace."""
+    """Return whether the values can be read without stalling a GPU or breaking a trace."""
     return type(x) is Tensor and x.device.type == "cpu" and x.numel() > 0

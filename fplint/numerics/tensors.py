@@ -1,4 +1,4 @@
-"""Making tensors of the numbers and arrays that users hand over."""
+"""Make tensors of the numbers and arrays that users hand over."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from fplint.domain.errors import FplintError
 
 
 def as_tensor(value: Any) -> Tensor:
-    """A tensor from a tensor, a NumPy value (those of ml_dtypes too), a number or a list of numbers."""
+    """Make a tensor from a tensor, a NumPy value (those of ml_dtypes too), a number or a list of numbers."""
     if isinstance(value, Tensor):
         return value
     if not hasattr(value, "__array__"):
@@ -22,7 +22,7 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def dense(value: Any) -> Any:
-    """Anything numeric as a plain CPU tensor, and anything else as it is."""
+    """Return anything numeric as a plain CPU tensor, and anything else as it is."""
     if isinstance(value, int) and abs(value) < 1 << 63:
         return torch.tensor(value)
     if not isinstance(value, float | Tensor) and not hasattr(value, "__array__"):

@@ -1,4 +1,4 @@
-"""Ways to store a weight in 16 bits and still add small steps to it. A new scheme is one class and one entry."""
+"""Store a weight in 16 bits and still add small steps to it. A new scheme is one class and one entry."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,7 +17,7 @@ _POINTS = 200  # of a trajectory
 
 @dataclass(frozen=True)
 class State:
-    """FP32 tensors of the weights' shape, whatever they would really be stored in."""
+    """Holds FP32 tensors of the weights' shape, whatever they would really be stored in."""
 
     weight: Tensor  # what the forward pass sees
     extra: Tensor | None = None  # what else the scheme stores
@@ -26,7 +26,7 @@ class State:
 
 @dataclass(frozen=True)
 class StorageScheme:
-    """w = RN(w + d): what an optimizer does to a 16-bit parameter. Subclasses do better."""
+    """Computes w = RN(w + d), as an optimizer does on a 16-bit parameter. Subclasses do better."""
 
     fmt: Format
     extra_bytes: ClassVar[int] = 0
@@ -36,21 +36,21 @@ class StorageScheme:
         return self.fmt.bytes + self.extra_bytes
 
     def start(self, weights: Tensor) -> State:
-        """Every scheme starts from the same rounded weights."""
+        """Return the first state. Every scheme starts from the same rounded weights."""
         weight = round_to(weights.detach().float(), self.fmt)
         return State(weight, torch.zeros_like(weight) if self.extra_bytes else None)
 
     def step(self, state: State, update: Tensor, generator: torch.Generator) -> State:
-        """The state after trying to add the FP32 `update`. The old state is not changed."""
+        """Return the state after trying to add the FP32 `update`. The old state is not changed."""
         return State(round_to(state.weight + update, self.fmt))
 
     def value(self, state: State) -> Tensor:
-        """The weight that the state stands for, its correction included."""
+        """Return the weight that the state stands for, its correction included."""
         return state.weight if state.extra is None else state.weight + state.extra
 
 
 class Master(StorageScheme):
-    """M += d in FP32; w = RN(M). `extra` is M - w, which FP32 holds exactly."""
+    """Computes M += d in FP32 and w = RN(M). `extra` is M - w, which FP32 holds exactly."""
 
     extra_bytes = 4
 
@@ -73,7 +73,7 @@ class Kahan(StorageScheme):
 
 
 class Stochastic(StorageScheme):
-    """Each step is kept on average."""
+    """Rounds at random, so that each step is kept on average."""
 
     def step(self, state: State, update: Tensor, generator: torch.Generator) -> State:
         return State(round_stochastic(state.weight + update, self.fmt, generator))

@@ -1,1 +1,1 @@
-"""Results as text, JSON, SARIF and HTML."""
+"""Render results as text, JSON, SARIF and HTML."""

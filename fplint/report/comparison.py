@@ -1,4 +1,4 @@
-"""A comparison, or a failed accuracy check, as text and as JSON."""
+"""Render a comparison, or a failed accuracy check, as text and as JSON."""
 
 import math
 import textwrap
@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, Distance, Entry, Inaccuracy
+from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, Distance, Inaccuracy, PairResult
 from fplint.domain.formats import FP64
 
 _WIDTH = 100
@@ -67,7 +67,7 @@ def inaccuracy_text(found: Inaccuracy) -> str:
     )
 
 
-def _verdict_json(judged: Comparison | Entry) -> dict[str, Any]:
+def _verdict_json(judged: Comparison | PairResult) -> dict[str, Any]:
     exact = 0.0 if judged.verdict == "identical" else None
     return {
         "verdict": judged.verdict,
@@ -81,7 +81,7 @@ def _distance_json(distance: Distance) -> dict[str, Any]:
     return asdict(distance) | {"unit": distance.unit and distance.unit.name}
 
 
-def _table(entries: list[Entry]) -> list[str]:
+def _table(entries: list[PairResult]) -> list[str]:
     if not entries:
         return []
     shown = entries[:_ENTRIES_SHOWN]

@@ -1,8 +1,8 @@
-"""Keeping users' text from steering the terminal."""
+"""Keep users' text from steering the terminal."""
 
 
 def plain(text: str) -> str:
-    r"""The text on one line, with what cannot be printed spelt as in Python: `\n`, `\x1b`, `\u202e`."""
+    r"""Return the text on one line, with what cannot be printed spelt as in Python: `\n`, `\x1b`, `\u202e`."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""JSON that every parser accepts."""
+"""Write JSON that every parser accepts."""
 
 import json
 import math
@@ -11,7 +11,7 @@ def dumps(value: Any) -> str:
 
 
 def finite(value: Any) -> Any:
-    """The value as plain dicts and lists, with None for each NaN and infinity."""
+    """Return the value as plain dicts and lists, with None for each NaN and infinity."""
     if isinstance(value, Mapping):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

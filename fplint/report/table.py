@@ -1,4 +1,4 @@
-"""Aligned columns and wrapped paragraphs for a terminal."""
+"""Align columns and wrap paragraphs for a terminal."""
 
 import textwrap
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def paragraph(text: str, width: int, first: str = "", rest: str | None = None) -
 
 
 def table(rows: Sequence[Sequence[str]], align: str, width: int) -> list[str]:
-    """`align` has a `<` or `>` for each column. Where the table is too wide, its first column loses its start."""
+    """Align the rows. `align` has a `<` or `>` for each column. If too wide, the first column loses its start."""
     cells = [[plain(cell) for cell in row] for row in rows]
     sizes = [max(cell_len(row[column]) for row in cells) for column in range(len(align))]
     sizes[0] = min(sizes[0], max(16, width - sum(sizes[1:]) - 2 * len(align)))

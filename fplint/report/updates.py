@@ -1,4 +1,4 @@
-"""An experiment on weight updates as text and as JSON."""
+"""Render an experiment on weight updates as text and as JSON."""
 
 import textwrap
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ def _what_happens(simulation: Simulation) -> str:
 
 
 def _advice(simulation: Simulation) -> str:
-    """Stochastic rounding is the cheapest but the noisiest, so name the cheapest quiet scheme too."""
+    """Name the cheapest scheme that works. Stochastic rounding is the noisiest, so name the cheapest quiet one too."""
     keeping = [name for name, outcome in simulation.equal.items() if outcome.keeps_updates]
     keeping = [name for name in keeping if simulation.noisy[name].keeps_updates]
     keeping.sort(key=lambda name: simulation.equal[name].bytes)
@@ -67,8 +67,9 @@ def _legend(simulation: Simulation) -> str:
     experiment, correction = simulation.experiment, simulation.experiment.correction
     chance = max(outcome.uncertainty for outcome in (*simulation.equal.values(), *simulation.noisy.values()))
     margin = f" (where rounding is stochastic, give or take {2 * chance:.2f})" if chance > 0.025 else ""
+    plural = "s" if experiment.steps > 1 else ""
     return (
-        f"Emulated over {experiment.steps:,} step{'s' * (experiment.steps > 1)}. Progress is movement achieved over "
+        f"Emulated over {experiment.steps:,} step{plural}. Progress is movement achieved over "
         f"movement intended{margin}; bias and noise are the mean and the standard deviation of the final error, in "
         f"spacings. A noisy step has a standard deviation of {experiment.noise:g} times its mean. "
         f"ecc: range {correction.range:g}, outer rounding {correction.outer}, inner {correction.inner}."
@@ -111,7 +112,7 @@ def _short(x: float) -> str:
 
 
 def _plots(outcomes: Mapping[str, StorageOutcome]) -> str:
-    """One small plot for each scheme, side by side on one scale."""
+    """Draw one small plot for each scheme, side by side on one scale."""
     values = [value for outcome in outcomes.values() for value in outcome.trajectory]
     low, high = min(0.0, *values), max(1.0, *values)
 

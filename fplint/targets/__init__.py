@@ -1,1 +1,1 @@
-"""From a command line's TARGET to a model and its batches."""
+"""Turn a command line's TARGET into a model and its batches."""

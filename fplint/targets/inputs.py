@@ -1,4 +1,4 @@
-"""Batches from `--input`, from `--inputs` and from a file's `get_inputs()`."""
+"""Make batches from `--input`, from `--inputs` and from a file's `get_inputs()`."""
 
 import inspect
 import math
@@ -40,7 +40,7 @@ class Inputs:
 
 
 def given_inputs(request: Request) -> Inputs | None:
-    """The inputs on the command line, if there are any."""
+    """Return the inputs on the command line, if there are any."""
     if request.input_specs and request.inputs_file:
         raise FplintError("give --input or --inputs, not both")
     if request.inputs_file:
@@ -49,7 +49,7 @@ def given_inputs(request: Request) -> Inputs | None:
 
 
 def from_specs(specs: Iterable[str]) -> Batch:
-    """Random tensors for `8x3x224x224`, `2x128:int64:50257`, `2:int64:5..9`, `mask=2x128:bool`, `none`."""
+    """Make random tensors for `8x3x224x224`, `2x128:int64:50257`, `2:int64:5..9`, `mask=2x128:bool`, `none`."""
     generator = torch.Generator().manual_seed(0)
     args, kwargs = [], {}
     for spec in specs:
@@ -109,9 +109,10 @@ def from_function(get_inputs: Callable[[], Any], called: str = "get_inputs()") -
         values = list(islice(value, MOST_BATCHES + 1)) if several else [value]
     if not values:
         raise FplintError(f"{called} yields no batch")
+    note = f"Only the first {MOST_BATCHES} batches of {called} are used."
     return Inputs(
         tuple(_as_batch(value, called) for value in values[:MOST_BATCHES]),
-        assumptions=(f"Only the first {MOST_BATCHES} batches of {called} are used.",) * (len(values) > MOST_BATCHES),
+        assumptions=(note,) if len(values) > MOST_BATCHES else (),
         help="Change get_inputs(), or replace its inputs with --input or --inputs.",
     )
 
@@ -130,7 +131,7 @@ def _as_batch(value: Any, source: str) -> Batch:
 
 
 def matched_to(function: Callable[..., Any], batch: Batch) -> Batch:
-    """A file's only tensor is the first argument, whatever name the file had to give it."""
+    """Pass a file's only tensor as the first argument, whatever name the file had to give it."""
     if batch.args or len(batch.kwargs) != 1:
         return batch
     try:

@@ -1,4 +1,4 @@
-"""Deciding what kind of thing TARGET is, and keeping its surroundings in place while it is profiled."""
+"""Decide what kind of thing TARGET is, and set up the process in which it is profiled."""
 
 import ast
 import importlib
@@ -24,7 +24,7 @@ from fplint.targets.hub import hub_subject
 from fplint.targets.process.cuda import cuda_on_cpu
 from fplint.targets.process.importing import import_file, project_scope
 from fplint.targets.process.settings import environment_restored, settings_restored
-from fplint.targets.randomness import Draws
+from fplint.targets.randomness import RandomTracker
 from fplint.targets.request import Request
 from fplint.targets.script import NoModelCall, script_subjects
 from fplint.targets.source import Source
@@ -36,7 +36,7 @@ _INPUTS = ("input_specs", "inputs_file")
 
 @contextmanager
 def load(request: Request) -> Iterator[tuple[Subject, ...]]:
-    """The target's models. Profile them inside the block: their code may need what it sets up."""
+    """Yield the target's models. Profile them inside the block: their code may need what it sets up."""
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for scope in (project_scope(), environment_restored(), seeded(), cuda_on_cpu()):
@@ -46,7 +46,7 @@ def load(request: Request) -> Iterator[tuple[Subject, ...]]:
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
-    """The function that `FILE:NAME` or `package.module:name` names. Call this inside `load`."""
+    """Return the function that `FILE:NAME` or `package.module:name` names. Call this inside `load`."""
     place, name = _split(spec)
     if not name:
         raise FplintError(f"name the function in {place}, as {place}:NAME")
@@ -65,7 +65,7 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
             return (hub_subject(request, request.target.removeprefix("hf:")),)
     place, name = _split(request.target)
     source = None if name else Source.read(Path(place))
-    with Draws() as draws:
+    with RandomTracker() as draws:
         if source is None or not _runs_as_script(request, source):
             return _defined(request, place, name, draws)
         request.allow_only("model", "script_args")
@@ -76,15 +76,17 @@ def _subjects(request: Request) -> tuple[Subject, ...]:
             return _instead_of_script(error, request, source, draws)
 
 
-def _instead_of_script(error: NoModelCall, request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
-    """For a file of classes whose last lines only print one, or import something that is not installed."""
+def _instead_of_script(
+    error: NoModelCall, request: Request, source: Source, draws: RandomTracker
+) -> tuple[Subject, ...]:
+    """Fall back on a class of the file, whose last lines may only print one or import something that is missing."""
     place, cause = str(source.path), error.__cause__
     if source.trains or request.model or request.script_args or (cause and not source.model_class_names):
         commands = [f"  {request.command(f'{place}:{name}')}" for name in source.model_class_names]
-        advice = ["Or profile a class of it, on random weights and inputs:"] * bool(commands)
+        advice = ["Or profile a class of it, on random weights and inputs:"] if commands else []
         raise FplintError("\n".join([str(error), *advice, *commands])) from cause
     (subject,) = _defined(request, place, "", draws)
-    notes = (f"Run as a script, {place} stopped before it called a model: {cause!r}.",) * bool(cause)
+    notes = (f"Run as a script, {place} stopped before it called a model: {cause!r}.",) if cause else ()
     return (replace(subject, assumptions=(*notes, *subject.assumptions)),)
 
 
@@ -95,7 +97,7 @@ def _runs_as_script(request: Request, source: Source) -> bool:
     return source.is_script and not (has_inputs and source.model_class_names and not request.script_args)
 
 
-def _defined(request: Request, place: str, name: str, draws: Draws) -> tuple[Subject, ...]:
+def _defined(request: Request, place: str, name: str, draws: RandomTracker) -> tuple[Subject, ...]:
     request.allow_only(*_INPUTS)
     with settings_restored():
         return (defined_subject(Builder(request, place, *_import(place)), name, draws),)

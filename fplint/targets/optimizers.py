@@ -1,4 +1,4 @@
-"""An optimizer's twin, for a copy of its model."""
+"""Build the same optimizer for a copy of its model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,21 +14,19 @@ _NOT_COPIED = ("params", "param_names", "initial_lr", "fused", "foreach", "captu
 def optimizer_factory(
     optimizer: Optimizer, names: Mapping[int, str], rates: Sequence[float] | None = None
 ) -> Callable[[nn.Module], Optimizer]:
-    """The same kind, groups and settings, with no state, for the weights whose ids have a name."""
+    """Return a builder of this optimizer's kind, groups and settings, without state, for the weights in `names`."""
     groups: list[dict[str, Any]] = []
     for index, group in enumerate(optimizer.param_groups):
         if own := [names[id(weight)] for weight in group["params"] if id(weight) in names]:
             rate = {"lr": rates[index]} if rates and group.get("lr") is not None else {}
             groups.append(_settings(group) | rate | {"params": own})
     kind = type(optimizer)
-    defaults = {
-        key: value for key, value in _settings(optimizer.defaults).items() if key in signature_of(kind).parameters
-    }
+    accepted = signature_of(kind).parameters
+    defaults = {key: value for key, value in _settings(optimizer.defaults).items() if key in accepted}
 
     def factory(twin: nn.Module) -> Optimizer:
-        return kind(
-            [group | {"params": list(map(twin.get_parameter, group["params"]))} for group in groups], **defaults
-        )
+        own = [group | {"params": list(map(twin.get_parameter, group["params"]))} for group in groups]
+        return kind(own, **defaults)
 
     return factory
 

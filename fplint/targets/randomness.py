@@ -1,4 +1,4 @@
-"""Telling weights and inputs that were drawn at random from those that were loaded."""
+"""Tell weights and inputs that were drawn at random from those that were loaded."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _DRAWS = re.compile(r"rand(n|int)?(_like)?|normal|(\w+_)?(normal|uniform|orthogo
 _REPLACES = ("copy_", "__set__", "fill_", "zero_", "constant_")  # `weight.data = ...` calls `__set__`
 
 
-class Draws(TorchFunctionMode):
+class RandomTracker(TorchFunctionMode):
     """Follows random numbers from where they are drawn, through each op's first argument."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Draws(TorchFunctionMode):
         return (f"{which} random, which can hide overflow. Give trained ones with --weights FILE.",)
 
     def are_random(self, inputs: Any) -> bool:
-        """Noise or random time steps beside real data do not count."""
+        """Return whether the inputs are random. Noise or random time steps beside real data do not count."""
         return self.share(tensors_in(inputs)) > 0.9
 
 

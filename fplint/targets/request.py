@@ -1,4 +1,4 @@
-"""What the command line asks to have loaded."""
+"""A request is what the command line asks to have loaded."""
 
 import shlex
 from dataclasses import dataclass
@@ -44,15 +44,18 @@ class Request:
         return bool(self.input_specs or self.inputs_file)
 
     def command(self, target: str, input_specs: tuple[str, ...] = ()) -> str:
-        """A command to suggest: this one with another target, and with `input_specs` if it has no inputs yet."""
+        """Return a command to suggest: this one with another target, and with `input_specs` if it has no inputs."""
         words = ["fplint", "profile", target]
         for spec in self.input_specs if self.has_inputs else input_specs:
             words += ["--input", spec]
         for option, path in (("--inputs", self.inputs_file), ("--weights", self.weights)):
-            words += [option, str(path)] if path else []
-        return " ".join(map(_quoted, [*words, *["--train"] * self.train]))
+            if path:
+                words += [option, str(path)]
+        if self.train:
+            words.append("--train")
+        return " ".join(map(_quoted, words))
 
 
 def _quoted(word: str) -> str:
-    """For a shell, and readable where the word holds a Python string."""
+    """Quote the word for a shell, and keep it readable where it holds a Python string."""
     return f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word)

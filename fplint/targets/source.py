@@ -1,4 +1,4 @@
-"""What a Python file offers, read from its syntax before any of it runs."""
+"""Read what a Python file offers from its syntax, before any of it runs."""
 
 import ast
 import re
@@ -18,7 +18,7 @@ _DECLARATIONS = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
 
 
 def last_name(node: ast.expr) -> str:
-    """`Linear` for `torch.nn.Linear`."""
+    """Return the last part of a dotted name: `Linear` for `torch.nn.Linear`."""
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
@@ -56,7 +56,7 @@ class Source:
         return {node.name: node for node in _at_import(self.tree.body) if isinstance(node, _DEFINITIONS)}
 
     def binds(self, name: str) -> bool:
-        """Whether importing the file defines, assigns or imports the name."""
+        """Return whether importing the file defines, assigns or imports the name."""
         for node in _at_import(self.tree.body):
             if isinstance(node, ast.Import | ast.ImportFrom) and name in [a.asname or a.name for a in node.names]:
                 return True
@@ -66,7 +66,7 @@ class Source:
 
     @cached_property
     def model_class_names(self) -> list[str]:
-        """The classes that have a `forward` and that no other class uses."""
+        """Return the classes that have a `forward` and that no other class uses."""
         classes = [node for node in self.definitions.values() if isinstance(node, ast.ClassDef)]
         used = {name for node in classes for name in names_in(node) - {node.name}}
         names = [node.name for node in classes if any(getattr(member, "name", "") == "forward" for member in node.body)]
@@ -74,7 +74,7 @@ class Source:
 
     @property
     def offers_model(self) -> bool:
-        """Whether the file has a `get_model()` or a `Model` to be taken as it is.
+        """Return whether the file has a `get_model()` or a `Model` to be taken as it is.
 
         Training scripts use those names too. One that has no `get_inputs()` is run, for its batches and its loss.
         """
@@ -89,7 +89,7 @@ class Source:
 
     @cached_property
     def is_script(self) -> bool:
-        """Whether running the file may call a model."""
+        """Return whether running the file may call a model."""
         return any(
             is_main_guard(node) or (not isinstance(node, _DECLARATIONS) and self._does_work(node))
             for node in self.tree.body
@@ -100,7 +100,7 @@ class Source:
         return any(self._trains(node) for node in self.tree.body if not isinstance(node, _DECLARATIONS))
 
     def without_training(self) -> ast.Module:
-        """What to run to import the file: from where it starts to train, only its definitions and imports.
+        """Return what to run to import the file: from where it starts to train, only its definitions and imports.
 
         A `get_model()` that comes after the training is there to return the trained model, so then all of it runs.
         """
@@ -112,7 +112,7 @@ class Source:
         return ast.Module([*body[:start], *(node for node in body[start:] if isinstance(node, _DECLARATIONS))], [])
 
     def _does_work(self, node: ast.stmt) -> bool:
-        """Whether the statement uses what the file has made, or calls something for its effect."""
+        """Return whether the statement uses what the file has made, or calls something for its effect."""
         made = {
             name
             for other in _at_import(self.tree.body)
@@ -122,7 +122,9 @@ class Source:
         }
         functions = {name for name, found in self.definitions.items() if not isinstance(found, ast.ClassDef)}
         for inner in _at_import([node]):
-            for call in () if isinstance(inner, (*_DEFINITIONS, ast.If, ast.Try)) else calls_in(inner):
+            if isinstance(inner, (*_DEFINITIONS, ast.If, ast.Try)):
+                continue
+            for call in calls_in(inner):
                 callee = call.func.id if isinstance(call.func, ast.Name) else ""
                 if callee in made or last_name(call.func) in ("forward", "generate", "predict", "evaluate"):
                     return True
@@ -135,7 +137,7 @@ class Source:
         return self._trains(node)
 
     def _trains(self, node: ast.AST, seen: frozenset[str] = frozenset()) -> bool:
-        """Whether the statement reaches `backward()`, `fit(...)` or a trainer's `train()`."""
+        """Return whether the statement reaches `backward()`, `fit(...)` or a trainer's `train()`."""
         if isinstance(node, _DEFINITIONS) and not seen:
             return False
         if isinstance(node, ast.If | ast.Try):
@@ -173,7 +175,7 @@ def _is_setup(call: ast.Call) -> bool:
 
 
 def _at_import(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Top-level statements, those under `if`, `try` and `with` too."""
+    """Yield the top-level statements, including those under `if`, `try` and `with`."""
     for node in body:
         if is_main_guard(node):
             continue

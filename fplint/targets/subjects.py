@@ -1,4 +1,4 @@
-"""Making a subject of a module, a method or a function."""
+"""Make a subject of a module, a method or a function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from fplint.profiler.subject import Batch, Subject
 
 
 class Function(nn.Module):
-    """A plain function of tensors as a model without weights."""
+    """Wraps a plain function of tensors as a model without weights."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class Function(nn.Module):
 
 
 def method_call(name: str) -> Callable[[nn.Module, Batch], Any]:
-    """How to call a model by a method other than `forward`."""
+    """Return a function that calls a model by a method other than `forward`."""
 
     def call(model: nn.Module, batch: Batch) -> Any:
         return getattr(model, name)(*batch.args, **batch.kwargs)
@@ -32,7 +32,7 @@ def method_call(name: str) -> Callable[[nn.Module, Batch], Any]:
 
 
 def subject_of(model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Subject:
-    """A module, one of its methods or a plain function, with one batch."""
+    """Make a subject of a module, one of its methods or a plain function, with one batch."""
     batches = (Batch(tuple(args), dict(kwargs or {})),)
     model = unwrap(model)
     _refuse_torchscript(model)

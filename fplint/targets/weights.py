@@ -1,4 +1,4 @@
-"""`--weights`: a state dict, alone or inside a training checkpoint."""
+"""Load `--weights`: a state dict, alone or inside a training checkpoint."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ def load_weights(model: nn.Module, path: Path) -> tuple[str, ...]:
     if not options:
         raise FplintError(f"{path} holds no state dict: save one with torch.save(model.state_dict(), path)")
     where, state, unused = max(options, key=lambda option: (_fitting(option[1], own), "ema" not in option[0].lower()))
-    _check(path, own, state, unused, optional={name for name in own if name.endswith("num_batches_tracked")})
+    _check(path, own, state, unused)
 
     notes = [f"The weights are {where!r} of {path}."] if where else []
     narrow = {NARROW_NAMES.get(tensor.dtype) for tensor in state.values()} - {None}
@@ -44,7 +44,7 @@ def widened(source: str, format_name: str) -> str:
 
 
 def _state_dicts(value: Any, where: str) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
-    """Each dict of named tensors, with the keys that lead to it."""
+    """Yield each dict of named tensors, with the keys that lead to it."""
     if not isinstance(value, Mapping | list | tuple):
         return
     items = list(value.items() if isinstance(value, Mapping) else enumerate(value))
@@ -55,7 +55,7 @@ def _state_dicts(value: Any, where: str) -> Iterator[tuple[str, dict[str, torch.
 
 
 def _renamed(state: dict[str, torch.Tensor], names: dict[str, str]) -> tuple[dict[str, torch.Tensor], list[str]]:
-    """The tensors under the model's names, and the rest. Lightning, for one, puts a prefix before them all."""
+    """Return the tensors under the model's names, and the other keys. Lightning, for one, prefixes them all."""
     state = {_WRAPPERS.sub("", key): tensor for key, tensor in state.items()}
     prefixes = Counter({"": sum(key in names for key in state)})
     prefixes.update(key[: dot.end()] for key in state for dot in re.finditer(r"\.", key) if key[dot.end() :] in names)
@@ -72,14 +72,12 @@ def _fits(tensor: torch.Tensor, own: torch.Tensor) -> bool:
     return nn.parameter.is_lazy(own) or tensor.shape == own.shape
 
 
-def _check(
-    path: Path, own: dict[str, Any], state: dict[str, torch.Tensor], unused: list[str], optional: set[str]
-) -> None:
+def _check(path: Path, own: dict[str, Any], state: dict[str, torch.Tensor], unused: list[str]) -> None:
     filled = {id(own[name]) for name in state}  # Tied weights are often stored once.
     missing = [
         name
         for name, tensor in own.items()
-        if isinstance(tensor, torch.Tensor) and id(tensor) not in filled and name not in optional
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in filled and not name.endswith("num_batches_tracked")
     ]
     misfits = [
         f"{name} is {list(tensor.shape)} there and {list(own[name].shape)} in the model"
@@ -90,7 +88,8 @@ def _check(
         return
     lines = [f"{path} does not fit this model:"]
     for label, names in (("missing keys", missing), ("other shapes", misfits), ("keys that the model lacks", unused)):
-        lines += [f"  {label} ({len(names)}): {listed(names)}"] if names else []
+        if names:
+            lines.append(f"  {label} ({len(names)}): {listed(names)}")
     raise FplintError("\n".join([*lines, "Build the model as it was trained, as in 'model.py:Net(width=512)'."]))
 
 

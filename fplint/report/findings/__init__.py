@@ -1,1 +1,1 @@
-"""The linter's findings, in each output format."""
+"""Render the linter's findings in each output format."""

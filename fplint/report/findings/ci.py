@@ -1,4 +1,4 @@
-"""Findings as annotations for GitHub Actions and as a GitLab code quality report."""
+"""Render findings as annotations for GitHub Actions and as a GitLab code quality report."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from fplint.report.plain import plain
 
 
 def fingerprints(findings: Sequence[Located]) -> Iterator[str]:
-    """One for each finding. They outlive moved lines, changed indentation and reworded messages."""
+    """Yield a fingerprint for each finding, which outlives moved lines, changed indentation and reworded messages."""
     seen = Counter[str]()
     for located in findings:
         identity = json.dumps(
@@ -47,7 +47,7 @@ def gitlab(findings: Sequence[Located]) -> str:
 
 
 def cell_note(located: Located) -> str:
-    """CI tools point into a notebook's JSON, so the message has to name the cell."""
+    """Return the prefix that names a finding's cell in a message, since CI tools point into a notebook's JSON."""
     place = located.place(located.finding.start)
     return "" if place.cell is None else f"cell {place.cell}, line {place.row}: "
 

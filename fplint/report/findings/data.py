@@ -1,4 +1,4 @@
-"""Findings as a JSON array shaped like Ruff's."""
+"""Render findings as a JSON array shaped like Ruff's."""
 
 import json
 from collections.abc import Sequence

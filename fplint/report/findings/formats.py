@@ -1,4 +1,4 @@
-"""The output formats of findings. A new one is one entry."""
+"""List the output formats of findings. A new one is one entry."""
 
 import json
 from collections import Counter
@@ -41,7 +41,7 @@ STATISTICS: dict[str, Writer] = {"full": _statistics_text, "concise": _statistic
 
 
 def summary(findings: Sequence[Located], *, files: int, hidden: int, applied: int, written: bool) -> str:
-    """The line that closes a run."""
+    """Return the line that closes a run."""
     if not files:
         return "No Python files or notebooks to check."
     parts = [f"{counted(len(findings), 'finding') if findings else 'No findings'} in {counted(files, 'file')}"]
@@ -57,4 +57,4 @@ def summary(findings: Sequence[Located], *, files: int, hidden: int, applied: in
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Findings as SARIF 2.1.0."""
+"""Render findings as SARIF 2.1.0."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from fplint.report.plain import plain
 
 
 class Documented(Protocol):
-    """A rule or a hazard."""
+    """Has a name and a page, as a rule and a hazard do."""
 
     @property
     def name(self) -> str: ...
@@ -25,7 +25,7 @@ class Documented(Protocol):
 
 
 def sarif(findings: Sequence[Located], rules: Mapping[str, Documented]) -> str:
-    """`rules` has an entry for each code among the findings. A finding with no path gets no location."""
+    """Return the SARIF log. `rules` has an entry for each code found. A finding with no path gets no location."""
     codes = sorted({located.finding.code for located in findings})
     run = {
         "tool": {
@@ -80,7 +80,7 @@ def _result(located: Located, rule_index: int, fingerprint: str) -> dict[str, An
 
 
 def _message(text: str) -> dict[str, str]:
-    """In SARIF's plain text, `[text](target)` is a link and `{0}` a placeholder."""
+    """Escape a message, since in SARIF's plain text `[text](target)` is a link and `{0}` a placeholder."""
     if "](" in text:
         text = text.replace("[", "\\[").replace("]", "\\]")
     return {"text": plain(text).replace("{", "{{").replace("}", "}}")}

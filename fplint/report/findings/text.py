@@ -1,4 +1,4 @@
-"""Findings for people: the full and concise formats, statistics and diffs."""
+"""Render findings for people, in the full and concise formats and as diffs."""
 
 import difflib
 import io
@@ -15,24 +15,24 @@ _EXCERPT_WIDTH = 160
 
 
 def concise(findings: Sequence[Located]) -> str:
-    """One line each: `path:row:column: CODE message`."""
+    """Return one line for each finding: `path:row:column: CODE message`."""
     return "".join(f"{_heading(located, colour=False)}\n" for located in findings)
 
 
 def full(findings: Sequence[Located]) -> str:
-    """Each with its source line, causes and advice. Has colours, which `click.echo` drops off a terminal."""
+    """Return each finding with its source line, causes and advice. `click.echo` drops the colours off a terminal."""
     return "".join(_block(located) for located in findings)
 
 
 def diff(path: str, before: bytes, after: bytes) -> bytes:
-    """A unified diff in the file's own encoding, which `git apply` and `patch -p1` accept."""
+    """Return a unified diff in the file's own encoding, which `git apply` and `patch -p1` accept."""
     old, new = (f"{side}/{plain(path).lstrip('/')}".encode() for side in "ab")
     lines = difflib.diff_bytes(difflib.unified_diff, list(io.BytesIO(before)), list(io.BytesIO(after)), old, new)
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
 def where(located: Located, position: Position) -> str:
-    """`path:row`, or `path:cell 3:row` in a notebook."""
+    """Return `path:row`, or `path:cell 3:row` in a notebook."""
     place = located.place(position)
     # At the start of a line, "::" would be a command to GitHub Actions.
     path = f"./{located.path}" if located.path.lstrip().startswith("::") else located.path
@@ -64,15 +64,16 @@ def _block(located: Located) -> str:
 
 
 def _excerpt(located: Located) -> tuple[str, str]:
-    """The line, cut around the finding if it is long, and the carets under it."""
+    """Return the line, cut around the finding if it is long, and the carets under it."""
     finding, line = located.finding, located.line.rstrip()
     start = finding.start.column - 1
     end = finding.end.column - 1 if finding.end.row == finding.start.row else len(line)
     first = max(0, start - _EXCERPT_WIDTH // 4) if len(line) > _EXCERPT_WIDTH else 0
     last = first + _EXCERPT_WIDTH
-    pieces = ("..." * (first > 0) + line[first:start], line[start : min(end, last)], line[end:last])
+    opening, closing = "..." if first > 0 else "", "..." if last < len(line) else ""
+    pieces = (opening + line[first:start], line[start : min(end, last)], line[end:last])
     before, marked, after = (plain(piece.replace("\t", "    ")) for piece in pieces)
-    return before + marked + after + "..." * (last < len(line)), " " * _width(before) + "^" * max(1, _width(marked))
+    return before + marked + after + closing, " " * _width(before) + "^" * max(1, _width(marked))
 
 
 def _width(text: str) -> int:

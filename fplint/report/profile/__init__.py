@@ -1,1 +1,1 @@
-"""A profile as text, JSON and HTML."""
+"""Render a profile as text, JSON and HTML."""

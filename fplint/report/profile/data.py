@@ -1,4 +1,4 @@
-"""A profile for programs: its JSON, and its hazards as findings."""
+"""Render a profile for programs: as JSON, and with its hazards as findings."""
 
 from dataclasses import asdict
 from typing import Any
@@ -22,7 +22,7 @@ def as_dict(profile: Profile) -> dict[str, Any]:
 
 
 def as_findings(profile: Profile, target: str) -> list[Located]:
-    """A hazard with no line of the user's, as in a bare Sequential, is put at the top of the target."""
+    """Return the hazards as findings. One with no line of the user's, as in a bare Sequential, goes on line 1."""
     found = []
     for hazard in profile.hazards:
         at = Position(hazard.line or 1, 1)

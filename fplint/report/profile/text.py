@@ -1,4 +1,4 @@
-"""A profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
+"""Render a profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
 
 from collections.abc import Callable, Iterator
 
@@ -21,15 +21,15 @@ _COLOURS = {
 
 
 def text(profile: Profile, width: int = 80, saved_as: str | None = None) -> str:
-    """Has colours, which `click.echo` drops off a terminal."""
+    """Return the report as text. It has colours, which `click.echo` drops off a terminal."""
     sections = (
         _opening(profile, width),
         _recipes(profile, width),
         _plan(profile, width, saved_as),
-        training_text.section(profile, width) if profile.training else (),
+        training_text.section(profile.training, width) if profile.training else (),
         _hazards(profile, width),
         _layers(profile, width),
-        _small_print(profile, width),
+        _notes(profile, width),
     )
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
 
@@ -45,8 +45,9 @@ def _opening(profile: Profile, width: int) -> Iterator[str]:
 
 
 def _recipes(profile: Profile, width: int) -> Iterator[str]:
-    outcomes = {name + " *" * (name == profile.current_recipe): each for name, each in profile.recipes.items()}
-    outcomes |= {"the plan": profile.outcome} if profile.plan.overrides else {}
+    outcomes = {f"{name} *" if name == profile.current_recipe else name: each for name, each in profile.recipes.items()}
+    if profile.plan.overrides:
+        outcomes["the plan"] = profile.outcome
     native = profile.execution == "native"
     columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
         ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
@@ -118,6 +119,6 @@ def _layers(profile: Profile, width: int) -> Iterator[str]:
     yield from lines
 
 
-def _small_print(profile: Profile, width: int) -> Iterator[str]:
+def _notes(profile: Profile, width: int) -> Iterator[str]:
     for remark in (words.basis(profile), *words.remarks(profile)):
         yield from (style(line, dim=True) for line in paragraph(remark, width, "- "))

@@ -1,10 +1,9 @@
-"""The training part of a profile's text."""
+"""Render the training part of a profile's text."""
 
 from collections.abc import Iterator, Mapping
 
 from click import style
 
-from fplint.domain.results import Profile
 from fplint.domain.training import Curve, TrainingResult
 from fplint.report.profile import training_words as words
 from fplint.report.profile.words import count, folded, some
@@ -15,9 +14,7 @@ _STANDS_OUT = 0.1  # a layer's share of lost updates, over the model's
 _COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red"}
 
 
-def section(profile: Profile, width: int) -> list[str]:
-    if (training := profile.training) is None:
-        return []
+def section(training: TrainingResult, width: int) -> list[str]:
     title, *rest = paragraph(f"Training with {words.setup(training)}", width, rest="  ")
     lines = [style("Training", bold=True) + title.removeprefix("Training"), *rest, *_updates(training)]
     scaling = words.loss_scaling(training.loss_scaling) if training.loss_scaling else ""
@@ -37,7 +34,7 @@ def _updates(training: TrainingResult) -> Iterator[str]:
 
 
 def _worst_layers(training: TrainingResult) -> str:
-    """Only where some stand out."""
+    """Name the layers that lose the most updates, if some stand out."""
     fmt = training.storage.format
     lost = {layer.name: layer.lost[fmt] - layer.idle for layer in training.layers}
     worst = max(lost.values())

@@ -1,4 +1,4 @@
-"""What every view says about training: the answer, the loop to paste, and a sentence for each result."""
+"""Write what every view says about training: the answer, the loop to paste, and a sentence for each result."""
 
 import math
 from collections.abc import Mapping
@@ -25,12 +25,12 @@ _RATES = {
 
 
 def share(value: float) -> str:
-    """Never rounded to all or to none."""
+    """Format a share as a percentage, without rounding it to all or to none."""
     return "<1%" if 1e-9 < value < 0.005 else ">99%" if 0.995 <= value < 1 - 1e-9 else f"{value:.0%}"
 
 
 def scale(value: float) -> str:
-    """A power of two."""
+    """Format a loss scale, which is a power of two."""
     return f"{value:.0f}" if 1 <= value <= 1024 else f"2^{math.log2(value):.0f}"
 
 
@@ -39,7 +39,7 @@ def _power(value: float) -> str:
 
 
 def answer(profile: Profile) -> str:
-    """One sentence for the headline."""
+    """Return the headline's sentence about training."""
     if (training := profile.training) is None:
         return ""
     fmt = training.storage.format
@@ -53,7 +53,7 @@ def answer(profile: Profile) -> str:
 
 
 def code(profile: Profile) -> list[str]:
-    """A training step under the plan. A plan with overrides has been applied before it."""
+    """Return a training step under the plan. A plan with overrides has been applied before it."""
     plan, recipe, training = profile.plan, RECIPES[profile.plan.recipe], profile.training
     if training is None:
         return []
@@ -92,12 +92,12 @@ def setup(training: TrainingResult) -> str:
 
 
 def verdict(training: TrainingResult, fmt: str) -> str:
-    """What weights in this format do."""
+    """Say what weights in this format do."""
     return _VERDICTS[training.verdicts[fmt]]
 
 
 def idle(training: TrainingResult) -> str:
-    """What else, besides 16 bits, is behind the share of lost updates."""
+    """Say what else, besides 16 bits, is behind the share of lost updates."""
     remarks = {
         f"{share(training.idle)} of the weights get no step in FP32 either.": training.idle >= 0.005,
         "The loss fell tenfold on the repeated batches, so fresh data may lose less.": training.memorised,
@@ -144,7 +144,7 @@ def caution(found: Caution) -> str:
 
 
 def cautions(training: TrainingResult) -> str:
-    """All of them, those about the same formats in one sentence."""
+    """Return all the cautions, with those about the same formats in one sentence."""
     groups: dict[str, list[str]] = {}
     for found in training.cautions:
         groups.setdefault(_formats(found), []).append(found.message)
@@ -160,7 +160,7 @@ def curve_name(name: str) -> str:
 
 
 def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
-    """Why a run stopped early, or lags behind."""
+    """Say why a run stopped early, or lags behind."""
     stopped = [f"{curve_name(name)} stopped: {curve.failure}." for name, curve in curves.items() if curve.failure]
     return stopped + [
         f"Under {name} the scaler skipped {curve.skipped} of the steps, as it does until it has found its scale."
@@ -170,7 +170,7 @@ def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
 
 
 def curve_gaps(curves: Mapping[str, Curve]) -> dict[str, float | None]:
-    """How far each loss ends above FP64's, as a share of it, over the last quarter of the steps."""
+    """Return how far each loss ends above FP64's, as a share of it, over the last quarter of the steps."""
     exact = curves["fp64"].losses
     last = slice(len(exact) * 3 // 4, len(exact))
     size = sum(map(abs, exact[last]))

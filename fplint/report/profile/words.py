@@ -1,4 +1,4 @@
-"""What every view of a profile says: the answer, the code to paste, and how numbers and layers are spelt."""
+"""Write what every view of a profile says: the answer, the code to paste, and how numbers and layers are spelt."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from fplint.report.profile import training_words
 
 
 def error(value: float | None) -> str:
-    """As 2.9e-4."""
+    """Format an error as 2.9e-4."""
     if value is None:
         return "-"
     if not math.isfinite(value):
@@ -37,7 +37,7 @@ def layer_name(name: str) -> str:
 
 
 def path(file: str) -> str:
-    """Relative to the working directory where it lies below it."""
+    """Return the path relative to the working directory, if it lies below it."""
     given = Path(file)
     return str(given.relative_to(Path.cwd())) if given.is_relative_to(Path.cwd()) else file
 
@@ -47,7 +47,7 @@ def place(file: str | None, line: int | None) -> str:
 
 
 def folded(names: Iterable[str]) -> list[str]:
-    """Layers that differ in their first number as one, such as `block.{3,5-7}.wo`."""
+    """Join the names of layers that differ in their first number, as in `block.{3,5-7}.wo`."""
     groups: dict[tuple[str, str], list[int]] = {}
     for name in names:
         if match := re.fullmatch(r"(.*?(?:^|\.))(0|[1-9][0-9]*)((?:\..*)?)", name, re.DOTALL):
@@ -71,7 +71,7 @@ def plan_name(plan: Plan) -> str:
 
 
 def answer(profile: Profile) -> str:
-    """The verdict in a few sentences."""
+    """Give the verdict in a few sentences."""
     about_training = training_words.answer(profile)
     if profile.current_recipe and not profile.training and RECIPES[profile.plan.recipe].kind == "cast":
         about_training = "That is for inference: if this script trains, add --train."
@@ -109,7 +109,7 @@ def verdict(outcome: Outcome, budget: float) -> str:
 
 
 def plan_facts(profile: Profile) -> str:
-    """How the plan fared when it was run."""
+    """Say how the plan fared when it was run."""
     outcome = profile.outcome
     if outcome.failure:
         return f"It fails to run: {outcome.failure}"
@@ -133,14 +133,14 @@ def plan_facts(profile: Profile) -> str:
 
 
 def basis(profile: Profile) -> str:
-    """What the numbers are."""
+    """Say what the errors are errors of, and how they were measured."""
     how = "on the GPU" if profile.execution == "native" else f"on the CPU, emulating the {GPUS[profile.gpu].label}"
     batches = "one batch" if profile.batches == 1 else f"the worst of {profile.batches} batches"
     return f"Error is the relative L2 error of {profile.judged} against FP64, on {batches}, measured {how}."
 
 
 def memory(outcome: Outcome, profile: Profile) -> float | None:
-    """Weights and peak activations, as a share of those under `highest`."""
+    """Return the size of the weights and peak activations, as a share of that under `highest`."""
     base = profile.recipes[HIGHEST.name]
     total = (base.weight_bytes or 0) + (base.activation_bytes or 0)
     if outcome.weight_bytes is None or outcome.activation_bytes is None or not total:
@@ -149,21 +149,20 @@ def memory(outcome: Outcome, profile: Profile) -> float | None:
 
 
 def code(profile: Profile, saved_as: str | None = None) -> list[str]:
-    """The lines to paste."""
+    """Return the lines to paste."""
     if profile.checked:
         return []
     if not profile.plan.meets_budget:
         return [] if profile.from_fp64 else ["model = model.double()  # inputs too, and remove any .float() in it"]
-    return ["model = model.float()  # and cast floating inputs likewise"] * profile.from_fp64 + _for_plan(
-        profile, saved_as
-    )
+    lines = _for_plan(profile, saved_as)
+    return ["model = model.float()  # and cast floating inputs likewise", *lines] if profile.from_fp64 else lines
 
 
 def _for_plan(profile: Profile, saved_as: str | None) -> list[str]:
     plan, recipe = profile.plan, RECIPES[profile.plan.recipe]
     dtype = f"torch.{recipe.format.dtype}"
     if profile.training or plan.overrides:
-        return [*_applying(plan, saved_as), *(training_words.code(profile) if profile.training else ())]
+        return [*_applying(plan, saved_as), *training_words.code(profile)]
     if recipe.kind == "flag":
         return [f'torch.set_float32_matmul_precision("{recipe.name}")']
     if recipe.kind == "cast":
@@ -182,12 +181,12 @@ def _applying(plan: Plan, saved_as: str | None) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    """A Python string on one printable line."""
+    """Return the text as a Python string literal on one printable line."""
     return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
 
 
 def by_sensitivity(profile: Profile) -> list[Layer]:
-    """The most sensitive first: those that overflow, then by the coarsest format."""
+    """Sort the layers, the most sensitive first: those that overflow, then by their error in the coarsest format."""
     names = list(profile.layers[0].sensitivity)
     coarsest = min(names, key=lambda name: SCHEMES[name].coarsest.fraction_bits)
     return sorted(
@@ -197,7 +196,7 @@ def by_sensitivity(profile: Profile) -> list[Layer]:
 
 
 def hazards_by_line(profile: Profile) -> list[list[Hazard]]:
-    """Those of one kind on one line of source together, the worst first."""
+    """Group the hazards of one kind on one line of source, the worst first."""
     lines: dict[tuple[str, str, int | None], list[Hazard]] = {}
     for hazard in profile.hazards:
         where = hazard.file or re.sub(r"\d[\d,.]*", "", hazard.message)  # with no line, those that read alike
@@ -210,7 +209,7 @@ def hazard_sentence(hazard: Hazard, layers: str = "") -> str:
 
 
 def remarks(profile: Profile) -> list[str]:
-    """The small print: what was assumed, corrected, left uncovered, or could not run."""
+    """Return the closing notes: what was assumed, corrected, left uncovered, or could not run."""
     found = []
     if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
         found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")

@@ -1,4 +1,4 @@
-"""A subject from what a Python file or module defines, as opposed to what it does when run."""
+"""Make a subject from what a Python file or module defines, as opposed to what it does when run."""
 
 import inspect
 from dataclasses import replace
@@ -16,7 +16,7 @@ from fplint.targets.definitions.construction import required, signature_of
 from fplint.targets.definitions.inference import NoGuess, infer_specs
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
 from fplint.targets.optimizers import optimizer_factory
-from fplint.targets.randomness import Draws
+from fplint.targets.randomness import RandomTracker
 from fplint.targets.subjects import subject_of
 from fplint.targets.weights import load_weights
 
@@ -26,7 +26,7 @@ _SHAPES = (
 )
 
 
-def defined_subject(builder: Builder, name: str, draws: Draws) -> Subject:
+def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subject:
     request, module = builder.request, builder.module
     inputs = given_inputs(request)
     built = builder.named(name) if name else builder.unnamed()
@@ -36,8 +36,8 @@ def defined_subject(builder: Builder, name: str, draws: Draws) -> Subject:
         raise _without_forward(builder, built, subject.model)
     if inputs is None and hasattr(module, "get_inputs"):
         inputs = from_function(module.get_inputs)
-        is_random = draws.are_random([batch.tensors() for batch in inputs.batches])
-        inputs = replace(inputs, warnings=(RANDOM_INPUTS,) * is_random)
+        if draws.are_random([batch.tensors() for batch in inputs.batches]):
+            inputs = replace(inputs, warnings=(RANDOM_INPUTS,))
     inputs = inputs or _inferred_inputs(builder, built, subject, function)
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = replace(subject, batches=batches, input_help=inputs.help)
@@ -87,7 +87,7 @@ def _without_forward(builder: Builder, built: Built, model: nn.Module) -> Fplint
 
 
 def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = None) -> Training:
-    """From `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None.
+    """Build a `Training` from `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None.
 
     Given the model, an optimizer that was built for it will do too. It is copied and never stepped.
     """

@@ -1,4 +1,4 @@
-"""The model that a module offers, or that TARGET names in it, built."""
+"""Build the model that a module offers, or that TARGET names in it."""
 
 import ast
 import difflib
@@ -83,11 +83,13 @@ class Builder:
             names = [max(names, key=lambda name: len(ast.dump(self.source.definitions[name])))]
         if len(names) > 1:
             calls = instances or [self._plan(name).call for name in names]
-            fill = ", and fill in each ..." * any(BLANK in call for call in calls)
-            raise self._asking(f"{self.place} has several models. Name one{fill}:", calls)
+            fill = ", and fill in each ..." if any(BLANK in call for call in calls) else ""
+            raise self._suggesting(f"{self.place} has several models. Name one{fill}:", calls)
         built = self.named(names[0])
+        if classes and len(self._classes) <= 1:
+            return built
         note = f"The model is {names[0]}, {why}. Name another as {self.place}:NAME."
-        return replace(built, assumptions=(note,) * (len(self._classes) > 1 or not classes) + built.assumptions)
+        return replace(built, assumptions=(note, *built.assumptions))
 
     def named(self, name: str) -> Built:
         try:
@@ -110,7 +112,7 @@ class Builder:
         return self._constructed(name)
 
     def _is_factory(self, name: str, value: Any) -> bool:
-        """As opposed to a model, or to a function of tensors, which needs arguments."""
+        """Return whether the value builds a model. A function of tensors, by contrast, needs arguments."""
         if inspect.isclass(value) or name in ("get_model", *self._factories):
             return True
         if not inspect.isfunction(value) and not inspect.ismethod(value):
@@ -118,7 +120,7 @@ class Builder:
         return not required(value) and all(p.kind is not p.VAR_POSITIONAL for p in _parameters(value))
 
     def _plan(self, name: str) -> Construction:
-        """The class's own call, unless a factory for it leaves less to fill in."""
+        """Return the class's own call, unless a factory for it leaves less to fill in."""
         names = [name, *(factory for factory, made in self._factories.items() if made == name)]
         plans = [construction(name, self.module, self._project) for name in names]
         return min(plans, key=lambda plan: plan.call.count(BLANK))
@@ -127,14 +129,14 @@ class Builder:
         plan = self._plan(name)
         if BLANK in plan.call:
             problem = f"{name} needs arguments that {self.place} does not give. Fill in each {BLANK}:"
-            raise self._asking(problem, [plan.call])
+            raise self._suggesting(problem, [plan.call])
         try:
             return Built(self._evaluate(plan.call), plan.call, (f"It was built as {plan}.",))
         except UserCodeError as error:
-            raise self._asking(f"{error}\nCorrect its arguments:", [plan.call]) from error.__cause__
+            raise self._suggesting(f"{error}\nCorrect its arguments:", [plan.call]) from error.__cause__
         except FplintError as error:
             smaller = construction(name, self.module, self._project, ask_for=_SIZES).call
-            raise self._asking(f"{error}:", [smaller]) from error
+            raise self._suggesting(f"{error}:", [smaller]) from error
 
     def _evaluate(self, call: str) -> Any:
         with user_code(call):
@@ -147,11 +149,12 @@ class Builder:
             raise UserCodeError(f"{call} gives {kind}: it must give one torch.nn.Module or a function of tensors")
         return value
 
-    def _asking(self, problem: str, calls: list[str]) -> FplintError:
+    def _suggesting(self, problem: str, calls: list[str]) -> FplintError:
         commands = [f"  {self.request.command(f'{self.place}:{call}')}" for call in calls]
         names = [name for name in self.source.definitions if name in self._classes or is_config_class(name)]
         listed = [f"  {name}({', '.join(map(str, _parameters(getattr(self.module, name, None))))})" for name in names]
-        return FplintError("\n".join([problem, *commands, *["Its classes are:"] * bool(listed), *listed]))
+        heading = ["Its classes are:"] if listed else []
+        return FplintError("\n".join([problem, *commands, *heading, *listed]))
 
 
 def _parameters(function: Callable[..., Any] | None) -> list[inspect.Parameter]:

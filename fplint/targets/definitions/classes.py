@@ -1,4 +1,4 @@
-"""Which class in a file of classes is the model."""
+"""Decide which class in a file of classes is the model."""
 
 import ast
 import inspect
@@ -24,7 +24,7 @@ def model_classes(source: Source, module: ModuleType) -> dict[str, type[nn.Modul
 
 
 def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Project) -> list[str]:
-    """The classes that are no other's part, narrowed for as long as some evidence tells them apart."""
+    """Return the classes that are not part of another, narrowed down while some evidence tells them apart."""
     reach = {name: _reach(source, name) - {name} for name in classes}
     for call in calls_in(source.tree):  # ResNet(BasicBlock, ...)
         if (name := last_name(call.func)) in reach:
@@ -56,7 +56,7 @@ def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Proj
 
 
 def _reach(source: Source, name: str) -> set[str]:
-    """The file's classes and functions that this one uses, directly or not."""
+    """Return the file's classes and functions that this one uses, directly or not."""
     found, waiting = set(), [name]
     while waiting:
         current = waiting.pop()
@@ -67,7 +67,7 @@ def _reach(source: Source, name: str) -> set[str]:
 
 
 def factories(source: Source, classes: dict[str, type[nn.Module]]) -> dict[str, str]:
-    """The file's functions that build and return a model, each with the class that it builds if that is known."""
+    """Map each of the file's functions that build and return a model to the class that it builds, if that is known."""
     found = {}
     for name, function in source.definitions.items():
         nodes = [] if isinstance(function, ast.ClassDef) or name.startswith("_") else list(ast.walk(function))

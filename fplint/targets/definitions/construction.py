@@ -1,4 +1,4 @@
-"""The call that builds a model class, as source that the user can copy and change."""
+"""Write the call that builds a model class, as source that the user can copy and change."""
 
 import ast
 import inspect
@@ -43,8 +43,9 @@ class Construction:
     guessed: tuple[str, ...]  # arguments
 
     def __str__(self) -> str:
-        origins = [f"values from {', '.join(self.taken_from)}"] * bool(self.taken_from)
-        origins += [f"a guess for {', '.join(self.guessed)}"] * bool(self.guessed)
+        origins = [f"values from {', '.join(self.taken_from)}"] if self.taken_from else []
+        if self.guessed:
+            origins.append(f"a guess for {', '.join(self.guessed)}")
         return f"{self.call}, with {' and '.join(origins) or 'its defaults'}"
 
 
@@ -57,7 +58,7 @@ def is_config_class(name: str) -> bool:
 
 
 def namespace_of(module: ModuleType) -> dict[str, Any]:
-    """The names that a call in TARGET may use."""
+    """Return the names that a call in TARGET may use."""
     return {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "SimpleNamespace": SimpleNamespace} | vars(module)
 
 
@@ -76,13 +77,13 @@ def required(function: Callable[..., Any]) -> list[inspect.Parameter]:
 def construction(
     name: str, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None = None
 ) -> Construction:
-    """Arguments that match `ask_for` are left blank even if they have a default."""
-    writer = _Writer(module, project, ask_for)
+    """Write the call that builds `name`. Arguments that match `ask_for` are left blank even if they have a default."""
+    writer = _CallWriter(module, project, ask_for)
     call = writer.call(name)
     return Construction(call, tuple(dict.fromkeys(writer.taken_from)), tuple(writer.guessed))
 
 
-class _Writer:
+class _CallWriter:
     def __init__(self, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None) -> None:
         self._ask_for = ask_for
         self._names = vars(module)
@@ -109,17 +110,18 @@ class _Writer:
         return self._value(name, lambda project: self._from_call_sites(project, owner, name))
 
     def _value(self, name: str, trace: Callable[[Project], tuple[str, str] | None]) -> str:
-        """The project's own value, or a guess where the name or the project shows that the data decides it."""
+        """Return the project's own value, or a guess where the name or the project shows that the data decides it."""
         if found := trace(self._project):
             self.taken_from.append(found[1])
             return found[0]
         guess = next((value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), None)
         guess = guess or (trace(self._measuring) or [None])[0]
-        self.guessed += [name] * bool(guess)
+        if guess:
+            self.guessed.append(name)
         return guess or BLANK
 
     def _class_for(self, owner: str, parameter: inspect.Parameter) -> str | None:
-        """The file's class for a config, or for a part such as `encoder`."""
+        """Return the file's class for a config, or for a part such as `encoder`."""
         classes = [name for name, value in self._names.items() if inspect.isclass(value)]
         hint = getattr(parameter.annotation, "__name__", str(parameter.annotation))
         if hint in self._project.source.definitions or (hint in classes and _CONFIG_CLASS.fullmatch(hint)):
@@ -143,7 +145,7 @@ class _Writer:
         return None
 
     def _settings_object(self, name: str) -> str:
-        """For an `args` or `config` that has no class: an object with just the fields that the file reads."""
+        """Write an object with just the fields that the file reads, for an `args` or `config` that has no class."""
         fields: dict[str, None] = {}
         keys: dict[str, None] = {}
         methods = {call.func for call in calls_in(self._project.source.tree)}

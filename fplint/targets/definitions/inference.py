@@ -1,4 +1,4 @@
-"""Guessing a model's inputs: its first layers propose shapes, and trial calls decide."""
+"""Guess a model's inputs: its first layers propose shapes, and trial calls decide."""
 
 import copy
 import re
@@ -15,7 +15,7 @@ from fplint.ops.containers import tensors_in
 from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.usercode import failure
 from fplint.targets.definitions.construction import required
-from fplint.targets.definitions.proposals import Proposal, companions, joined, proposals
+from fplint.targets.definitions.proposals import Proposal, joined, later_proposals, proposals
 from fplint.targets.inputs import from_specs
 from fplint.targets.sizing.dry_run import CHEAP, Cost, DryRun, Forward, NeedsValues, dry_run
 
@@ -48,11 +48,11 @@ class _Guess:
 
 
 class NoGuess(Exception):
-    """Its message says how the first guess failed."""
+    """No guessed input worked. The message says how the first guess failed."""
 
 
 def infer_specs(subject: Subject, function: Callable[..., Any]) -> tuple[str, ...]:
-    """`--input` values with which the subject runs. `function` is what they are passed to."""
+    """Return `--input` values with which the subject runs. `function` is what they are passed to."""
     search = _Search(subject)
     for guess in _guesses(subject.model, function):
         if specs := search.complete(guess):
@@ -65,12 +65,12 @@ def _guesses(model: nn.Module, function: Callable[..., Any]) -> Iterator[_Guess]
     names = tuple(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else "" for p in parameters) or ("",)
     firsts = proposals(model)
     for first in firsts:
-        options = [companions(parameter.name, first, firsts) for parameter in parameters[1:]]
+        options = [later_proposals(parameter.name, first, firsts) for parameter in parameters[1:]]
         ranked = sorted(islice(product(*map(enumerate, options)), 1000), key=lambda picks: sum(n for n, _ in picks))
         for picks in ranked[:_MOST_COMBINATIONS]:
             yield _Guess(names, first, tuple(pick for _, pick in picks))
-        for part, rest in joined(first) if len(parameters) == 2 and first in firsts[:1] else ():
-            yield _Guess(names, part, (rest,))
+        if len(parameters) == 2 and first == firsts[0]:
+            yield from (_Guess(names, part, (rest,)) for part, rest in joined(first))
 
 
 class _Search:
@@ -84,9 +84,10 @@ class _Search:
         if found is None:
             return None
         size, cost = found
-        for smaller in (128, 64) if guess.first.free_dims > 1 and size not in guess.first.known_sizes else ():
-            if smaller < size and cost.share_of(_HEAVY) > _SAMPLES and (lighter := self._try(guess, smaller).cost):
-                size, cost = smaller, lighter
+        if guess.first.free_dims > 1 and size not in guess.first.known_sizes:
+            for smaller in (128, 64):
+                if smaller < size and cost.share_of(_HEAVY) > _SAMPLES and (lighter := self._try(guess, smaller).cost):
+                    size, cost = smaller, lighter
         # More samples steady the figures of a small model, and one is enough for a large one.
         share = cost.share_of(_HEAVY)
         samples = 1 if share > 1 else 16 if share < 0.005 else _SAMPLES

@@ -1,4 +1,4 @@
-"""The values that a model's own project builds it with, read from the files around it without running them."""
+"""Read the values that a model's own project builds it with from the files around it, without running them."""
 
 import ast
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Project:
 
     @cached_property
     def _files(self) -> list[Source]:
-        """The model's file, then its neighbours, training scripts first."""
+        """Return the model's file, then its neighbours, training scripts first."""
         own = self.source.path.absolute()
         found = [self.source]
         paths = islice(chain(own.parent.glob("*.py"), own.parent.parent.glob("*.py")), _MOST_FILES)
@@ -35,7 +35,7 @@ class Project:
         return [file for file in self._files if file is self.source or _imports(file, self.source.path.stem)]
 
     def calls_of(self, name: str) -> Iterator[tuple[Source, ast.Call]]:
-        """Where the file, or one that imports it, calls this class."""
+        """Yield the places where the file, or one that imports it, calls this class."""
         for file in self._users:
             yield from ((file, call) for call in calls_in(file.tree) if last_name(call.func) == name)
 
@@ -43,7 +43,7 @@ class Project:
         return any(file is not self.source for file, _ in self.calls_of(name))
 
     def value(self, node: ast.expr, file: Source, depth: int = 0) -> str | None:
-        """The expression as source that holds in the model's file, if all of it can be traced to constants."""
+        """Return the expression as source that holds in the model's file, if all of it can be traced to constants."""
         if depth > 6:
             return None
         if isinstance(node, ast.Constant):
@@ -55,9 +55,8 @@ class Project:
         if isinstance(node, ast.Attribute) and ast.unparse(node).startswith(("nn.", "torch.", "F.")):
             return ast.unparse(node)
         if isinstance(node, ast.Name):
-            return self.setting(
-                node.id, [file, *(other for other in self._files if _imports(file, other.path.stem))], depth
-            )
+            imported = [other for other in self._files if _imports(file, other.path.stem)]
+            return self.setting(node.id, [file, *imported], depth)
         if isinstance(node, ast.Attribute):
             return self.setting(node.attr, [file, *self._files], depth)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and type(node.slice.value) is str:
@@ -70,11 +69,9 @@ class Project:
         def traced(part: object) -> object:
             if isinstance(part, list):
                 return list(map(traced, part))
-            return (
-                ast.parse(self.value(part, file, depth + 1) or "?", mode="eval").body
-                if isinstance(part, ast.expr)
-                else part
-            )
+            if isinstance(part, ast.expr):
+                return ast.parse(self.value(part, file, depth + 1) or "?", mode="eval").body
+            return part
 
         try:
             return ast.unparse(type(node)(**{field: traced(part) for field, part in ast.iter_fields(node)}))  # type: ignore[arg-type]
@@ -82,10 +79,10 @@ class Project:
             return None
 
     def setting(self, name: str, files: list[Source] | None = None, depth: int = 0) -> str | None:
-        """The first constant that is given this name: by assignment, as an option's default, or in a dict."""
+        """Return the first constant that is given this name: by assignment, as an option's default, or in a dict."""
         for file in files or self._files:
             nodes = _settings(file.tree).get(name, [])
-            placeholders = (None, "None", *["0"] * (len(nodes) > 1))  # A count starts at 0.
+            placeholders = (None, "None", "0") if len(nodes) > 1 else (None, "None")  # A count starts at 0.
             for node in nodes:
                 if (value := self.value(node, file, depth + 1)) not in placeholders:
                     return value

@@ -1,9 +1,10 @@
-"""The inputs that a model's layers, and the names of its arguments, suggest."""
+"""Propose inputs from a model's layers and the names of its arguments."""
 
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from torch import nn
 
@@ -46,7 +47,7 @@ _UNPROCESSED = (
 
 
 def proposals(model: nn.Module) -> list[Proposal]:
-    """For the first input, the likeliest first: from the first few layers, and the first of each kind."""
+    """Propose first inputs, the likeliest first, from the first few layers and the first of each kind."""
     layers = [(name, part) for name, part in model.named_modules() if isinstance(part, (*_LAYERS, *_CONVOLUTIONS))]
     first_of_kind = {type(part): part for _, part in reversed(layers)}
     chosen = [(name, part) for n, (name, part) in enumerate(layers) if n < 3 or part is first_of_kind[type(part)]]
@@ -104,20 +105,23 @@ def _for_convolution(
         yield Proposal(start + "x{s}" * dims, (1, 4, 8))
         yield Proposal(start)
     elif dims == 1:
-        for template in (start + "x{s}", f"{{n}}x{{s}}x{channels}", *["{n}x{s}"] * (channels == 1)):
-            yield Proposal(template, (1024, *_LENGTHS, 16000), lengths)
+        templates = [start + "x{s}", f"{{n}}x{{s}}x{channels}"]
+        if channels == 1:
+            templates.append("{n}x{s}")
+        yield from (Proposal(template, (1024, *_LENGTHS, 16000), lengths) for template in templates)
     elif dims == 2:
         sizes = _IMAGE_SIZES if channels <= 16 else (32, 16, 8, 7)
         for template in (start + "x{s}x{s}", f"{{n}}x{{s}}x{{s}}x{channels}", f"{{n}}x8x{channels}x{{s}}x{{s}}"):
             yield Proposal(template, sizes, resolutions)
-        yield from [Proposal("{n}x{s}x{s}", sizes, resolutions)] * (channels == 1)
+        if channels == 1:
+            yield Proposal("{n}x{s}x{s}", sizes, resolutions)
     else:
         yield Proposal(start + "x{s}x{s}x{s}", (32, 64, 16), resolutions)
         yield Proposal(start + "x16x{s}x{s}", (112, 224, 64), resolutions)
 
 
-def companions(name: str, first: Proposal, known: list[Proposal]) -> list[Proposal | None]:
-    """For a later argument. None stands for the same as the first."""
+def later_proposals(name: str, first: Proposal, known: list[Proposal]) -> list[Proposal | None]:
+    """Propose inputs for a later argument. None stands for the same as the first."""
     ids = [proposal for proposal in known if "int64" in proposal.template]
     if "mask" in name:
         templates = ["{n}x{s}:int64:1..2", "none"] if "attention" in name else ["none", "{n}x{s}:int64:1..2"]
@@ -138,9 +142,10 @@ def companions(name: str, first: Proposal, known: list[Proposal]) -> list[Propos
 
 
 def joined(whole: Proposal) -> Iterator[tuple[Proposal, Proposal]]:
-    """Two inputs that are concatenated into this one: an image and its condition, or a state and an action."""
+    """Yield pairs of inputs that concatenate into this one: an image and its condition, or a state and an action."""
     if match := re.fullmatch(r"\{n\}x(\d+)((x\{s\})*)", whole.template):
         width, rest = int(match[1]), match[2]
-        for part in (part for part in ((3, 1) if rest else (width - width // 4,)) if part < width):
-            for shape in dict.fromkeys((rest, "")):
+        parts = (3, 1) if rest else (width - width // 4,)
+        for part, shape in product(parts, dict.fromkeys((rest, ""))):
+            if part < width:
                 yield replace(whole, template=f"{{n}}x{part}{rest}"), Proposal(f"{{n}}x{width - part}{shape}")

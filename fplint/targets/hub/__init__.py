@@ -1,4 +1,4 @@
-"""Models from the Hugging Face Hub, or from a folder in its layout, through Transformers."""
+"""Load models from the Hugging Face Hub, or from a folder in its layout, through Transformers."""
 
 from fplint.targets.hub.model import hub_subject
 

@@ -1,4 +1,4 @@
-"""Texts, pictures and sounds as a Transformers model takes them."""
+"""Encode texts, pictures and sounds as a Transformers model takes them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,7 +25,7 @@ Encoded = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Feeder:
+class BatchEncoder:
     request: Request
     name: str
     model: Any
@@ -55,7 +55,7 @@ class Feeder:
             for option in built_in
             if option != "--text"
         )
-        notes = ("The texts are fplint's own. Give yours with --text.",) * ("--text" in built_in)
+        notes = ("The texts are fplint's own. Give yours with --text.",) if "--text" in built_in else ()
         batches = tuple(Batch((), self._accepted(encoded)) for encoded in islice(merged, count))
         return self._completed(Inputs(batches, warnings, notes, f"Give other inputs with {takes[0]} or --inputs FILE."))
 
@@ -77,7 +77,7 @@ class Feeder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None for a folder without one, for which Transformers may make up an empty one."""
+        """Return the tokenizer, or None for a folder without one, where Transformers may make up an empty one."""
         if Path(self.name).is_dir() and not any(
             word in path.name for path in Path(self.name).iterdir() for word in ("token", "vocab", "piece")
         ):
@@ -123,7 +123,7 @@ class Feeder:
             ]
 
     def _completed(self, inputs: Inputs) -> Inputs:
-        """With no cache of keys and values, and with something for a decoder to read."""
+        """Switch off the cache of keys and values, and give a decoder something to read."""
         parameters = signature_of(self.model.forward).parameters
         extra = {"use_cache": False} if "use_cache" in parameters else {}
         batches = [replace(batch, kwargs=extra | dict(batch.kwargs)) for batch in inputs.batches]

@@ -1,4 +1,4 @@
-"""Loading a Transformers model with the head that it was saved with, in FP32."""
+"""Load a Transformers model with the head that it was saved with, in FP32."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import nn
 from fplint.domain.errors import FplintError
 from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
-from fplint.targets.hub.batches import Feeder
+from fplint.targets.hub.batches import BatchEncoder
 from fplint.targets.hub.objectives import with_training
 from fplint.targets.request import Request
 from fplint.targets.sizing import refuse_if_weights_too_large
@@ -26,8 +26,8 @@ def hub_subject(request: Request, name: str) -> Subject:
     warnings, notes = _about_weights(name, model, sorted(info["missing_keys"]))
     if request.weights:
         warnings, notes = (), load_weights(model, request.weights)
-    feeder = Feeder(request, name, model, library)
-    inputs = feeder.inputs()
+    encoder = BatchEncoder(request, name, model, library)
+    inputs = encoder.inputs()
     subject = Subject(
         f"{name} ({type(model).__name__})",
         model,
@@ -36,9 +36,9 @@ def hub_subject(request: Request, name: str) -> Subject:
         assumptions=(*notes, *inputs.assumptions),
         input_help=inputs.help,
     )
-    return (
-        with_training(subject, lambda: getattr(feeder.tokenizer, "mask_token_id", None)) if request.train else subject
-    )
+    if not request.train:
+        return subject
+    return with_training(subject, lambda: getattr(encoder.tokenizer, "mask_token_id", None))
 
 
 def _transformers() -> Any:
@@ -65,7 +65,7 @@ def _config(library: Any, name: str, trust_remote_code: bool) -> Any:
 
 
 def _loader(library: Any, config: Any, trust_remote_code: bool) -> tuple[Any, dict[str, bool]]:
-    """The class to load with, and the options that an Auto class needs."""
+    """Return the class to load with, and the options that an Auto class needs."""
     architecture = (config.architectures or [""])[0]
     remote = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
     autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(library, auto)]
@@ -80,4 +80,4 @@ def _about_weights(name: str, model: nn.Module, missing: list[str]) -> tuple[tup
     # The config's dtype is often not what the file holds, so ask the values.
     weight = max(model.parameters(), key=torch.numel).detach().flatten()[:1_000_000]
     narrow = [label for dtype, label in NARROW_NAMES.items() if torch.equal(weight.to(dtype).float(), weight)]
-    return (warning,) * bool(missing), tuple(widened(name, label) for label in narrow[:1])
+    return (warning,) if missing else (), tuple(widened(name, label) for label in narrow[:1])

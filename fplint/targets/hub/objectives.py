@@ -1,4 +1,4 @@
-"""What `--train` minimises for a Transformers model, which comes without labels or an optimizer."""
+"""Choose what `--train` minimises for a Transformers model, which comes without labels or an optimizer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -66,7 +66,7 @@ def _token_loss(output: Any, batch: Batch) -> Tensor:
 
 
 def _stand_in_loss(output: Any, batch: Batch) -> Tensor:
-    """Cross-entropy for an output that has classes, and otherwise the squared distance to a random vector."""
+    """Return cross-entropy for an output that has classes, and otherwise the squared distance to a random vector."""
     logits = [output[key] for key in output if key.endswith("logits") and output[key].shape[-1] > 1]
     first = _widened((logits or [tensor for tensor in tensors_in(output) if tensor.is_floating_point()])[0])
     # Each batch gets labels of its own, and the same ones in every run.
@@ -74,6 +74,5 @@ def _stand_in_loss(output: Any, batch: Batch) -> Tensor:
     if not logits:
         return functional.mse_loss(first, torch.randn(first.shape, generator=generator).to(first))
     rows = first.flatten(0, -2)
-    return functional.cross_entropy(
-        rows, torch.randint(rows.shape[1], rows.shape[:1], generator=generator).to(rows.device)
-    )
+    labels = torch.randint(rows.shape[1], rows.shape[:1], generator=generator)
+    return functional.cross_entropy(rows, labels.to(rows.device))

@@ -1,4 +1,4 @@
-"""Built-in inputs: texts written for this purpose, and pictures and speech-like sounds made by formula."""
+"""Provide built-in inputs: texts written for this purpose, and pictures and speech-like sounds made by formula."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (530, 1840, 2480), (570, 840, 2
 
 
 def picture(seed: int) -> NDArray[np.uint8]:
-    """Overlapping shaded discs of all sizes: the "dead leaves" model, which has a photograph's edges and spectrum."""
+    """Draw overlapping shaded discs of all sizes. This "dead leaves" model has a photograph's edges and spectrum."""
     rng = np.random.default_rng(seed)
     rows, columns = np.mgrid[:_SIDE, :_SIDE] / _SIDE
     palette = rng.uniform(0.15, 0.85, (6, 1)) + rng.normal(0, 0.12, (6, 3))
@@ -43,7 +43,7 @@ def picture(seed: int) -> NDArray[np.uint8]:
 
 
 def speech(seed: int, rate: int) -> NDArray[np.float32]:
-    """Syllables of a hiss and a vowel, at a wandering pitch and with pauses."""
+    """Synthesise syllables of a hiss and a vowel, at a wandering pitch and with pauses."""
     rng = np.random.default_rng(seed)
     voice = rng.uniform(100, 220)
     pieces: list[Any] = []

@@ -1,1 +1,1 @@
-"""Setting this process up for the user's code, and putting it back afterwards."""
+"""Set this process up for the user's code."""

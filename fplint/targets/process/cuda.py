@@ -45,7 +45,7 @@ _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", 
 
 
 def has_cuda() -> bool:
-    """Whether there really is a GPU, whatever `torch.cuda.is_available` has been made to say."""
+    """Return whether there really is a GPU, whatever `torch.cuda.is_available` has been made to say."""
     return _really_available()
 
 
@@ -108,7 +108,7 @@ def _always(answer: Any) -> Callable[..., Any]:
 
 
 def _pretending(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
-    """torch and fplint still get the truth. Only torch's autocast and GradScaler are fooled, so that they stay on."""
+    """Return a query that gives `answer` to all but torch and fplint. Autocast and GradScaler get it, to stay on."""
 
     def query(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -120,7 +120,7 @@ def _pretending(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _redirect_objects(patches: Patches) -> None:
-    """What takes a device without passing through a torch function mode."""
+    """Send to the CPU whatever takes a device without passing through a torch function mode."""
     generator, load, set_type = torch.Generator, torch.load, torch.set_default_tensor_type
 
     class AnyGenerator(type):
@@ -141,16 +141,16 @@ def _redirect_objects(patches: Patches) -> None:
     patches.set(owner, method, lambda self, device: set_default(self, _on_cpu(device)))
     for name in _TENSOR_TYPES:
         patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
-    patches.set(torch.cuda, "Event", _Event)
-    patches.set(torch.cuda, "Stream", _Stream)
+    patches.set(torch.cuda, "Event", _FakeEvent)
+    patches.set(torch.cuda, "Stream", _FakeStream)
     for name in ("current_stream", "default_stream"):
-        patches.set(torch.cuda, name, _Stream)
+        patches.set(torch.cuda, name, _FakeStream)
     for name in ("device", "stream"):
-        patches.set(torch.cuda, name, _Scope)
+        patches.set(torch.cuda, name, _FakeScope)
 
 
 def _follow_into_threads(patches: Patches) -> None:
-    """A mode belongs to one thread, and prefetchers move batches to the device in another."""
+    """Enter the mode in new threads too. A mode belongs to one thread, and prefetchers move batches in another."""
     start = threading.Thread.start
 
     def start_redirected(thread: threading.Thread) -> None:
@@ -166,21 +166,21 @@ def _follow_into_threads(patches: Patches) -> None:
     patches.set(threading.Thread, "start", start_redirected)
 
 
-class _Scope(nullcontext[None]):
+class _FakeScope(nullcontext[None]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 
 
-class _Stream(_Scope):
+class _FakeStream(_FakeScope):
     synchronize = wait_stream = wait_event = record_event = nothing
 
 
-class _Event:
+class _FakeEvent:
     __init__ = synchronize = wait = nothing
     query = _always(True)
 
     def record(self, stream: Any = None) -> None:
         self.seconds = time.perf_counter()
 
-    def elapsed_time(self, end: "_Event") -> float:
+    def elapsed_time(self, end: "_FakeEvent") -> float:
         return (end.seconds - self.seconds) * 1e3

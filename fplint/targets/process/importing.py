@@ -1,4 +1,4 @@
-"""Importing the user's file as it would be imported in their project, and forgetting it afterwards."""
+"""Import the user's file as it would be imported in their project."""
 
 import importlib
 import sys
@@ -41,7 +41,7 @@ def _first_folder(folders: Iterable[str]) -> str:
 
 
 def make_importable(source: Source) -> str:
-    """Put the file's folder and its package's parent on the path. Returns the package that the file is in."""
+    """Put the file's folder and its package's parent on the path, and return the package that the file is in."""
     folder = root = source.path.absolute().parent
     levels = max((getattr(node, "level", 0) for node in source.tree.body), default=0)
     while root != root.parent and (levels > 0 or (root / "__init__.py").exists()):

@@ -1,4 +1,4 @@
-"""Replacing attributes for the length of a `with` block."""
+"""Replace attributes for the length of a `with` block."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -17,4 +17,4 @@ class Patches(ExitStack):
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """What stands in for a function that must not run."""
+    """Stand in for a function that must not run."""

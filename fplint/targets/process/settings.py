@@ -1,4 +1,4 @@
-"""Putting back the process-wide settings that the user's code changes while it is loaded."""
+"""Put back the process-wide settings that the user's code changes while it is loaded, before it is profiled."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Running an unmodified script as far as its first few model calls, and taking what it has built."""
+"""Run an unmodified script as far as its first few model calls, and take what it has built."""
 
 from fplint.targets.script.run import NoModelCall, script_subjects
 

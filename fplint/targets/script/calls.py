@@ -1,4 +1,4 @@
-"""What has been seen of each model that a script calls."""
+"""Record what has been seen of each model that a script calls."""
 
 import sys
 from collections import deque
@@ -50,7 +50,7 @@ class CalledModel:
             self.calls.append(call)
 
     def chosen(self) -> list[ModelCall]:
-        """Training's calls before evaluation's; a discriminator's own, before those that train its generator."""
+        """Pick the calls to profile: training before evaluation, and a discriminator's own before its generator's."""
         calls = self.calls
         for preferred in (
             lambda call: call.with_gradients,
@@ -62,7 +62,7 @@ class CalledModel:
         return [call for call in calls if call.method == calls[-1].method][:BATCHES]
 
     def keep_state(self) -> None:
-        """After the first call, which may still initialise weights from its batch."""
+        """Copy the weights and buffers after the first call, which may still initialise them from its batch."""
         if not self.first_state:
             state = (*self.model.parameters(), *self.model.buffers())
             self.first_state = [(t, t.detach().clone()) for t in state if not nn.parameter.is_lazy(t)]
@@ -76,7 +76,7 @@ class CalledModel:
 
 
 def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-    """The arguments as they are now. Transformers' caches change with every call, so an empty one is left out."""
+    """Copy the arguments as they are now. Transformers' caches change with every call, so an empty one is left out."""
     if _caches(kwargs) and not _continues_a_cache(Batch(args, kwargs)):
         kwargs = {key: value for key, value in kwargs.items() if key not in _caches(kwargs)} | {"use_cache": False}
     with torch.inference_mode(False):
@@ -92,14 +92,15 @@ def _continues_a_cache(batch: Batch) -> bool:
 
 
 def variable_names(model: nn.Module) -> tuple[str, ...]:
-    """What the script's running functions call the model: `netG`, or `gan.generator`."""
+    """Return what the script's running functions call the model: `netG`, or `gan.generator`."""
     direct, indirect = [], []
     frame: FrameType | None = sys._getframe()
     while frame:
         variables = frame.f_globals | dict(frame.f_locals) if code_owner(frame.f_code.co_filename) == "user" else {}
         for name, value in variables.items():
             if isinstance(value, nn.Module) and unwrap(value) is model:
-                direct += [name] * (name != "self")
+                if name != "self":
+                    direct.append(name)
             else:
                 indirect += [f"{name}.{key}".removeprefix("self.") for key, part in _parts(value) if part is model]
         frame = frame.f_back

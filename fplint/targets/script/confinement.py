@@ -1,4 +1,4 @@
-"""One process that ends when fplint says so, for a script written for a cluster and a long life."""
+"""Confine a script that was written for a long run on a cluster to one process, which fplint can stop."""
 
 import atexit
 import ctypes
@@ -34,7 +34,7 @@ def confine(patches: Patches, text: str) -> None:
 
 
 def _keep_models_eager(patches: Patches) -> None:
-    """TorchScript hides a model's ops. An export needs it, or a tracer whose calls would be taken for batches."""
+    """Disable TorchScript, which hides a model's ops, and export, which needs it or makes calls like batches."""
     save = torch.jit.save
 
     def save_if_compiled(m: Any, *args: Any, **kwargs: Any) -> None:
@@ -47,7 +47,7 @@ def _keep_models_eager(patches: Patches) -> None:
 
 
 def _end_with_the_script(patches: Patches) -> None:
-    """Its exit hooks, signal handlers and threads would go on using the model while it is profiled."""
+    """Ignore the script's signal handlers and end its threads, which would use the model while it is profiled."""
     register, start = atexit.register, threading.Thread.start
 
     def register_unless_users(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ def _end_with_the_script(patches: Patches) -> None:
 
 
 def _end(thread: threading.Thread) -> None:
-    """It raises SystemExit as soon as it wakes, which Python offers no other way to do."""
+    """Make the thread raise SystemExit as soon as it wakes. Python offers no other way to end one."""
     if thread.is_alive() and thread.ident:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
@@ -92,7 +92,7 @@ def _run_as_only_process(patches: Patches, text: str) -> None:
 
 
 def _keep_lightning_on_one_device(patches: Patches, text: str) -> None:
-    """On several, it would start the script again in other processes, where nothing stops it."""
+    """Give Lightning one device. On several, it would start the script in other processes, where nothing stops it."""
     for package in ("lightning", "pytorch_lightning"):
         if re.search(rf"(import|from) {package}\b", text) and importlib.util.find_spec(package):
             module = importlib.import_module(package)
@@ -101,7 +101,7 @@ def _keep_lightning_on_one_device(patches: Patches, text: str) -> None:
 
 
 def _without_workers(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Three batches do not repay starting them, and a spawned one would run the script's top level unwatched."""
+    """Drop a loader's workers. Three batches do not repay them, and a spawned one would rerun the script untraced."""
     if isinstance(arguments["dataset"], IterableDataset) and sys.platform == "linux":
         return {"pin_memory": False}  # It may ask which worker it is in.
     alone = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}

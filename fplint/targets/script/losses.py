@@ -1,4 +1,4 @@
-"""A script's loss: the torch calls between a model's output and `backward()`, recorded so as to be run again."""
+"""Record a script's loss, the torch calls between a model's output and `backward()`, so that it can be run again."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -31,7 +31,7 @@ _IN_PLACE_OPERATORS = (
 )
 
 
-class _Value:
+class _Slot:
     """Stands for one tensor of a recording."""
 
     def __init__(self, shape: torch.Size, *, differentiable: bool) -> None:
@@ -40,11 +40,11 @@ class _Value:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _TapeStep:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: tuple[_Value, ...]
+    results: tuple[_Slot, ...]
     outside_autocast: bool
 
     @property
@@ -61,7 +61,7 @@ def _is_in_place(name: str) -> bool:
 
 
 class OtherModel:
-    """A model on the way to the loss, as the discriminator is for a generator. It is used and never changed."""
+    """Calls a model on the way to the loss, such as a generator's discriminator, without ever changing it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -83,17 +83,17 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Loss:
-    """One batch's recorded loss. It travels as the last of that batch's targets, after its labels."""
+    """Replays one batch's recorded loss. It is the last of that batch's targets, after its labels."""
 
     def __init__(
-        self, outputs: list[_Value], labels: list[_Value], steps: list[_Step], result: _Value, *, partial: bool
+        self, outputs: list[_Slot], labels: list[_Slot], steps: list[_TapeStep], result: _Slot, *, partial: bool
     ) -> None:
         self._outputs, self._labels, self._steps, self._result = outputs, labels, steps, result
         self._partial = partial  # some of the script's gradient does not pass through this output
 
     def __call__(self, output: Any, labels: Iterable[Tensor]) -> Tensor:
-        """In FP64 for an FP64 output, and otherwise in FP32, as advised for 16-bit training."""
-        needed = {self._result, *leaves_in(_Value, [(step.args, step.kwargs) for step in self._steps])}
+        """Compute the loss in FP64 for an FP64 output, and otherwise in FP32, as advised for 16-bit training."""
+        needed = {self._result, *leaves_in(_Slot, [(step.args, step.kwargs) for step in self._steps])}
         given = dict(zip((*self._outputs, *self._labels), (*tensors_in(output), *labels), strict=True))
         dtype = _working_dtype(given[value] for value in self._outputs)
         device = given[self._outputs[0]].device
@@ -103,7 +103,7 @@ class Loss:
             old for key, t in given.items() for old, new in zip(key.shape, t.shape, strict=False) if old != new
         }
         for step in self._steps:
-            args, kwargs = map_leaves(_Value, values.__getitem__, (step.args, step.kwargs))
+            args, kwargs = map_leaves(_Slot, values.__getitem__, (step.args, step.kwargs))
             if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
                 result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
             else:
@@ -117,10 +117,11 @@ class Loss:
     def assumptions(self) -> tuple[str, ...]:
         held = "Only the gradient through one call's output is followed, not penalties on weights or other calls."
         moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
-        return (held,) * self._partial + (moved,) * any(step.name == _REFUSES_AUTOCAST for step in self._steps)
+        notes = (held,) if self._partial else ()
+        return (*notes, moved) if any(step.name == _REFUSES_AUTOCAST for step in self._steps) else notes
 
     def without_accumulation(self) -> tuple["Loss", int]:
-        """The loss before a last division by a whole number, and that number."""
+        """Return the loss before a last division by a whole number, and that number."""
         last = self._steps[-1] if self._steps else None
         if last is None or len(last.args) != 2 or type(last.args[1]) not in (int, float) or not last.args[1]:
             return self, 1
@@ -136,7 +137,7 @@ def recorded_loss(output: Any, batch: Batch) -> Tensor:
 
 
 def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[int]:
-    """A shape that the script wrote for its whole batch, for fewer samples."""
+    """Adapt a shape that the script wrote for its whole batch to fewer samples."""
     dims = [dim for dim, size in enumerate(shape) if size * elements % shape.numel() == 0]
     chosen = min(dims, key=lambda dim: shape[dim] not in cut_sizes, default=None)
     return [size * elements // shape.numel() if dim == chosen else size for dim, size in enumerate(shape)]
@@ -148,15 +149,15 @@ class Tape:
     def __init__(self, model: nn.Module, output: Any, *, under_autocast: bool) -> None:
         self._model, self._output = model, output
         self._under_autocast = under_autocast
-        self._values: dict[int, tuple[Tensor, _Value]] = {}  # Holding the tensor keeps its id its own.
+        self._values: dict[int, tuple[Tensor, _Slot]] = {}  # Holding the tensor keeps its id its own.
         self._outputs = [self._bind(tensor, tensor.requires_grad) for tensor in tensors_in(output)]
-        self._constants: dict[_Value, Tensor] = {}
-        self._trained_constants: set[_Value] = set()
-        self._steps: list[_Step] = []
+        self._constants: dict[_Slot, Tensor] = {}
+        self._trained_constants: set[_Slot] = set()
+        self._steps: list[_TapeStep] = []
         self._aliases: list[Tensor] = []
 
-    def _bind(self, tensor: Tensor, differentiable: bool) -> _Value:
-        value = _Value(tensor.shape, differentiable=differentiable)
+    def _bind(self, tensor: Tensor, differentiable: bool) -> _Slot:
+        value = _Slot(tensor.shape, differentiable=differentiable)
         self._values[id(tensor)] = (tensor, value)
         return value
 
@@ -168,35 +169,35 @@ class Tape:
             self._values[id(tensor)] = self._values[id(same_as)]
             self._aliases.append(tensor)
 
-    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Step | None:
-        """The step, if the call uses the output. Its other tensors are copied now, as the script may refill them."""
+    def before(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _TapeStep | None:
+        """Return the step, if the call uses the output. Copy its other tensors now, as the script may refill them."""
         tensors = tensors_in((args, kwargs))
         uses = self.reaches if isinstance(function, OtherModel) else lambda tensor: id(tensor) in self._values
         if not any(map(uses, tensors)) or len(self._steps) > _MOST_STEPS:
             return None
-        per_class = ("pos_weight", *["weight"] * (_name(function) in ("cross_entropy", "nll_loss")))
+        per_class = ("pos_weight", "weight") if _name(function) in ("cross_entropy", "nll_loss") else ("pos_weight",)
         named = {key: item if key in per_class else map_tensors(self._read, item) for key, item in kwargs.items()}
         outside_autocast = _name(function) == _REFUSES_AUTOCAST or (self._under_autocast and autocast_dtype() is None)
-        return _Step(function, map_tensors(self._read, args), named, (), outside_autocast)
+        return _TapeStep(function, map_tensors(self._read, args), named, (), outside_autocast)
 
-    def _read(self, tensor: Tensor) -> _Value:
+    def _read(self, tensor: Tensor) -> _Slot:
         if id(tensor) in self._values:
             return self._values[id(tensor)][1]
-        value = _Value(tensor.shape, differentiable=False)
+        value = _Slot(tensor.shape, differentiable=False)
         self._constants[value] = tensor.detach().clone()
         if tensor.requires_grad:
             self._trained_constants.add(value)
         return value
 
-    def after(self, step: _Step, args: tuple[Any, ...], result: Any) -> None:
+    def after(self, step: _TapeStep, args: tuple[Any, ...], result: Any) -> None:
         made = tensors_in(args[:1] if _is_in_place(step.name) else result)
-        differentiable = any(value.differentiable for value in leaves_in(_Value, (step.args, step.kwargs)))
+        differentiable = any(value.differentiable for value in leaves_in(_Slot, (step.args, step.kwargs)))
         if made:
             results = tuple(self._bind(tensor, differentiable and tensor.requires_grad) for tensor in made)
             self._steps.append(replace(step, results=results))
 
     def targets(self, loss: Tensor) -> tuple[Any, ...] | None:
-        """The labels and the `Loss`, or None if running the recording again does not give the script's loss."""
+        """Return the labels and the `Loss`, or None if running the recording again does not give the script's loss."""
         loss, result = self._values[id(loss)]
         needed, steps = {result}, []
         for step in reversed(self._steps):
@@ -206,7 +207,7 @@ class Tape:
             )
             if writes_view or needed.intersection(step.results):
                 steps.append(step)
-                needed.update(leaves_in(_Value, (step.args, step.kwargs)))
+                needed.update(leaves_in(_Slot, (step.args, step.kwargs)))
         labels = [value for value in self._constants if value in needed]
         others = [step.function.model for step in steps if isinstance(step.function, OtherModel)]
         partial = bool(needed & self._trained_constants) or any(other is self._model for other in others)
@@ -214,7 +215,7 @@ class Tape:
         tensors = [self._constants[label] for label in labels]
         return None if not others and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
 
-    def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_Step]) -> bool:
+    def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_TapeStep]) -> bool:
         if any(_is_in_place(step.name) for step in steps):
             return True  # The output that was kept may have been overwritten.
         try:

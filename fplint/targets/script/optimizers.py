@@ -1,4 +1,4 @@
-"""A script's optimizers and schedules, and how to build the same optimizer for a copy of its model."""
+"""Find a script's optimizers and schedules, and build the same optimizer for a copy of its model."""
 
 import copy
 import warnings
@@ -21,7 +21,7 @@ _STEPS_PAST_PEAK = 100
 
 
 @dataclass(frozen=True)
-class Found:
+class RebuiltOptimizer:
     factory: Callable[[nn.Module], Optimizer] | None = None
     peak_lr: float | None = None
     assumptions: tuple[str, ...] = ()
@@ -38,28 +38,30 @@ class Optimizers:
             _after_init(patches, kind, lambda made: self._schedulers.append((made, _rates(made.optimizer))))
 
     def matrices(self) -> list[set[int]]:
-        """For each optimizer, the ids of the weight matrices that it trains."""
+        """Return, for each optimizer, the ids of the weight matrices that it trains."""
         return [
             {id(weight) for weight in _weights(optimizer) if isinstance(weight, nn.Parameter) and weight.dim() > 1}
             for optimizer in self._first_rates
         ]
 
-    def of(self, model: nn.Module) -> Found:
+    def of(self, model: nn.Module) -> RebuiltOptimizer:
         names = {id(weight): name for name, weight in model.named_parameters()}
         sizes = {found: sum(w.numel() for w in _weights(found) if id(w) in names) for found in self._first_rates}
         sizes = {found: size for found, size in sizes.items() if size and found in self._stepped} or sizes
         if not any(sizes.values()):
-            return Found()
+            return RebuiltOptimizer()
         optimizer = max(reversed(sizes), key=sizes.__getitem__)
         rates, is_scheduled = self._peak_rates(optimizer)
         factory, kind = optimizer_factory(optimizer, names, rates), type(optimizer)
         try:
             twin = factory(model)
         except Exception as error:
-            return Found(assumptions=(f"The script's {kind.__name__} could not be built a second time ({error}).",))
+            return RebuiltOptimizer(
+                assumptions=(f"The script's {kind.__name__} could not be built a second time ({error}).",)
+            )
         is_split = any(size and size != sizes[optimizer] for size in sizes.values())
         note = f"The script has several optimizers for this model. Only its {kind.__name__} is followed."
-        return Found(factory, max(_rates(twin)) if is_scheduled else None, (note,) * is_split)
+        return RebuiltOptimizer(factory, max(_rates(twin)) if is_scheduled else None, (note,) if is_split else ())
 
     def _peak_rates(self, optimizer: Optimizer) -> tuple[list[float], bool]:
         now = _rates(optimizer)
@@ -90,7 +92,7 @@ def _rates(optimizer: Optimizer) -> list[float]:
 
 
 def _highest_rates(scheduler: Any, start: list[float]) -> list[float]:
-    """Each group's peak, from stepping a copy of the schedule through its warm-up."""
+    """Return each group's peak rate, by stepping a copy of the schedule through its warm-up."""
     optimizer = scheduler.optimizer
     peaks, past = list(map(max, _rates(optimizer), chain(start, repeat(0)))), 0
     # A schedule that has ended raises, and so does one that wants a metric.

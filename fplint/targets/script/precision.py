@@ -1,4 +1,4 @@
-"""The precision that a script runs in today."""
+"""Read the precision that a script runs in today."""
 
 from dataclasses import dataclass
 
@@ -29,11 +29,10 @@ class Precision:
         return f"autocast-{NARROW_NAMES[self.autocast]}" if self.autocast in NARROW_NAMES else self.flag
 
     def describe(self, *, scaler: bool) -> str:
-        parts = [f"{str(self.weights).removeprefix('torch.')} weights"] * (self.weights != torch.float32)
+        parts = [f"{str(self.weights).removeprefix('torch.')} weights"] if self.weights != torch.float32 else []
         parts += [f"autocast to {NARROW_NAMES[self.autocast]}" if self.autocast in NARROW_NAMES else "no autocast"]
-        parts += ["a GradScaler" if scaler else "no GradScaler"] * (
-            scaler or torch.float16 in (self.autocast, self.weights)
-        )
+        if scaler or torch.float16 in (self.autocast, self.weights):
+            parts.append("a GradScaler" if scaler else "no GradScaler")
         return ", ".join([*parts, f'matmul precision "{self.flag}"'])
 
 

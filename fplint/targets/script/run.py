@@ -1,4 +1,4 @@
-"""From a script to a subject for each model that it calls."""
+"""Run a script, and make a subject of each model that it calls."""
 
 import ast
 import sys
@@ -9,7 +9,7 @@ from fplint.profiler.subject import Batch, Subject, Training
 from fplint.profiler.usercode import UserCodeError, user_code
 from fplint.targets.process.importing import make_importable, new_module
 from fplint.targets.process.patches import Patches, nothing
-from fplint.targets.randomness import Draws
+from fplint.targets.randomness import RandomTracker
 from fplint.targets.request import Request
 from fplint.targets.sandbox.notes import about_failure
 from fplint.targets.script.calls import CalledModel
@@ -25,7 +25,7 @@ class NoModelCall(FplintError):
     """The script ended, or failed, before it called a model."""
 
 
-def script_subjects(request: Request, source: Source, draws: Draws) -> tuple[Subject, ...]:
+def script_subjects(request: Request, source: Source, draws: RandomTracker) -> tuple[Subject, ...]:
     tracer, notes = _run(request, source)
     seen = tracer.models() if source.trains or request.model else _without_blocks(tracer.models())
     models = _picked(request, seen)
@@ -34,7 +34,7 @@ def script_subjects(request: Request, source: Source, draws: Draws) -> tuple[Sub
         models, notes = trained, (*notes, f"Left out, since the script does not train them: {', '.join(others)}.")
     # A generator's input is rightly noise, and then its critic's is not.
     on_noise = all(draws.are_random(called.chosen()[0].batch.tensors()) for called in tracer.models())
-    warnings = ("The script's inputs are random, which can hide overflow.",) * on_noise
+    warnings = ("The script's inputs are random, which can hide overflow.",) if on_noise else ()
     subjects = []
     for called in models:
         subject = _subject(called, tracer, train=request.train)
@@ -71,20 +71,19 @@ def _run(request: Request, source: Source) -> tuple[ScriptTracer, tuple[str, ...
 
 
 def _after_failure(error: UserCodeError, tracer: ScriptTracer, source: Source) -> tuple[str, ...]:
-    """Calls that worked are worth a profile even if the script fails later, in its plotting or on a missing file."""
+    """Return notes on a failure, or raise. Calls that worked are worth a profile even if the plotting, say, fails."""
     cause = error.__cause__
     ended = isinstance(cause, SystemExit) and not cause.code
     if any(called.first_state for called in tracer.models()) and not tracer.failed_in_model:
         if ended or cause is None:
             return ()
-        return tuple(
-            filter(None, (f"{source.path} later failed, with {type(cause).__name__}: {cause}", about_failure(cause)))
-        )
+        note = f"{source.path} later failed, with {type(cause).__name__}: {cause}"
+        return tuple(filter(None, (note, about_failure(cause))))
     if ended:
         raise NoModelCall(_no_call(source)) from cause
     hint = f"\nThe script's own arguments go after --, as in `fplint profile {source.path} -- --epochs 1`."
     kind = UserCodeError if tracer.models() else NoModelCall
-    raise kind(f"{error}{hint * isinstance(cause, SystemExit)}") from cause
+    raise kind(f"{error}{hint}" if isinstance(cause, SystemExit) else str(error)) from cause
 
 
 def _no_call(source: Source) -> str:
@@ -95,7 +94,7 @@ def _no_call(source: Source) -> str:
 
 
 def _without_blocks(models: list[CalledModel]) -> list[CalledModel]:
-    """A file's self-test often calls each of its classes in turn, or one class with many settings."""
+    """Drop blocks and repeats: a file's self-test often calls each of its classes, or one class with many settings."""
     inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
     own = [called for called in models if type(called.model).__module__ == "__main__"]
     whole = [called for called in models if called not in own or type(called.model) not in inner] or models
@@ -147,7 +146,7 @@ def _detach_from_framework(called: CalledModel) -> None:
 
 
 def _without_step_total(batch: Batch) -> tuple[Batch, int]:
-    """Transformers' Trainer accumulates by having the model divide by the number of labels in the whole step."""
+    """Return the batch without Trainer's divisor, the labels in a whole step, and the batches in that step."""
     kwargs = dict(batch.kwargs)
     if "labels" not in kwargs or (total := kwargs.pop("num_items_in_batch", None)) is None:
         return batch, 1

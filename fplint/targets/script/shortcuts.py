@@ -1,4 +1,4 @@
-"""Answering a script's model calls without computing what a GPU would: a batch can be far too much for a CPU."""
+"""Answer a script's model calls without computing what a GPU would, since a batch can be far too much for a CPU."""
 
 import time
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class _Shortcut:
 
 
 class Shortcuts:
-    """For one model."""
+    """Answers one model's calls from a few samples, or from its last output, where a whole batch would be slow."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -39,7 +39,7 @@ class Shortcuts:
         self._seconds = 0.0
 
     def answer(self, run: Callable[..., Any], batch: Batch, *, may_repeat: bool) -> Any:
-        """`may_repeat` says that no other model will be given this output, so an earlier one will do."""
+        """Return the call's output. With `may_repeat`, no other model will be given it, so an earlier one will do."""
         if has_cuda():
             return run(*batch.args, **batch.kwargs)
         key = repr([tensor.shape for tensor in batch.tensors()])
@@ -81,14 +81,14 @@ class Shortcuts:
             return map_tensors(lambda tensor: _grown(tensor, next(shapes)), run(*few.args, **few.kwargs))
 
     def _attached(self, output: Any, batch: Batch) -> Any:
-        """The output as if it depended on the weights, so that the script's `backward()` and updates run."""
+        """Make the output seem to depend on the weights, so that the script's `backward()` and updates run."""
         sources = [tensor for tensor in (*self._model.parameters(), *batch.tensors()) if tensor.requires_grad]
         attach: Any = _Attach.apply
         return map_tensors(lambda out: attach([out], *sources) if out.is_floating_point() else out, output)
 
 
 def _grown(part: Tensor, shape: torch.Size) -> Tensor:
-    """The samples over and over, and then zeros, which take no memory until they are written to."""
+    """Fill `shape` with repeats of the samples, and then with zeros, which take no memory until they are written."""
     dim = next((dim for dim, (have, want) in enumerate(zip(part.shape, shape, strict=True)) if have != want), None)
     if dim is None:
         return part

@@ -1,4 +1,4 @@
-"""Ending a script in the middle of its loop."""
+"""End a script in the middle of its loop."""
 
 import sys
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Stopper:
         self.has_stopped = False
 
     def run(self, script: Callable[[], object]) -> None:
-        """Until it ends or is stopped. What it raises while it unwinds does not matter."""
+        """Run the script until it ends or is stopped. What it raises while it unwinds is ignored."""
         self._outside, tracer = sys._getframe(), sys.gettrace()
         try:
             script()
@@ -33,7 +33,7 @@ class Stopper:
         raise Stop
 
     def again_if_stopped(self) -> None:
-        """The script swallowed the stop with a bare `except`. This time the handler's first line raises too."""
+        """Stop again if the script swallowed the stop with a bare `except`. The handler's first line raises too."""
         if not self.has_stopped:
             return
         frame: FrameType | None = sys._getframe()

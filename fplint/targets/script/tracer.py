@@ -1,4 +1,4 @@
-"""Seeing a script's model calls and losses as they happen, and stopping it when there are enough."""
+"""Trace a script's model calls and losses as they happen, and stop it when there are enough."""
 
 import inspect
 import os
@@ -37,7 +37,7 @@ _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 @dataclass
 class _Method:
-    """A running method such as `training_step`. It is the model's call if it only calls the model's parts."""
+    """Tracks a running method such as `training_step`. It is the model's call if it only calls the model's parts."""
 
     owner: nn.Module
     is_call: bool = True
@@ -72,7 +72,7 @@ class ScriptTracer(TorchFunctionMode):
             self._is_paused = True  # Bound methods that the script has kept still lead here.
 
     def models(self) -> list[CalledModel]:
-        """Those that were called and are not part of another that was."""
+        """Return the models that were called and are not part of another that was."""
         seen = [called for called in self._called.values() if called.calls]
         inner = {id(part) for outer in seen for part in outer.model.modules() if part is not outer.model}
         return [called for called in seen if id(called.model) not in inner]
@@ -81,7 +81,7 @@ class ScriptTracer(TorchFunctionMode):
         init, scale = nn.Module.__init__, torch.amp.GradScaler.scale
 
         @wraps(init)
-        def init_watched(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        def init_traced(module: nn.Module, *args: Any, **kwargs: Any) -> None:
             init(module, *args, **kwargs)
             self._wrap_methods(type(module))
 
@@ -89,16 +89,17 @@ class ScriptTracer(TorchFunctionMode):
             self.scales_loss |= scaler.is_enabled()
             with self._paused():
                 scaled = scale(scaler, outputs)
-            for tape in self._tapes() if isinstance(outputs, Tensor) else ():
-                tape.alias(scaled, outputs)
+            if isinstance(outputs, Tensor):
+                for tape in self._tapes():
+                    tape.alias(scaled, outputs)
             return scaled
 
-        self._patches.set(nn.Module, "__init__", init_watched)
+        self._patches.set(nn.Module, "__init__", init_traced)
         self._patches.set(torch.amp.GradScaler, "scale", scale_unrecorded)
         self._wrap(nn.Module, "__call__", self._on_forward)
 
     def _wrap_methods(self, kind: type) -> None:
-        """Scripts also call `model.forward(x)` and `model.encode(x)`, which no hook sees."""
+        """Trace methods too: scripts also call `model.forward(x)` and `model.encode(x)`, which no hook sees."""
         for cls in set(kind.__mro__) - self._wrapped - {nn.Module}:
             self._wrapped.add(cls)
             for name, value in list(vars(cls).items()):
@@ -116,7 +117,7 @@ class ScriptTracer(TorchFunctionMode):
         function = getattr(cls, name)
 
         @wraps(function)
-        def watched(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def traced(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._current and self._current[0] is module and name == "forward":
                 # Accelerate turns autocast on between `__call__` and `forward`.
                 self._current[1].precision = Precision.now(module)
@@ -124,7 +125,7 @@ class ScriptTracer(TorchFunctionMode):
                 return function(module, *args, **kwargs)
             return handle(module, partial(function, module), Batch(args, kwargs))
 
-        self._patches.set(cls, name, watched)
+        self._patches.set(cls, name, traced)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -196,9 +197,8 @@ class ScriptTracer(TorchFunctionMode):
         with self._paused():
             called.keep_state()
             if self._request.train and call.with_gradients and any(call is kept for kept in called.calls):
-                called.open_tapes.append(
-                    (call, Tape(called.model, output, under_autocast=call.precision.autocast is not None))
-                )
+                tape = Tape(called.model, output, under_autocast=call.precision.autocast is not None)
+                called.open_tapes.append((call, tape))
 
     def _tapes(self) -> list[Tape]:
         return [tape for called in self._called.values() for _, tape in called.open_tapes]
@@ -269,7 +269,7 @@ class ScriptTracer(TorchFunctionMode):
 
 
 def _has_matrices(module: Any) -> bool:
-    """Losses and transforms are modules too. So are wrappers, which go on to call the model inside."""
+    """Return whether a module is a model: not a loss, a transform, or a wrapper that calls the model inside."""
     if not isinstance(module, nn.Module) or not hasattr(module, "training") or unwrap(module) is not module:
         return False
     return any(

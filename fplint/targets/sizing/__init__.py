@@ -1,4 +1,4 @@
-"""Making a subject small enough to profile in FP64."""
+"""Make a subject small enough to profile in FP64."""
 
 from fplint.targets.sizing.fitting import fit
 from fplint.targets.sizing.weights import built_if_it_fits, refuse_if_weights_too_large

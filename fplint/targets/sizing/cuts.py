@@ -1,4 +1,4 @@
-"""Finding a batch's samples in each of its tensors, so that some can be kept and the rest dropped."""
+"""Find a batch's samples in each of its tensors, so that some can be kept and the rest dropped."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _MOST_TRIES = 12
 
 
 @dataclass(frozen=True)
-class _Place:
+class _SampleAxis:
     """Dimension `dim` holds `repeats` runs of all the samples: flattened time-major labels have one run a step."""
 
     dim: int
@@ -25,7 +25,7 @@ class _Place:
 @dataclass(frozen=True)
 class Cut:
     dim: int  # of the first input
-    places: tuple[_Place | None, ...]  # for each tensor of the inputs and then of the targets
+    places: tuple[_SampleAxis | None, ...]  # for each tensor of the inputs and then of the targets
 
     def samples(self, batch: Batch) -> int:
         return lead(batch).shape[self.dim]
@@ -54,7 +54,7 @@ class Cut:
 
 
 def lead(batch: Batch) -> torch.Tensor:
-    """The input whose shape says how many samples there are."""
+    """Return the input whose shape says how many samples there are."""
     return next((tensor for tensor in batch.tensors() if _can_cut(tensor)), torch.empty(1))
 
 
@@ -69,24 +69,26 @@ def is_sequence_first(model: nn.Module) -> bool:
 
 
 def cuts_along(batch: Batch, dim: int) -> Iterator[Cut]:
-    """The ways to cut the other tensors along with the first input's `dim`, the likeliest first."""
+    """Yield the ways to cut the other tensors along with the first input's `dim`, the likeliest first."""
     for places in islice(product(*_options(batch, dim)), _MOST_TRIES):
         yield Cut(dim, places)
 
 
-def _options(batch: Batch, dim: int) -> list[list[_Place | None]]:
+def _options(batch: Batch, dim: int) -> list[list[_SampleAxis | None]]:
     first = lead(batch)
     if first.dim() <= dim:
         return []
     samples = first.shape[dim]
     whole = samples * (first.shape[0] if dim else 1)
 
-    def options(tensor: torch.Tensor, is_target: bool) -> list[_Place | None]:
+    def options(tensor: torch.Tensor, is_target: bool) -> list[_SampleAxis | None]:
         if tensor is first or not _can_cut(tensor):
-            return [_Place(dim) if tensor is first else None]
+            return [_SampleAxis(dim) if tensor is first else None]
         dims = sorted(range(tensor.dim()), key=lambda other: other != dim)
-        exact = [_Place(other) for other in dims if tensor.shape[other] == samples]
-        flattened = [_Place(0, repeats=dim > 0)] if tensor.shape[0] % whole == 0 and _Place(0) not in exact else []
+        exact = [_SampleAxis(other) for other in dims if tensor.shape[other] == samples]
+        flattened = (
+            [_SampleAxis(0, repeats=dim > 0)] if tensor.shape[0] % whole == 0 and _SampleAxis(0) not in exact else []
+        )
         return [*exact, *flattened, None] if is_target else [*exact, None, *flattened]
 
     return [

@@ -1,4 +1,4 @@
-"""What a call costs, found without paying for it: ops run while that is cheap, and then only work out shapes."""
+"""Estimate a call's cost without paying it: ops run while that is cheap, and then only work out shapes."""
 
 import math
 import re
@@ -58,7 +58,7 @@ class NeedsValues(Exception):
 
 
 def dry_run(model: nn.Module, call: Forward, batch: Batch, *, train: bool, real_up_to: Cost = CHEAP) -> DryRun:
-    """The model, the batch and the random generators are left as they were."""
+    """Return the call's cost and output. The model, the batch and the random generators are left as they were."""
     with isolated(model, train=train) as twin, seeded(), warnings.catch_warnings(action="ignore"), unfused():
         dtypes = {parameter.dtype for parameter in twin.parameters() if parameter.is_floating_point()}
         if dtypes & {torch.bfloat16, torch.float16}:
@@ -66,15 +66,15 @@ def dry_run(model: nn.Module, call: Forward, batch: Batch, *, train: bool, real_
         if train:
             twin.train()
         batch = batch.map(lambda tensor: _own_copy(tensor, dtypes))
-        meter = _Meter(real_up_to, {parameter.untyped_storage() for parameter in twin.parameters()})
+        stream = _DryRunStream(real_up_to, {parameter.untyped_storage() for parameter in twin.parameters()})
         try:
-            with meter:
+            with stream:
                 output = call(twin, batch)
         except Exception as error:
-            if meter.left_values:
+            if stream.left_values:
                 raise NeedsValues(str(error)) from error
             raise
-        return DryRun(meter.cost, output)
+        return DryRun(stream.cost, output)
 
 
 def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
@@ -83,7 +83,7 @@ def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
     return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
 
-class _Meter(OpStream):
+class _DryRunStream(OpStream):
     def __init__(self, real_up_to: Cost, weights: set[torch.UntypedStorage]) -> None:
         super().__init__()
         self.cost = Cost()
@@ -110,17 +110,17 @@ class _Meter(OpStream):
         return result
 
     def _changes_weight(self, op: Any, args: Any, kwargs: Any) -> bool:
-        """The stand-in weights share their storage with the caller's."""
+        """Return whether the op writes to a weight. The stand-in weights share their storage with the caller's."""
         written = written_tensors(op, args, kwargs)
         return any(tensor.layout == torch.strided and tensor.untyped_storage() in self._weights for tensor in written)
 
     def _without_values(self, op: Any, args: Any, kwargs: Any) -> Any:
         # Given real tensors, the mode would run some ops on them, in-place ones too.
-        args, kwargs = map_tensors(self._hollow, (args, kwargs))
+        args, kwargs = map_tensors(self._as_fake, (args, kwargs))
         with self._shapes_only:
             return op(*args, **kwargs)
 
-    def _hollow(self, tensor: torch.Tensor) -> Any:
+    def _as_fake(self, tensor: torch.Tensor) -> Any:
         return tensor if private.has_no_values(tensor) else self._shapes_only.from_tensor(tensor)
 
     def _with_values_if_cheap(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -138,12 +138,12 @@ class _Meter(OpStream):
         return self._costs[key]
 
     def _is_too_much(self, cost: Cost) -> bool:
-        """Masks and positions stay real to the end, since models branch on them and cache them."""
+        """Return whether to skip an op. Masks and positions stay real, since models branch on them and cache them."""
         return cost.share_of(CHEAP) > 0.01 and (self.cost + cost).share_of(self._real_up_to) > 1
 
 
 def _is_surely_small(op: Any, args: Any) -> bool:
-    """A bound that spares most ops of a small model the cost of working out their shapes."""
+    """Bound the op's size cheaply, which spares most ops of a small model the cost of working out their shapes."""
     sizes = {tensor.numel() for tensor in tensors_in(args)} - {0, 1}
     if torch.Tag.pointwise in op.tags and len({tensor.shape for tensor in tensors_in(args) if tensor.dim()}) <= 1:
         return max(sizes, default=1) <= _SMALL

@@ -1,4 +1,4 @@
-"""Cutting a subject's batches until its profile is quick, and refusing what cannot be made to fit."""
+"""Cut a subject's batches until its profile is quick, and refuse what cannot be made to fit."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,7 +35,7 @@ class _Limits:
 
 
 def fit(subject: Subject, train: bool) -> Subject:
-    """The subject with batches that make a quick profile. Only the batch dimension is ever cut."""
+    """Return the subject with batches that make a quick profile. Only the batch dimension is ever cut."""
     batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
     limits = _limits(subject.model, batch, train)
     trials = _DryRuns(subject, train, limits.quick * 2, limits.most)
@@ -129,7 +129,7 @@ class _DryRuns:
     most: Cost
 
     def estimate(self, batch: Batch, call: Forward | None = None) -> Cost | None:
-        """None for a call that is not cheap and depends on values."""
+        """Return the call's cost, or None for a call that is not cheap and depends on values."""
         try:
             return dry_run(
                 self.subject.model, call or self.subject.call, batch, train=self.train, real_up_to=self.cheap
@@ -144,7 +144,7 @@ class _DryRuns:
             return DryRun(self.most * 1.01, None)
 
     def find_cut(self, batch: Batch, fewest: int) -> tuple[Cut, Cost] | None:
-        """A cut that the model and its loss accept, with the cost of its smallest batch."""
+        """Return a cut that the model and its loss accept, with the cost of its smallest batch."""
         for dim in self._dims(batch):
             if lead(batch).shape[dim] <= fewest:
                 return None
@@ -157,13 +157,13 @@ class _DryRuns:
         return None
 
     def _dims(self, batch: Batch) -> Iterator[int]:
-        """Only torch's own sequence-first layers make the second dimension the likelier one."""
+        """Yield the possible batch dimensions in order. Only torch's sequence-first layers put the second first."""
         could_be_second = 2 <= lead(batch).dim() <= 3 and len(lead(batch)) > 1
         order = (1, 0) if is_sequence_first(self.subject.model) else (0, 1)
         yield from order if could_be_second else (0,)
 
     def _accepted(self, cut: Cut, batch: Batch, fewest: int) -> Cost:
-        """Raises if the cut is wrong. A single sample would hide that, by broadcasting."""
+        """Return the smallest batch's cost, or raise if the cut is wrong. A lone sample hides that by broadcasting."""
         rows = max(fewest, 2)
         sample, call = cut.keep(batch, slice(rows)), self._call_with_loss
         cost = self.estimate(sample, call) or self.run(sample, call, train=self.train).cost
@@ -174,7 +174,7 @@ class _DryRuns:
         return training.loss(output, batch) if self.train and training and training.loss else output
 
     def _separates_samples(self, cut: Cut, batch: Batch, cost: Cost) -> bool:
-        """Whether the cut runs between samples and not along a sequence: a sample's output ignores the one before."""
+        """Return whether the cut runs between samples, not along a sequence: an output ignores the sample before."""
         likely = cut.dim == next(self._dims(batch))
         if lead(batch).dim() > 3 or cost.share_of(self.most) > 0.5:
             return likely
@@ -201,7 +201,7 @@ class _DryRuns:
 
 
 def _with_distinct_samples(cut: Cut, batch: Batch) -> Batch:
-    """The first two samples, made to differ: a run of equal tokens would look like independent samples."""
+    """Return the first two samples, made to differ: a run of equal tokens would look like independent samples."""
     pair = cut.keep(batch, slice(2))
     first, second = lead(pair).detach().select(cut.dim, 0), lead(pair).select(cut.dim, 1)
     if torch.equal(first, second):
@@ -210,7 +210,7 @@ def _with_distinct_samples(cut: Cut, batch: Batch) -> Batch:
 
 
 def _is_last_part(one: torch.Tensor, two: torch.Tensor) -> bool:
-    """Whether `one` is the second sample's share of `two`. Flattened time-major outputs interleave the samples."""
+    """Return whether `one` is the second sample's share of `two`. Flattened time-major outputs interleave samples."""
     one = one.reshape(1) if one.dim() == 0 else one.unsqueeze(0) if one.dim() < two.dim() else one
     halves = two[tuple(slice(size - part, None) for part, size in zip(one.shape, two.shape, strict=True))]
     return any(

@@ -1,4 +1,4 @@
-"""Refusing a model whose weights alone are too much, before they are made."""
+"""Refuse a model whose weights alone are too large, before they are made."""
 
 import os
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _IsLarge(BaseException):
 
 
 def built_if_it_fits(name: str, build: Callable[[], Any]) -> Any:
-    """A config's defaults may describe a 7B model. One that turns out large is first built without storage."""
+    """Build the model, first without storage if it turns out large. A config's defaults may describe a 7B model."""
     count = 0
 
     def counting(module: nn.Module, key: str, weight: nn.Parameter | None) -> None:
@@ -31,16 +31,16 @@ def built_if_it_fits(name: str, build: Callable[[], Any]) -> Any:
 
     with suppress(_IsLarge), register_module_parameter_registration_hook(counting):
         return build()
-    hollow = None
+    on_meta = None
     with suppress(Exception), torch.device("meta"):  # Not all code runs without values.
-        hollow = build()
-    if isinstance(hollow, nn.Module):
-        refuse_if_weights_too_large(name, hollow)
+        on_meta = build()
+    if isinstance(on_meta, nn.Module):
+        refuse_if_weights_too_large(name, on_meta)
     return build()
 
 
 def refuse_if_weights_too_large(name: str, model: nn.Module) -> None:
-    """For a model on the meta device."""
+    """Raise if the weights of this model, which is on the meta device, would not fit in memory."""
     count, memory = sum(weight.numel() for weight in model.parameters()), memory_of(torch.device("cpu"))
     if BYTES_PER_WEIGHT * count > memory:
         raise FplintError(

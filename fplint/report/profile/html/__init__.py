@@ -1,4 +1,4 @@
-"""A profile as HTML. Python works out where things go, and templates write all the markup, so all text is escaped."""
+"""Render a profile as HTML. Python lays things out and templates write all the markup, so all text is escaped."""
 
 import linecache
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ __all__ = ["embedded", "page"]
 
 
 def page(profiles: Sequence[Profile], saved_as: str | None = None) -> str:
-    """One file that needs nothing else. `saved_as` is the plan's file, for the code to paste."""
+    """Return a page that needs no other file. `saved_as` is the plan's file, for the code to paste."""
     return _TEMPLATES.get_template("page.html").render(profiles=profiles, saved_as=saved_as)
 
 
 def embedded(profile: Profile) -> str:
-    """For a notebook: the report in a shadow tree, or the terminal's text where scripts may not run."""
+    """Return the report for a notebook: in a shadow tree, or as the terminal's text where scripts may not run."""
     lines = unstyle(text(profile)).splitlines()
     return _TEMPLATES.get_template("embedded.html").render(profile=profile, lines=lines)
 

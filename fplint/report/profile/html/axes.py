@@ -1,4 +1,4 @@
-"""Axes: where a value lies along one, from 0 to 1, and which values get a tick."""
+"""Work out where a value lies along an axis, from 0 to 1, and which values get a tick."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ class Logarithmic:
 
     @classmethod
     def covering(cls, values: Iterable[float]) -> "Logarithmic":
-        """With a little room at both ends. Zeros and infinities are left out, and `at` puts them at the ends."""
+        """Return an axis with a little room at both ends. It ignores zeros and infinities, which `at` puts there."""
         powers = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
         return cls(math.floor(min(powers) - 0.1), math.ceil(max(powers) + 0.1))
 
@@ -54,5 +54,5 @@ class Linear:
 
 
 def _clamped(share: float) -> float:
-    """NaN goes to the top, with infinity."""
+    """Clamp the share between 0 and 1. NaN goes to the top, with infinity."""
     return max(share, 0.0) if share < 1 else 1.0

@@ -1,11 +1,11 @@
-"""What the top of the report lists: the plan's figures, the recipes and the hazards."""
+"""Gather what the top of the report lists: the plan's figures, the recipes and the hazards."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fplint.domain.hazards import HAZARDS, REQUIRED_HEADROOM, Hazard, HazardKind
 from fplint.domain.results import Outcome, Profile
-from fplint.report.profile import words as words
+from fplint.report.profile import words
 
 PLAN = "the plan"
 
@@ -27,7 +27,7 @@ def speed_basis(profile: Profile) -> str:
 
 
 def figures(profile: Profile) -> Iterator[Figure]:
-    """How the plan fared when it was run."""
+    """Yield the figures that were measured when the plan was run."""
     outcome, basis = profile.outcome, error_basis(profile)
     yield Figure("Error", words.error(outcome.error), f"budget {words.error(profile.budget)}", basis)
     if outcome.speedup is not None:
@@ -46,7 +46,7 @@ def figures(profile: Profile) -> Iterator[Figure]:
 
 
 def outcomes(profile: Profile) -> dict[str, Outcome]:
-    """The recipes, and the plan unless it is simply one of them."""
+    """Return the recipes, and the plan unless it is simply one of them."""
     return {**profile.recipes, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
 
 
@@ -56,7 +56,7 @@ def chosen(profile: Profile) -> str:
 
 
 def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:
-    """By kind, then by line of source, each line's worst first."""
+    """Group the hazards by kind, then by line of source, each line's worst first."""
     kinds: dict[HazardKind, list[list[Hazard]]] = {}
     for group in words.hazards_by_line(profile):
         kinds.setdefault(HAZARDS[group[0].code], []).append(group)
@@ -64,5 +64,5 @@ def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:
 
 
 def explanation(kind: HazardKind) -> str:
-    """What stands under the headings of its page."""
+    """Return the text under the headings of the hazard's page."""
     return " ".join(section.partition("\n")[2].strip() for section in kind.page.split("\n## ")[1:])

@@ -1,11 +1,11 @@
-"""The chart of error against speed, with each label put where it covers nothing."""
+"""Lay out the chart of error against speed, with each label put where it covers nothing."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fplint.domain.results import Profile, Verdict
-from fplint.report.profile import words as words
+from fplint.report.profile import words
 from fplint.report.profile.html import summary
 from fplint.report.profile.html.axes import Linear, Logarithmic
 
@@ -49,7 +49,7 @@ class Label:
 
     @property
     def leader(self) -> tuple[float, float] | None:
-        """Where a line from the point ends, if the label had to go far from it."""
+        """Return where a line from the point ends, if the label had to go far from it."""
         end = self.box.nearest(self.point.x, self.point.y)
         return end if math.dist(end, (self.point.x, self.point.y)) > 2 * _MARK else None
 
@@ -70,7 +70,7 @@ def chart(profile: Profile) -> Chart:
     speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
     error = Logarithmic.covering([profile.budget, *(each.error for _, each in drawn.values())])
     infinite = any(not math.isfinite(each.error) for _, each in drawn.values())
-    height = FRAME.bottom - FRAME.top - _INFINITE_ROW * infinite
+    height = FRAME.bottom - FRAME.top - (_INFINITE_ROW if infinite else 0)
 
     def x(share: float) -> float:
         return round(FRAME.left + share * (FRAME.right - FRAME.left), 1)
@@ -103,7 +103,7 @@ def chart(profile: Profile) -> Chart:
 
 
 def _apart(points: Sequence[Point]) -> list[Point]:
-    """The plan first, and no verdict hidden under another."""
+    """Place the plan first, and move points aside so that no verdict is hidden under another."""
     placed: list[Point] = []
     for point in sorted(points, key=lambda each: (not each.chosen, each.x)):
         others = [(each.x, each.y) for each in placed if each.verdict != point.verdict]
@@ -114,7 +114,7 @@ def _apart(points: Sequence[Point]) -> list[Point]:
 
 
 def _labelled(points: Sequence[Point], taken: Sequence[Box]) -> list[Label]:
-    """Greedily: each label goes to the nearest free place, or else to the one where it covers least."""
+    """Put each label in turn in the nearest free place, or else in the one where it covers least."""
     taken = [*taken, *(Box(each.x - _MARK, each.y - _MARK, each.x + _MARK, each.y + _MARK) for each in points)]
     labels = []
     for point in sorted(points, key=lambda each: (not each.chosen, -each.x)):

@@ -1,4 +1,4 @@
-"""The charts of training: the range of loss scales, and the loss curves."""
+"""Lay out the charts of training: the range of loss scales, and the loss curves."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _DEFAULT_SCALE = 2.0**16  # where torch.amp.GradScaler starts
 
 @dataclass(frozen=True)
 class Scales:
-    """Places from 0 to 1, along the powers of two."""
+    """Holds positions from 0 to 1 along an axis of powers of two."""
 
     start: float  # of those that work
     end: float
@@ -26,7 +26,7 @@ class Scales:
 
 
 def scales(scaling: LossScaling) -> Scales | None:
-    """None if no scale works."""
+    """Lay out the range of loss scales, or return None if no scale works."""
     if scaling.lowest is None or scaling.highest is None:
         return None
     low, high, first = map(math.log2, (scaling.lowest, scaling.highest, scaling.init_scale or _DEFAULT_SCALE))
@@ -52,7 +52,7 @@ def losses(curves: Mapping[str, Curve]) -> Lines:
 
 
 def gaps(curves: Mapping[str, Curve]) -> Lines:
-    """Each loss less FP64's, since good curves lie on top of each other."""
+    """Plot each loss minus FP64's, since good curves lie on top of each other."""
     reference = curves[_REFERENCE].losses
     return _lines(
         {name: [a - b for a, b in zip(curve.losses, reference, strict=False)] for name, curve in curves.items()}
@@ -60,7 +60,7 @@ def gaps(curves: Mapping[str, Curve]) -> Lines:
 
 
 def _lines(runs: Mapping[str, Sequence[float]]) -> Lines:
-    """A line ends where its run stops being finite."""
+    """Lay out one line for each run, which ends where the run stops being finite."""
     finite = {name: list(takewhile(math.isfinite, run)) for name, run in runs.items()}
     axis = Linear.covering(value for run in finite.values() for value in run)
     last = max(2, *map(len, runs.values())) - 1
