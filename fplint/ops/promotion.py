@@ -1,5 +1,6 @@
 """Running ops in a wider dtype than they ask for, which is how every FP64 reference is made."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
 from fplint.ops.events import Observer, OpId, OpStream
 from fplint.ops.flags import default_dtype
-from fplint.ops.private import OpOverload, dispatch_modes_off, named_arguments, tree_map, written_arguments
+from fplint.ops.private import (
+    OpOverload,
+    dispatch_modes_off,
+    named_arguments,
+    result_count,
+    tree_map,
+    written_arguments,
+)
 from fplint.ops.sites import Locator
 from fplint.ops.table import Args, is_draw
 
@@ -42,6 +50,13 @@ def promoted_call(
         kwargs["eps"] = torch.finfo(written_for).eps if eps is None else eps
     args, kwargs = tree_map(widen, (args, kwargs))
     return args, kwargs
+
+
+def is_plain_draw(op: OpOverload) -> bool:
+    """Whether a draw can be reused. A custom op, or a gamma sample, also computes, and its error must stay visible."""
+    return (
+        is_draw(op) and op.namespace == "aten" and result_count(op) == 1 and not re.search("gamma|dirichlet", op.name())
+    )
 
 
 class Promotion(OpStream):
@@ -91,7 +106,7 @@ class Promotion(OpStream):
 
     def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
         args, kwargs = self._promoted(op, args, kwargs)
-        if not is_draw(op):
+        if not is_plain_draw(op):
             return op(*args, **kwargs)
         if self._draws is not None:
             return op(*args, **kwargs).copy_(next(self._draws))

@@ -11,9 +11,9 @@ from fplint.numerics.rounding import format_of
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
 from fplint.ops.events import OpEvent, OpId, OpStream
 from fplint.ops.private import OpOverload, tree_leaves
-from fplint.ops.promotion import Promotion
+from fplint.ops.promotion import Promotion, is_plain_draw
 from fplint.ops.sites import Locator, Site
-from fplint.ops.table import Args, is_draw, matmul_of
+from fplint.ops.table import Args, matmul_of
 
 _CONSTANTS = {"arange", "linspace", "logspace", "_to_copy", "mul", "div", "pow"}  # when made without a float tensor
 
@@ -34,7 +34,7 @@ class Observed(OpStream):
 
     def _note(self, event: OpEvent) -> None:
         self.ops += 1
-        if is_draw(event.op):
+        if is_plain_draw(event.op):
             self.draws.append(event.result.clone())
         inputs = _inexact(event.args)
         for output in _inexact(event.result)[:1]:
@@ -71,7 +71,7 @@ class Perturbed(Promotion):
             # The kernel takes the log of a sum near 1, so its error is absolute. No formula of the user's avoids that.
             result.add_(self._signs(result.new_empty(())), alpha=min(self._input_noise, 2 * FP32.epsilon))
         noise = self._input_noise if op_id.name in _CONSTANTS and not _inexact(args) else self._op_noise
-        if noise and not op.is_view and not is_draw(op):
+        if noise and not op.is_view and not is_plain_draw(op):
             self._shake(result, noise)
         return result
 

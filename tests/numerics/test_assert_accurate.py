@@ -178,5 +178,6 @@ def test_a_default_epsilon_and_a_draw_that_computes_are_accurate(dtype):
     assert_accurate(torch.nn.RMSNorm(64, dtype=dtype), x)
     assert_accurate(lambda x: torch.rms_norm(x, [64]), x / 100)
     assert_accurate(lambda x: torch.normal(x, 1.0), x)
+    assert_accurate(lambda x: x[torch.randperm(8)] + torch.rand(64) + torch.randint(5, (64,)), x.float())
     with pytest.raises(AssertionError, match="narrowed to e5m2"):
         assert_accurate(lambda x: torch.normal(x.to(torch.float8_e5m2).to(dtype), 1e-6), x)
