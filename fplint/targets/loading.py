@@ -4,8 +4,9 @@ import ast
 import importlib
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -14,19 +15,18 @@ from typing import Any
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.ops.private import forget_default_device
 from fplint.ops.state import seeded
 from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
 from fplint.targets.definitions import defined_subject
 from fplint.targets.definitions.building import Builder, look_up
-from fplint.targets.hub import hub_subject
+from fplint.targets.hub.model import hub_subject
 from fplint.targets.process.cuda import cuda_on_cpu
-from fplint.targets.process.importing import import_file, project_scope
-from fplint.targets.process.settings import environment_restored, settings_restored
+from fplint.targets.process.importing import import_file
+from fplint.targets.process.settings import settings_restored
 from fplint.targets.randomness import RandomTracker
 from fplint.targets.request import Request
-from fplint.targets.script import NoModelCall, script_subjects
+from fplint.targets.script.run import NoModelCall, script_subjects
 from fplint.targets.source import Source
 
 _FILE = re.compile(r"(?P<place>.+?\.py)(?::(?P<name>.*))?", re.DOTALL)
@@ -36,12 +36,14 @@ _INPUTS = ("input_specs", "inputs_file")
 
 @contextmanager
 def load(request: Request) -> Iterator[tuple[Subject, ...]]:
-    """Yield the target's models. Profile them inside the block: their code may need what it sets up."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for scope in (project_scope(), environment_restored(), seeded(), cuda_on_cpu()):
-            stack.enter_context(scope)
-        stack.callback(forget_default_device)
+    """Yield the target's models. Profile them inside the block: their code may need what it sets up.
+
+    The import path, the user's modules and the environment stay changed, so call this in a process that is thrown away.
+    """
+    sys.path.append(str(Path.cwd()))
+    del sys.argv[1:]  # A file that parses arguments at import must not see fplint's.
+    os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
+    with torch.compiler.set_stance("force_eager"), seeded(), cuda_on_cpu():
         yield _subjects(request)
 
 

@@ -1,4 +1,3 @@
-import atexit
 import copy
 from functools import partial
 from pathlib import Path
@@ -72,19 +71,23 @@ def test_arguments_reach_the_script(write, subject, refusal):
         "try: train()\nfinally: save()",
         "try: train()\nexcept BaseException: save()",
         "while True:\n    try: train()\n    except: save()",
-        "import atexit\natexit.register(save)\ntrain()",
         "with torch.no_grad():\n    for step in range(9): model(batch(step)[0])\nsave()\ntrain()",
         "while True:\n    model(batch(0)[0]).sum().backward()\n    save()",
         "train(1)\nsave()",
         "torch.jit.save(torch.jit.script(model), 'model.pt')\ntorch.onnx.export(model, (), 'model.onnx')\ntrain()",
     ],
 )
-def test_a_script_is_stopped_however_it_saves(write, subject, monkeypatch, ending):
+def test_a_script_is_stopped_however_it_saves(write, subject, ending):
     write(SETUP, "def save(): torch.save(model.state_dict(), 'last.pt')\n", ending)
-    exit_hooks = []
-    monkeypatch.setattr(atexit, "register", exit_hooks.append)
     assert not subject("model.py").assumptions
-    assert not [hook for hook in exit_hooks if hook.__name__ == "save"]
+
+
+def test_an_exit_hook_never_runs(write, capfd):
+    write(SETUP, "import atexit, os\natexit.register(os.write, 2, b'the hook ran')\ntrain()")
+    run_sandboxed(partial(exec, CHECK, {}))
+    printed = capfd.readouterr().err
+    assert "found Sequential" in printed
+    assert "the hook ran" not in printed
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
@@ -272,7 +275,8 @@ TRAINER = """
     Trainer(model, options, train_dataset=data).train()
 """
 CHECK = """
-from fplint.profiler.load import Request, load
+from fplint.targets.loading import load
+from fplint.targets.request import Request
 with load(Request("model.py", train=True)) as (found,):
     batch = found.batches[0]
     found.training.loss(found.call(found.model, batch), batch).backward()

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
-from fplint.targets.loading import load, load_callable
+from fplint.targets.loading import load_callable
 from fplint.targets.process.cuda import has_cuda
-from fplint.targets.request import Request
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
 
@@ -168,13 +167,13 @@ def test_random_weights_and_inputs_are_flagged_and_loaded_ones_are_not(write, su
     assert subject(write(NET, loaded)).warnings == ()
 
 
-def test_loading_repeats_and_leaves_nothing_behind(write):
+def test_loading_repeats_and_leaves_nothing_behind(write, loaded):
     write(NET, "torch.set_float32_matmul_precision('high')\ntorch.set_grad_enabled(False)\nimport helper")
     write(name="helper.py")
     before = (list(sys.path), torch.cuda.is_available, torch.get_rng_state().tolist())
     outputs = []
     for _ in range(2):
-        with load(Request("model.py")) as (found,):
+        with loaded("model.py") as (found,):
             outputs.append(run(found))
     assert torch.equal(*outputs)
     assert before == (sys.path, torch.cuda.is_available, torch.get_rng_state().tolist())

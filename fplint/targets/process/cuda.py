@@ -142,8 +142,7 @@ def _redirect_objects(patches: Patches) -> None:
     for name in _TENSOR_TYPES:
         patches.set(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     patches.set(torch.cuda, "Event", _FakeEvent)
-    patches.set(torch.cuda, "Stream", _FakeStream)
-    for name in ("current_stream", "default_stream"):
+    for name in ("Stream", "current_stream", "default_stream"):
         patches.set(torch.cuda, name, _FakeStream)
     for name in ("device", "stream"):
         patches.set(torch.cuda, name, _FakeScope)

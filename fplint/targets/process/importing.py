@@ -2,42 +2,11 @@
 
 import importlib
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from fplint.ops.sites import code_owner
 from fplint.profiler.usercode import user_code
-from fplint.targets.process.patches import Patches
 from fplint.targets.source import Source
-
-
-@contextmanager
-def project_scope() -> Iterator[None]:
-    """Restores the import path, and drops the user's modules so that another `model.py` can be imported later."""
-    known = set(sys.modules)
-    with Patches() as patches:
-        patches.set(sys, "path", [*sys.path, str(Path.cwd())])
-        patches.set(sys, "argv", sys.argv[:1])  # A file that parses arguments at import must not see fplint's.
-        try:
-            yield
-        finally:
-            for name in [name for name in set(sys.modules) - known if _is_users(sys.modules[name])]:
-                del sys.modules[name]
-
-
-def _is_users(module: ModuleType) -> bool:
-    attributes = getattr(module, "__dict__", {})
-    place = attributes.get("__file__") or _first_folder(attributes.get("__path__", ()))
-    return isinstance(place, str) and Path(place).is_absolute() and code_owner(place) == "user"
-
-
-def _first_folder(folders: Iterable[str]) -> str:
-    try:
-        return next(iter(folders), "")
-    except (KeyError, TypeError):  # A namespace package whose parent is gone, or a lazy module's stand-in.
-        return ""
 
 
 def make_importable(source: Source) -> str:

@@ -1,6 +1,5 @@
 """Put back the process-wide settings that the user's code changes while it is loaded, before it is profiled."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
@@ -24,18 +23,6 @@ def settings_restored() -> Iterator[None]:
         for kind in ("cpu", "cuda"):
             stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
         yield
-
-
-@contextmanager
-def environment_restored() -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _set_deterministic(enabled: bool) -> None:

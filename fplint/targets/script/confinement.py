@@ -1,6 +1,5 @@
 """Confine a script that was written for a long run on a cluster to one process, which fplint can stop."""
 
-import atexit
 import ctypes
 import importlib.util
 import os
@@ -48,11 +47,7 @@ def _keep_models_eager(patches: Patches) -> None:
 
 def _end_with_the_script(patches: Patches) -> None:
     """Ignore the script's signal handlers and end its threads, which would use the model while it is profiled."""
-    register, start = atexit.register, threading.Thread.start
-
-    def register_unless_users(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_users = code_owner(sys._getframe(1).f_code.co_filename) == "user"
-        return function if is_users else register(function, *args, **kwargs)
+    start = threading.Thread.start
 
     def start_as_daemon(thread: threading.Thread) -> None:
         thread.daemon = True
@@ -60,7 +55,6 @@ def _end_with_the_script(patches: Patches) -> None:
         if code_owner(sys._getframe(1).f_code.co_filename) == "user":
             patches.callback(_end, thread)
 
-    patches.set(atexit, "register", register_unless_users)
     patches.set(signal, "signal", lambda number, handler: signal.getsignal(number))
     patches.set(threading.Thread, "start", start_as_daemon)
 
@@ -86,7 +80,7 @@ def _run_as_only_process(patches: Patches, text: str) -> None:
     patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
     if not has_cuda():
         _adjust_arguments(patches, DistributedDataParallel, lambda _: {"device_ids": None, "output_device": None})
-        patches.set(dist, "barrier", lambda *args, **kwargs: None)
+        patches.set(dist, "barrier", nothing)
         # With one process it is the same layer, and it refuses a CPU.
         patches.set(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(lambda module, *_, **__: module))
 
