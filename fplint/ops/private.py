@@ -91,12 +91,6 @@ def default_device_hook() -> tuple[Any, str]:
     return DeviceContext, "__init__"
 
 
-def forget_default_device() -> None:
-    """Unset the default device. After `set_default_device(None)` alone, torch 2.9's `get_default_device` raises."""
-    torch.set_default_device(None)
-    del torch._GLOBAL_DEVICE_CONTEXT.device_context
-
-
 def shapes_only_mode() -> Any:
     """Return a mode in which ops work out their results' shapes and compute nothing."""
     import logging

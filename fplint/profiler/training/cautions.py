@@ -7,7 +7,7 @@ from torch import nn
 
 from fplint.domain.formats import BF16, FP16, FP32
 from fplint.domain.training import Caution, OptimizerUsed
-from fplint.profiler.training.run import Run
+from fplint.profiler.training.run import RecordedSteps
 
 _DECOUPLED = ("AdamW", "Adafactor", "Lion", "Muon")  # they multiply the weight by 1 - lr * decay
 _DIVIDE = ("Adam", "AdamW", "NAdam", "RMSprop")
@@ -18,10 +18,10 @@ _DECAY_RATES = ("betas", "alpha", "rho", "momentum")
 class _Setup:
     model: nn.Module
     optimizer: str
-    run: Run
+    run: RecordedSteps
 
 
-def find_cautions(model: nn.Module, optimizer: OptimizerUsed, run: Run) -> tuple[Caution, ...]:
+def find_cautions(model: nn.Module, optimizer: OptimizerUsed, run: RecordedSteps) -> tuple[Caution, ...]:
     return tuple(caution for check in _CHECKS for caution in check(_Setup(model, optimizer.name, run)))
 
 

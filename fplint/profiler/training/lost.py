@@ -12,7 +12,7 @@ from fplint.domain.training import LayerUpdates, UpdateVerdict
 from fplint.numerics.updates import State, StorageScheme
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.training.run import Run, record
+from fplint.profiler.training.run import RecordedSteps, record
 
 _STALLS, _KEEPS = 0.5, 0.9  # progress
 _MANY_LOST = 0.5  # a few large steps can make up the progress while most weights stand still
@@ -36,7 +36,7 @@ class Losses:
     layers: tuple[LayerUpdates, ...]
 
 
-def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, Run]:
+def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, RecordedSteps]:
     """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ."""
     run = record(task, BF16, lr, ranks)
     if not run.updates:
@@ -46,7 +46,7 @@ def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, Run]:
     return {BF16.name: run, FP16.name: run if second.diverged else second}
 
 
-def follow(run: Run, scheme: StorageScheme, state: State) -> Followed:
+def follow(run: RecordedSteps, scheme: StorageScheme, state: State) -> Followed:
     """Add the run's steps to the weights as the scheme would."""
     generator, skipped = torch.Generator().manual_seed(0), int(len(run.updates) * _UNSETTLED)
     unmoved, asked, made = (torch.zeros_like(run.start, dtype=torch.float64) for _ in range(3))
@@ -67,7 +67,7 @@ def follow(run: Run, scheme: StorageScheme, state: State) -> Followed:
     return Followed(unmoved / len(run.settled), achieved / intended if intended else 0.0, error)
 
 
-def measure(runs: Mapping[str, Run]) -> Losses:
+def measure(runs: Mapping[str, RecordedSteps]) -> Losses:
     schemes = {name: StorageScheme(FORMATS[name]) for name in runs}
     followed = {name: follow(run, schemes[name], schemes[name].start(run.start)) for name, run in runs.items()}
     run = runs[BF16.name]
@@ -82,14 +82,14 @@ def measure(runs: Mapping[str, Run]) -> Losses:
     )
 
 
-def _verdict(run: Run, followed: Followed, idle: Tensor) -> UpdateVerdict:
+def _verdict(run: RecordedSteps, followed: Followed, idle: Tensor) -> UpdateVerdict:
     if followed.progress < _STALLS and not run.memorised:
         return "stalls"
     most_move = run.mean(followed.unmoved - idle) <= _MANY_LOST * run.mean(1 - idle)
     return "keeps" if followed.progress >= _KEEPS and most_move else "slows"
 
 
-def _layers(run: Run, followed: Mapping[str, Followed], idle: Tensor) -> tuple[LayerUpdates, ...]:
+def _layers(run: RecordedSteps, followed: Mapping[str, Followed], idle: Tensor) -> tuple[LayerUpdates, ...]:
     places: dict[str, list[Tensor]] = {}
     for name, where in run.parameters.items():
         places.setdefault(name.rpartition(".")[0], []).append(torch.arange(where.start, where.stop))

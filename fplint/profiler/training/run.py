@@ -23,7 +23,7 @@ _SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedSteps:
     """Holds a run's steps for a random sample of the trainable elements, as flat FP32 tensors on the CPU."""
 
     start: Tensor
@@ -47,7 +47,7 @@ class Run:
         return float((values[at] * self.counts[at]).sum() / self.counts[at].sum())
 
 
-def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> Run:
+def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedSteps:
     """Train with weights stored in `fmt`. All else is FP32, so that only their storage can be to blame."""
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
@@ -90,7 +90,7 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> Run:
         counts.append(torch.full(at.shape, _real(weights[name]).numel() / len(at), dtype=torch.float64))
         parameters[name] = slice(taken, taken := taken + len(at))
     memorised = 0 < sum(losses[-len(batches) :]) < _MEMORISED * sum(losses[: len(batches)])
-    return Run(start, updates, first_gradient, memorised, torch.cat(counts), parameters, groups)
+    return RecordedSteps(start, updates, first_gradient, memorised, torch.cat(counts), parameters, groups)
 
 
 def _real(tensor: Tensor) -> Tensor:

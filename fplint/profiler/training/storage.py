@@ -10,7 +10,7 @@ from fplint.numerics.rounding import spacing
 from fplint.numerics.updates import StorageScheme, schemes
 from fplint.profiler.training.libraries import code_for
 from fplint.profiler.training.lost import follow
-from fplint.profiler.training.run import Run
+from fplint.profiler.training.run import RecordedSteps
 
 _BIAS = 0.1  # in progress
 _FEW_LOST = 0.05
@@ -18,7 +18,7 @@ _NOISE = 1.0  # the rounding noise of a run must not exceed the movement that it
 
 
 def choose_storage(
-    run: Run, fmt: Format, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed
+    run: RecordedSteps, fmt: Format, lost: float, cautions: Sequence[Caution], optimizer: OptimizerUsed
 ) -> Storage:
     """Pick the cheapest storage that keeps the updates. `lost` is the share of moving elements that rounding stops."""
     outcomes = {}
@@ -35,7 +35,7 @@ def choose_storage(
     return Storage(keeping[0], advised, code[advised], outcomes, fmt.name)
 
 
-def _try(run: Run, scheme: StorageScheme) -> tuple[float, float]:
+def _try(run: RecordedSteps, scheme: StorageScheme) -> tuple[float, float]:
     state, generator = scheme.start(run.start), torch.Generator().manual_seed(1)
     if scheme.extra_bytes:
         # An empty correction holds any step. Later in training it is part full, and as coarse as its content.
