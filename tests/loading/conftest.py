@@ -1,15 +1,10 @@
-import os
-import sys
 import textwrap
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest import mock
 
 import pytest
-import torch
 
 from fplint.domain.errors import FplintError
-from fplint.ops.sites import code_owner
 from fplint.targets.loading import load
 from fplint.targets.request import Request
 
@@ -29,31 +24,12 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def is_users(module):
-    attributes = getattr(module, "__dict__", {})
-    try:
-        place = attributes.get("__file__") or next(iter(attributes.get("__path__", ())), "")
-    except (KeyError, TypeError):  # A namespace package whose parent is gone, or a lazy module's stand-in.
-        return False
-    return isinstance(place, str) and Path(place).is_absolute() and code_owner(place) == "user"
-
-
 @pytest.fixture
-def loaded():
-    """`load`, followed by the clean-up that the command gets by throwing its worker process away."""
-
+def loaded(cleaned_up):
     @contextmanager
     def loaded(target, **options):
-        known = set(sys.modules)
-        with mock.patch.multiple(sys, path=list(sys.path), argv=list(sys.argv)), mock.patch.dict(os.environ):
-            try:
-                with load(Request(target, **options)) as found:
-                    yield found
-            finally:
-                torch.set_default_device(None)
-                del torch._GLOBAL_DEVICE_CONTEXT.device_context  # or torch 2.9's `get_default_device` raises
-                for name in [name for name in set(sys.modules) - known if is_users(sys.modules[name])]:
-                    del sys.modules[name]  # so that another `model.py` can be imported
+        with cleaned_up(), load(Request(target, **options)) as found:
+            yield found
 
     return loaded
 

@@ -11,11 +11,11 @@ from fplint.cli import main
 def _seeded_and_emulated(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr("fplint.profiler.options.local_gpu", lambda: "")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the command's worker process
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the ranks that torchrun starts
 
 
 @pytest.fixture
-def profile_file(tmp_path, monkeypatch):
+def profile_file(tmp_path, monkeypatch, without_worker):
     """Write model.py and run `fplint profile` on it."""
     monkeypatch.chdir(tmp_path)
 

@@ -57,10 +57,13 @@ def profile(project, temp, snapshot):
 
 
 def test_a_script_gives_a_full_report_and_changes_nothing(profile):
-    result = profile("os.system('echo > last.pt')\ntrain()", "--train", "--output-format", "json")
+    result = profile(
+        "os.system('echo > last.pt; echo noise'); print('chatter')\ntrain()", "--train", "--output-format", "json"
+    )
     report = json.loads(result.stdout)
     assert (result.returncode, len(report["layers"])) == (0, 1)
-    assert "`echo > last.pt`. --allow-processes" in result.stdout
+    assert "chatter" in result.stderr
+    assert "`echo > last.pt; echo noise`. --allow-processes" in result.stdout
 
 
 def test_an_imported_file_and_a_metric_change_nothing(profile, project):

@@ -16,7 +16,6 @@ from fplint.profiler.training import assess, prepare
 def _seeded_and_emulated(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr("fplint.profiler.options.local_gpu", lambda: "")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the command's worker process
 
 
 class Setup:

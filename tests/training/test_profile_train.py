@@ -29,7 +29,7 @@ LOSS = "\ndef get_loss(output, x):\n    return (output - x[:, :4]).square().mean
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, without_worker):
     monkeypatch.chdir(tmp_path)
 
     def run(source, *options):
