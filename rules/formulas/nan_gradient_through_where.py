@@ -3,8 +3,9 @@
 ## What it does
 
 Finds `torch.where` whose condition keeps a tensor away from a `log`, `sqrt`, `exp` or division in one of its
-branches. Code under `no_grad`, tensors that need no gradient, clamped operands and a second, inner `where` are left
-alone.
+branches. Clamped operands and a second, inner `where` are left alone. So is code that nothing differentiates: under
+`no_grad`, on tensors that need no gradient, with a result that is only detached, compared or used to pick an index, or
+with NaN as the other branch, which is how a metric says "undefined".
 
 ## Why it matters
 
@@ -36,20 +37,25 @@ result = x.grad
 No fix is offered.
 """
 
+import math
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.formulas import ARITHMETIC, largest_exponent, needs_gradient, without_guard
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin, same_value, squared, unshaped
+from fplint.lint.symbolic.dtypes import BOOL, INT
+from fplint.lint.symbolic.values import Tensor, items_of
 
 _SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
 _ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
+_MAX_USES = 100
 
 
 def check(program: Program) -> Iterator[Violation]:
     for where in program.find("where"):
-        if where.library == "torch" and where.context.grad and (step := _guarded_singularity(where)):
+        step = _guarded_singularity(where) if where.library == "torch" else None
+        if step and _may_be_differentiated(program, where):
             name = "division" if step.op == "div" else step.op
             yield Violation(
                 where,
@@ -57,6 +63,25 @@ def check(program: Program) -> Iterator[Violation]:
                 f"make the operand safe before the {name}, with a clamp or a second where",
                 causes={name: step},
             )
+
+
+def _may_be_differentiated(program: Program, where: Value) -> bool:
+    """Returns whether the result can be part of a loss: it is not NaN by design, and some use keeps its gradient."""
+    if not where.context.grad or any(math.isnan(constant_of(branch) or 0) for branch in where.args[1:]):
+        return False
+    result = where.context.root.result
+    returned = {result, *items_of(result)}
+    pending = [where]
+    for value in pending:
+        if value.op in ("detach", "item", "numpy") or value.dtype in (INT, BOOL):
+            continue
+        users = program.users(value)
+        if not users or not isinstance(value, Tensor) or value.is_stored or value in returned:
+            return True
+        pending += [user for user in users if user not in pending]
+        if len(pending) > _MAX_USES:
+            return True
+    return False
 
 
 def _guarded_singularity(where: Value) -> Value | None:
