@@ -7,7 +7,7 @@ different computation, or any value when the match is used as an index; `.item()
 cannot hold; and any comparison with NaN.
 
 Masks, labels, settings, zero, infinities, `x != x`, a value against its own maximum, and tests that run the same
-computation twice are left alone.
+computation twice are left alone. So is a module from elsewhere against a formula, which may be the module's own.
 
 ## Why it matters
 
@@ -80,12 +80,18 @@ def _depends_on_rounding(program: Program, comparison: Value, value: Value, othe
     if expected is None:
         if not is_computed or comparisons.picks_from(value, other):
             return False
-        is_computed_differently = comparisons.is_computed(other) and not comparisons.is_same_computation(value, other)
-        return is_computed_differently or _is_used_as_index(program, comparison)
+        return _is_computed_differently(value, other) or _is_used_as_index(program, comparison)
     if _is_worked_example(program, value, expected) or _is_an_end(value, expected):
         return False
     is_rounded = is_computed or (comparisons.is_arithmetic(value) and any(map(comparisons.is_inexact, expected)))
     return is_rounded and any(number and math.isfinite(number) for number in expected)
+
+
+def _is_computed_differently(value: Value, other: Value) -> bool:
+    """Returns whether both are seen to run different operations. A module from elsewhere may run any."""
+    if graph.comes_from(value, "forward") != graph.comes_from(other, "forward"):
+        return False
+    return comparisons.is_computed(other) and not comparisons.is_same_computation(value, other)
 
 
 def _is_worked_example(program: Program, value: Value, expected: list[float]) -> bool:

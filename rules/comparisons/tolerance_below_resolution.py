@@ -4,7 +4,7 @@
 
 Finds `allclose`, `isclose`, `assert_close` and `assert_allclose` whose relative and absolute tolerances are both
 under the spacing of the dtype at 1, which includes the defaults of `allclose` on half precision. `rtol=0, atol=0`,
-the defaults of `assert_close`, and the same computation run twice are left alone.
+the defaults of `assert_close`, whole numbers and the same computation run twice are left alone.
 
 ## Why it matters
 
@@ -38,7 +38,7 @@ from collections.abc import Iterator, Sequence
 
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query import comparisons
-from fplint.lint.query.graph import MOVES, ancestors, consumers, origin
+from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin
 from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, DTypeInfo
 from fplint.lint.symbolic.events import Assertion
 from fplint.lint.symbolic.values import Const, Tensor
@@ -111,9 +111,17 @@ def _may_differ_by_rounding(a: Value, b: Value) -> bool:
     return (
         is_result
         and not is_repeat
+        and not (_is_exact(a) and _is_exact(b))
         and not all(n == 0 for n in comparisons.literals(b) or [1])
         and not isinstance(a, Const)
     )
+
+
+def _is_exact(value: Value) -> bool:
+    """Returns whether it holds whole numbers, or is what a function from elsewhere makes of whole numbers alone."""
+    source = origin(value)
+    given = [arg for arg in source.args if arg.library] if source.op == "call" else []
+    return all(map(is_whole, given or [value]))
 
 
 def _is_output(value: Value) -> bool:
