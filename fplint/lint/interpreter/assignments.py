@@ -5,10 +5,10 @@ import libcst as cst
 from fplint.lint.interpreter.expressions import BINARY, index_of
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs import arithmetic, tensors
-from fplint.lint.stubs.containers import get_item, set_item, unpack
+from fplint.lint.stubs.containers import get_item, key_of, remove_entry, set_item, unpack
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Choice, Const, Number, Seq, Tensor, Value
+from fplint.lint.symbolic.values import Choice, Const, Map, Number, Seq, Tensor, Value
 
 _ARITHMETIC = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv", "cast", "detach"})
 
@@ -37,6 +37,13 @@ def run_augmented(m: Machine, node: cst.AugAssign) -> None:
         new = Number(op, (old, operand))  # a counter that outlives this call
     if not (isinstance(node.target, cst.Attribute) and node.target.attr.value == "data"):
         assign(m, node.target, new, site)
+
+
+def run_delete(m: Machine, node: cst.Del) -> None:
+    targets = [each.value for each in node.target.elements] if isinstance(node.target, cst.Tuple) else [node.target]
+    for target in targets:
+        if isinstance(target, cst.Subscript) and isinstance(mapping := m.value(target.value), Map):
+            remove_entry(m, mapping, key_of(index_of(m, target)))
 
 
 def _record_store(m: Machine, target: cst.BaseExpression, new: Value, site: SourceNode) -> None:

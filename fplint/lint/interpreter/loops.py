@@ -37,7 +37,7 @@ def _iterate(m: Machine, iterable: Value | None, body: Callable[[Value], None]) 
         and not all(item.is_scalar or isinstance(item, Const) for item in iterable.items)
         and sum(not loop.repeats for loop in outer.loops) < 3
     )
-    items = list(iterable.items) if unrolled and isinstance(iterable, Seq) else [element_of(m, iterable)]
+    items = iterable.items_in(outer) if unrolled and isinstance(iterable, Seq) else [element_of(m, iterable)]
     loop = Loop(
         m.tick(), iterable is None or iterable.repeats, short=iterable is not None and iterable.op == "short range"
     )

@@ -189,6 +189,7 @@ _HANDLERS: dict[type, Callable[[Machine, Any], Exit | Condition | None]] = {
     cst.Assign: assignments.run_assign,
     cst.AnnAssign: assignments.run_annotated,
     cst.AugAssign: assignments.run_augmented,
+    cst.Del: assignments.run_delete,
     cst.Return: _return,
     cst.Raise: lambda m, node: Exit.RAISE,
     cst.Break: lambda m, node: Exit.JUMP,

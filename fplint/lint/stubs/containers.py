@@ -37,7 +37,7 @@ def element_of(m: Machine, iterable: Value | None) -> Value:
     if isinstance(iterable, Seq):
         if iterable.op == "shape":
             return Number(integral=True)
-        return m.merge_all(iterable.items if len(iterable.items) <= 16 else ())
+        return m.merge_all(iterable.items_in(m.context) if len(iterable.items) <= 16 else ())
     if isinstance(iterable, Tensor) and iterable.library:
         return tensors.apply(m, Call("index", (iterable, Number(integral=True)), {}, None))
     item = m.unknown()
@@ -52,6 +52,12 @@ def entry_of(m: Machine, mapping: Map, key: Hashable) -> Value | None:
     if key == OTHERS:
         return m.merge_all(mapping.slots.values()) if 0 < len(mapping.slots) <= 16 else None
     return mapping.slots.get(key) or mapping.slots.get(OTHERS)
+
+
+def remove_entry(m: Machine, mapping: Map, key: Hashable) -> None:
+    """Forgets what a removed entry held, or what every entry did if the key is not known."""
+    for each in list(mapping.slots) if key == OTHERS else mapping.slots.keys() & {key}:
+        m.store(mapping.slots, each, m.unknown())
 
 
 def get_item(m: Machine, container: Value, index: Value, site: SourceNode | None) -> Value:

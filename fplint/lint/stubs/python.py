@@ -4,10 +4,11 @@ import builtins
 import math
 
 from fplint.lint.stubs import arithmetic, layers, tensors
-from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of
+from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, remove_entry
 from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes
 from fplint.lint.symbolic.callables import Call, Partial, Super
+from fplint.lint.symbolic.context import NOWHERE
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import NONE, OTHERS, Const, Map, Number, Obj, Ref, Seq, Tensor, Value
 
@@ -205,6 +206,8 @@ def _append(m: Machine, items: Seq, call: Call) -> Value:
     if call.op == "extend":
         added = added[0].items[:_MAX_LIST_LENGTH] if added and isinstance(added[0], Seq) else [m.unknown()]
     added = [layers.optional(m, each, items) for each in added]
+    kept = {each: items.added_in.get(each, NOWHERE) for each in items.items}
+    items.added_in = kept | {each: NOWHERE if each in kept else m.context for each in added}
     items.repeats |= any(loop.repeats for loop in m.context.loops)
     items.exact = False
     items.items = (added + items.items if call.op == "insert" else items.items + added)[-_MAX_LIST_LENGTH:]
@@ -225,7 +228,15 @@ def _get(m: Machine, mapping: Map, call: Call) -> Value | None:
     found = entry_of(m, mapping, key)
     if found is None and call.op == "setdefault":
         m.store(mapping.slots, key, fallback)
+    elif call.op == "pop":
+        remove_entry(m, mapping, key)
     return found or fallback.as_default()
+
+
+@method("dict", "clear popitem")
+def _clear(m: Machine, mapping: Map, call: Call) -> Value:
+    remove_entry(m, mapping, OTHERS)
+    return m.unknown()
 
 
 @method("dict", "items values")

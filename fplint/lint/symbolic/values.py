@@ -119,11 +119,17 @@ class Ref(Value):
 class Seq(Value):
     """A sequence is a list, tuple or iterator. Unless it is `exact`, `items` are only the kinds of value in it."""
 
+    added_in: Mapping[Value, Context] = MappingProxyType({})  # where each appended item was appended
+
     def __init__(self, items: Sequence[Value], exact: bool = True, repeats: bool = False, op: str = "sequence") -> None:
         self.items = list(items)
         self.exact = exact
         self.repeats = repeats
         self.op = op
+
+    def items_in(self, context: Context) -> list[Value]:
+        """Returns the items, without those appended in a branch that a run through this context did not take."""
+        return [item for item in self.items if self.added_in.get(item, NOWHERE).may_accompany(context)]
 
 
 class Map(Value):
