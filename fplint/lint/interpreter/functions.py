@@ -1,5 +1,7 @@
 """Runs this file's own functions, once for each call site, within a budget."""
 
+from dataclasses import replace
+
 import libcst as cst
 
 from fplint.lint.stubs import dispatch, external, options, scopes
@@ -18,6 +20,8 @@ def invoke(m: Machine, function: UserFunction, call: Call) -> Value:
     node = function.definition
     if node in m.active:
         return m.unknown()
+    if call.site and (wrapper := _decorated(m, function)):
+        return m.call(wrapper, call)
     if (trial := m.trial_runs.get(node)) and trial is not m.context.root:
         trial.superseded = True
     if m.call_counts[node] >= _MAX_CALLS or len(m.active) >= _MAX_CALL_DEPTH:
@@ -26,6 +30,16 @@ def invoke(m: Machine, function: UserFunction, call: Call) -> Value:
     m.call_counts[node] += 1
     m.callers[node].add(m.context.root)
     return _run(m, function, call)
+
+
+def _decorated(m: Machine, function: UserFunction) -> UserFunction | None:
+    """Returns what the outermost of this file's own decorators makes of the function, if that can be followed."""
+    decorator = next((each for each in function.decorators if isinstance(each, UserFunction)), None)
+    if decorator is None:
+        return None
+    inner = replace(function, decorators=tuple(each for each in function.decorators if each is not decorator))
+    wrapper = m.resolve(m.call(decorator, Call("", (inner,), {}, None)))
+    return wrapper if isinstance(wrapper, UserFunction) else None
 
 
 def _run(m: Machine, function: UserFunction, call: Call) -> Value:
