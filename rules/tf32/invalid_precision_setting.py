@@ -3,7 +3,8 @@
 ## What it does
 
 Finds a literal that a precision flag does not accept, a TF32 flag set on the wrong object, and an assignment to
-`torch.set_float32_matmul_precision` in place of a call.
+`torch.set_float32_matmul_precision` in place of a call. A placeholder that a test keeps from the flag, such as
+`""` behind `if mode:`, is left alone.
 
 ## Why it matters
 
@@ -39,6 +40,7 @@ from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query.tf32 import LEGACY_FLAGS, NEW_FLAGS
 from fplint.lint.stubs.flags import PRECISION
 from fplint.lint.symbolic.events import FlagWrite
+from fplint.lint.symbolic.values import Const
 
 _MEANT = {"allow_tf32": "backends.cuda.matmul.allow_tf32", "fp32_precision": "backends.cuda.matmul.fp32_precision"}
 
@@ -50,13 +52,21 @@ def check(program: Program) -> Iterator[Violation]:
         target, written = rewrites.assigned(write)
         if allowed is not None:
             for each in value.args if value.op == "either" else [value]:
-                yield from _bad_literal(write, each, allowed)
+                if not _is_overridden(write, each):
+                    yield from _bad_literal(write, each, allowed)
         elif name.endswith("float32_matmul_precision") and (value.text is not None or flag != f"torch.{name}"):
             change = rewrites.replace(write.node, "{torch}.set_float32_matmul_precision({0})", written)
             yield _no_effect(write, flag, "call torch.set_float32_matmul_precision(...)", change)
         elif name in _MEANT:
             meant = _MEANT[name].replace("cuda.matmul", "cudnn") if "cudnn" in flag else _MEANT[name]
             yield _no_effect(write, flag, f"set torch.{meant}", rewrites.replace(target, f"{{torch}}.{meant}"))
+
+
+def _is_overridden(write: Value, value: Value) -> bool:
+    """Returns whether the value is a default, and the write is in a branch that the defaults do not reach."""
+    if not isinstance(value, Const) or not value.default:
+        return False
+    return write.context.guard is not None or write.context.path.get(value) == (not value.value)
 
 
 def _allowed_values(flag: str) -> tuple[object, ...] | None:

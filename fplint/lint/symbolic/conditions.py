@@ -154,6 +154,16 @@ def _may_change_dtypes(m: Machine, test: Condition) -> bool:
     return test.key in m.tested or not (isinstance(subject, Const) and subject.op == "const" and not subject.value)
 
 
+def _implied_by_choice(m: Machine, choice: Choice, outcome: bool) -> list[Condition]:
+    """Returns what follows if the choice has this truth value: a constant that lacks it is not the side taken."""
+    sides = ((choice.test, choice.then), (negation(choice.test), choice.otherwise))
+    possible = [(test, side) for test, side in sides if not isinstance(side, Const) or bool(side.value) == outcome]
+    if len(possible) != 1 or choice.test.outcome is not None:
+        return []
+    test, side = possible[0]
+    return [test, condition_of(m, side) if outcome else negation(condition_of(m, side))]
+
+
 def assume(m: Machine, test: Condition) -> None:
     """Goes on as if `test` were true."""
     path = dict(m.context.path)
@@ -166,6 +176,8 @@ def assume(m: Machine, test: Condition) -> None:
         if part.subject.op == ("and" if part.positive else "or"):
             inner = [condition_of(m, arg) for arg in part.subject.args]
             pending += inner if part.positive else map(negation, inner)
+        elif isinstance(part.subject, Choice):
+            pending += _implied_by_choice(m, part.subject, part.positive)
     m.context = m.context._replace(path=path, guard=test if _may_change_dtypes(m, test) else m.context.guard)
     m.frame.tests += (test,)
 
