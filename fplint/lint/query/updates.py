@@ -55,7 +55,7 @@ def _classify(store: HalfStore, *, is_rerun: bool) -> Update | None:
         is_slow = is_stored and _is_blend(new) if math.isnan(kept) else 0.9 < kept < 1
         return Update(store, "average", store.precision, start, kept) if repeats and is_slow else None
     if is_weight or (learns and _is_scaled(new, added) and start.op != "zeros"):
-        perturbs = is_rerun and any(comes_from(term, "randn", "normal") for term in added)
+        perturbs = is_rerun and store.outlives_call and any(comes_from(term, "randn", "normal") for term in added)
         is_step = learns or perturbs or (repeats and _is_descent(new, added))
         return Update(store, "step", store.precision, start) if is_step else None
     is_total = kept == 1 and repeats and start.op in INITIALISERS and not _is_short(store, start)
