@@ -13,7 +13,7 @@ from fplint.lint.symbolic.conditions import assume, condition_of, negation, run_
 from fplint.lint.symbolic.context import Condition
 from fplint.lint.symbolic.machine import Exit, Machine
 from fplint.lint.symbolic.memory import Writes
-from fplint.lint.symbolic.values import NONE, Const, Number, Ref, Tensor, is_none
+from fplint.lint.symbolic.values import NONE, Const, Number, Obj, Ref, Tensor, is_none
 
 _MAX_GUARDS = 50  # early exits of one block that the rest of it is made conditional on
 
@@ -151,6 +151,8 @@ def _expression(m: Machine, node: cst.Expr) -> None:
     if m.frame.scope is m.globals and isinstance(node.value, cst.Call) and _does_work(m, node.value):
         m.emit(events.ScriptWork(), m.site(node))
     value = m.evaluate(node.value)
+    if isinstance(value, Obj) and value.node is node.value:
+        value.is_discarded = True
     if isinstance(value, Tensor) and value.maybe_module and value.op == "cast":
         value.maybe_module.role = value.maybe_module.role or "module"  # only a module is cast in place
 

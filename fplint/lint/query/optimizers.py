@@ -7,7 +7,7 @@ from fplint.lint.query.program import Program
 from fplint.lint.stubs.optimizers import ADAPTIVE
 from fplint.lint.symbolic.dtypes import FLOAT16, DTypeInfo
 from fplint.lint.symbolic.events import Escape, MasterWeights, OptimizerWeights, ScalerUnscale
-from fplint.lint.symbolic.values import Obj, Value
+from fplint.lint.symbolic.values import Obj, Value, items_of
 
 
 class HalfTraining(NamedTuple):
@@ -30,18 +30,23 @@ class HalfTraining(NamedTuple):
 def half_trainings(program: Program) -> Iterator[HalfTraining]:
     if program.has(MasterWeights) or program.is_test:
         return
-    wrapped = {event.target for event in program.events(Escape) if _wraps(event.callee)}
     snapshots = program.events(OptimizerWeights)
     steps = [each for each in snapshots if each.at_step]
     stepped = {each.optimizer for each in steps}
     for weights in (*steps, *(each for each in snapshots if each.optimizer not in stepped)):
-        if weights.precision and weights.optimizer not in wrapped:
+        if weights.precision and (weights.at_step or not _may_be_wrapped(program, weights.optimizer)):
             near = (each for each in program.near(weights, ScalerUnscale) if isinstance(each, ScalerUnscale))
             step = next((each for each in near if each.optimizer is weights.optimizer), weights)
             yield HalfTraining(weights.optimizer, weights.precision, weights.scaler, step)
 
 
-def _wraps(callee: Value) -> bool:
-    """Returns whether code that is given an optimizer may put master weights or its own rounding in between."""
-    name = getattr(callee, "name", "").rpartition(".")[2].lower()
-    return not any(word in name for word in ("schedul", "lr", "warmup", "train", "checkpoint", "save", "load", "log"))
+def _may_be_wrapped(program: Program, optimizer: Obj) -> bool:
+    """Returns whether what unseen code made of the optimizer may take its place, with master weights in between.
+
+    A result that is dropped cannot. One that is returned or passed on beside the optimizer is a companion, such as a
+    scheduler.
+    """
+    calls = [each.call for each in program.users(optimizer) if isinstance(each, Escape)]
+    groups = [items_of(optimizer.context.root.result), *(call.args for call in calls)]
+    contents = [{each for value in group for each in (value, *items_of(value))} for group in groups]
+    return any(not call.is_discarded and not any({optimizer, call} <= each for each in contents) for call in calls)

@@ -1,6 +1,5 @@
 """Handles calls into code that is not in this file and has no stub."""
 
-from fplint.lint.source import SourceNode
 from fplint.lint.stubs import modules
 from fplint.lint.stubs.modules import ESCAPED
 from fplint.lint.symbolic import events
@@ -31,20 +30,20 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
             m.launched.add(argument.definition)
             m.emit(events.ScriptWork(), request.site)
         elif name.partition(".")[0] not in _CHANGE_NOTHING:
-            _escape(m, argument, callee, request.site)
+            _escape(m, argument, result)
     return result
 
 
-def _escape(m: Machine, value: Value, callee: Value, site: SourceNode | None, depth: int = 1) -> None:
+def _escape(m: Machine, value: Value, result: Obj, depth: int = 1) -> None:
     if isinstance(value, Seq | Map):
         for item in items_of(value)[: 16 * depth]:
-            _escape(m, m.resolve(item), callee, site, depth - 1)
+            _escape(m, m.resolve(item), result, depth - 1)
     elif obj := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
         if obj.role in ("optimizer", "scaler"):
-            m.emit(events.Escape(obj, callee), site)
-        elif modules.weights_of(m, obj) and isinstance(callee, Ref | UserFunction):
+            m.emit(events.Escape(obj, result), result.site)
+        elif modules.weights_of(m, obj) and isinstance(result.args[0], Ref | UserFunction):
             m.store(obj.slots, ESCAPED, Const(True))
         elif obj.cls and depth:
             for member in list(obj.slots.values()):
                 if isinstance(member, Obj) and member.role == "scaler":
-                    m.emit(events.Escape(member, callee), site)
+                    m.emit(events.Escape(member, result), result.site)

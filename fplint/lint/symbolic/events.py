@@ -106,7 +106,7 @@ class Escape(Event):
     """An optimizer or a scaler is passed to code that the interpreter cannot see."""
 
     target: Obj
-    callee: Value
+    call: Obj  # the result, whose operands are the callee and its arguments
 
 
 class GradAssigned(Event):

@@ -162,6 +162,7 @@ class Obj(Value):
     role = ""  # "module", "optimizer", "scaler" and so on: the key of its methods in `stubs/`
     parent: Obj | None = None  # the unknown object that it is an attribute or an item of
     name = ""
+    is_discarded = False  # the result of a call that is a statement of its own
 
     def __init__(self, created: int) -> None:
         self.order = created
