@@ -3,9 +3,12 @@
 ## What it does
 
 Finds bfloat16 or float16 parameters that reach an optimizer known to round to nearest: through a cast before or after
-the optimizer is built, `from_pretrained(dtype=...)`, or a trainer's "true half" mode. Master copies, frozen weights,
-optimizers from elsewhere (which may compensate), DeepSpeed, FSDP, autocast alone and a cast after training are left
-alone. So is an optimizer that the file never steps, if what imported code makes of it may be a wrapper.
+the optimizer is built, `from_pretrained(dtype=...)`, or a trainer's "true half" mode. FSDP is no remedy: it steps each
+weight in its own dtype.
+
+Master copies, frozen weights, optimizers from elsewhere (which may compensate), DeepSpeed, FSDP through Accelerate or
+Transformers (which upcast first under mixed precision), autocast alone and a cast after training are left alone.
+So is an optimizer that the file never steps, if what imported code makes of it may be a wrapper.
 
 ## Why it matters
 

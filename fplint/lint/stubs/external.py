@@ -1,5 +1,7 @@
 """Handles calls into code that is not in this file and has no stub."""
 
+import re
+
 from fplint.lint.stubs import modules
 from fplint.lint.stubs.modules import ESCAPED
 from fplint.lint.symbolic import events
@@ -8,7 +10,10 @@ from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Map, Obj, Ref, Seq, Tensor, Value, items_of
 
 # Libraries that keep float32 master weights, or their own loss scale.
-_MASTER_WEIGHT_LIBRARIES = ("deepspeed", "apex.amp", "apex.fp16_utils", "colossalai", "megatron", "fairscale")
+_MASTER_WEIGHTS = re.compile(
+    r"(deepspeed|apex\.amp|apex\.fp16_utils|colossalai|megatron|fairscale)\."
+    r"|(accelerate|lightning|transformers|trl)\..*(?i:deepspeed)"
+)
 _CHANGE_NOTHING = ("torch", "builtins", "logging", "wandb", "tqdm", "torchinfo", "safetensors")
 
 
@@ -16,7 +21,7 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
     given = [m.resolve(arg) for arg in (*request.args, *request.kwargs.values())]
     result = m.record(m.unknown(), "call", (callee, *given), request.site)
     name = callee.name if isinstance(callee, Ref) else ""
-    if name.startswith(_MASTER_WEIGHT_LIBRARIES) or "fsdp" in name.lower() or "deepspeed" in name.lower():
+    if _MASTER_WEIGHTS.match(name):
         m.emit(events.MasterWeights(), request.site)
     state = m.context.autocast
     if state.enabled and (given or request.is_open):

@@ -14,23 +14,32 @@ from fplint.lint.symbolic.values import Const, Obj, Seq, Value, is_none, items_o
 
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
 _MIXED = {"16-mixed": FLOAT16, "16": FLOAT16, "fp16": FLOAT16, "bf16-mixed": BFLOAT16, "bf16": BFLOAT16}
-_MASTER_WEIGHT_LIBRARIES = ("deepspeed", "fsdp")
+# Keywords of Accelerate and Transformers. FSDP steps each weight in its own dtype, but they upcast before they shard.
+_MASTER_WEIGHT_KEYWORDS = ("deepspeed", "fsdp")
 
 
 def _framework(m: Machine, role: str, call: Call) -> Obj:
     chosen = [call.kwargs[key] for key in ("strategy", "plugins") if key in call.kwargs]
     if (
         call.is_open
-        or any(each.text is None and not _is_ddp(each) for each in chosen)
-        or any(word in (each.text or "") for each in chosen for word in _MASTER_WEIGHT_LIBRARIES)
-        or any(key.startswith(_MASTER_WEIGHT_LIBRARIES) and not is_none(value) for key, value in call.kwargs.items())
+        or any(each.text is None and not _is_plain_strategy(each) for each in chosen)
+        or any("deepspeed" in (each.text or "") for each in chosen)
+        or any(key.startswith(_MASTER_WEIGHT_KEYWORDS) and not is_none(value) for key, value in call.kwargs.items())
     ):
         m.emit(events.MasterWeights(), call.site)
     return m.construct(role, call)
 
 
-def _is_ddp(strategy: Value) -> bool:
-    return strategy.op == "call" and getattr(strategy.args[0], "name", "").endswith("DDPStrategy")
+def _is_plain_strategy(strategy: Value) -> bool:
+    """Returns whether it is one of Lightning's strategies that keep no master weights."""
+    return isinstance(strategy, Obj) and strategy.role == "strategy"
+
+
+@function("lightning", "DDPStrategy FSDPStrategy ModelParallelStrategy")
+def _strategy(m: Machine, call: Call) -> Value:
+    if call.is_open or not is_none(call.kwargs.get("mixed_precision")):
+        m.emit(events.ReducedPrecision(), call.site)
+    return m.construct("strategy", call)
 
 
 def _setting(m: Machine, framework: Obj, table: dict[str, str]) -> DTypeInfo | None:
@@ -227,6 +236,14 @@ def _averaging(m: Machine, call: Call) -> Value:
 @function("torch", "all_reduce reduce all_gather all_gather_into_tensor")
 def _collective(m: Machine, call: Call) -> Value:
     return m.emit(events.Collective(), call.site)
+
+
+@function("torch", "fully_shard FullyShardedDataParallel")
+def _shard(m: Machine, call: Call) -> Value | None:
+    """Returns the module. A policy changes the dtype that it computes in, and not that of the weights it steps."""
+    if call.is_open or not is_none(call.argument(6, "mp_policy", "mixed_precision")):
+        m.emit(events.ReducedPrecision(), call.site)
+    return call.argument(0, "module")
 
 
 @function("torch", "spawn start_processes")
