@@ -1,11 +1,12 @@
 """Stubs context managers and decorators: autocast, no_grad, and those that are not known."""
 
+import sys
 from collections.abc import Sequence
 
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs.registry import function
 from fplint.lint.symbolic import dtypes, events
-from fplint.lint.symbolic.callables import Call, UserFunction
+from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import OFF, UNDECIDED, Autocast, Context
 from fplint.lint.symbolic.dtypes import DTypeInfo
@@ -14,7 +15,8 @@ from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Val
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
 _CHOSEN_DTYPE = "<autocast dtype>"
-_HARMLESS = "nullcontext suppress open record_function profile sdpa_kernel sdp_kernel catch_warnings"
+# Packages whose context managers, unless they have a stub, leave autocast alone. An `ExitStack` may hold any manager.
+_NEVER_SET_AUTOCAST = (sys.stdlib_module_names - {"contextlib"}) | {"torch", "numpy", "tqdm", "wandb", "mlflow"}
 
 
 def manager(m: Machine, kind: str, site: SourceNode | None, **settings: Value) -> Obj:
@@ -78,7 +80,7 @@ def _clear_cache(m: Machine, call: Call) -> Value:
     return m.emit(events.AutocastCacheCleared(), call.site)
 
 
-@function("contextlib builtins torch warnings", _HARMLESS)
+@function("contextlib", "nullcontext suppress closing redirect_stdout redirect_stderr")
 def _harmless(m: Machine, call: Call) -> Value:
     return manager(m, "harmless", call.site)
 
@@ -114,16 +116,15 @@ def enter(m: Machine, entered: Value, site: SourceNode | None) -> Context:
         return context._replace(autocast=entered.context.autocast, grad=entered.context.grad)
     if kind == "raises":
         return context._replace(expects_error=True)
-    if _callee_name(entered).startswith("tqdm.") or isinstance(entered, Seq):
-        return context
-    if kind is None and (context.autocast is not OFF or entered.op == "either" or "autocast" in _callee_name(entered)):
-        return context._replace(autocast=UNDECIDED)
-    return context
+    return context._replace(autocast=UNDECIDED) if kind is None and _may_set_autocast(entered) else context
 
 
-def _callee_name(entered: Value) -> str:
+def _may_set_autocast(entered: Value) -> bool:
+    """Returns whether a context manager that has no stub may switch autocast on or off."""
     callee = entered.args[0] if entered.op == "call" and entered.args else entered
-    return callee.name if isinstance(callee, Ref | Obj) else ""
+    if not isinstance(callee, Ref):
+        return not isinstance(entered, Seq | Const) and getattr(entered, "kind", "") != "device"
+    return callee.name.partition(".")[0] not in _NEVER_SET_AUTOCAST
 
 
 def decorate(m: Machine, decorator: Value) -> Context:
@@ -136,6 +137,5 @@ def decorate(m: Machine, decorator: Value) -> Context:
             m.emit(events.Compile(None), None)
         if package in ("builtins", "torch", "functools", "contextlib", "abc", "typing"):
             return m.context
-    elif isinstance(decorator, UserFunction) and m.context.autocast is OFF:
-        return m.context
-    return enter(m, decorator, decorator.site)
+    is_manager = decorator.op == "either" or (isinstance(decorator, Obj) and decorator.role == "manager")
+    return enter(m, decorator, decorator.site) if is_manager or m.context.autocast is not OFF else m.context
