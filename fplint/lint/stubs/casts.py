@@ -116,7 +116,7 @@ def _device(m: Machine, call: Call) -> Value:
     return m.unknown(kind="device")
 
 
-@function("torch", "is_available")
+@function("torch.cuda torch.accelerator", "is_available")
 def _is_available(m: Machine, call: Call) -> Value | None:
     """Assumes a GPU: people who write for one, with a CPU to fall back on, run on the GPU."""
     return m.process.setdefault("<has gpu>", Const(True, default=True))

@@ -36,9 +36,7 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     namespace, package = name.rpartition(".")[0], name.partition(".")[0]
     if (package, call.op) == ("torch", "autocast"):
         return scopes.autocast(m, call, name)
-    if call.op == "is_available" and namespace not in ("torch.cuda", "torch.accelerator"):
-        return None
-    if stub := FUNCTIONS.get((package, call.op)):
+    if stub := FUNCTIONS.get((namespace, call.op)) or FUNCTIONS.get((package, call.op)):
         return stub(m, call)
     if namespace in _TENSOR_NAMESPACES and (tensors.knows(call.op) or namespace == "torch.nn.functional"):
         if package == "numpy" and len(call.args) == 1 and call.args[0].is_scalar:

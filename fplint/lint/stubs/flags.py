@@ -46,7 +46,7 @@ def _deterministic(m: Machine, call: Call) -> Value:
     return m.emit(events.FlagWrite(DETERMINISTIC, call.argument(0, "mode") or m.unknown()), call.site)
 
 
-@function("torch", "flags set_flags")
+@function("torch.backends torch.backends.cudnn", "flags set_flags")
 def _cudnn_flags(m: Machine, call: Call) -> Value:
     m.emit(events.CudnnConfigured(), call.site)
     return scopes.manager(m, "harmless", call.site)

@@ -17,7 +17,7 @@ METHODS: dict[tuple[str, str], MethodStub] = {}
 
 
 def function(packages: str, names: str) -> Callable[[F], F]:
-    """Registers a stub for these functions or classes, wherever in these top-level packages they are imported from."""
+    """Registers a stub for functions or classes, in these exact modules or anywhere in these top-level packages."""
 
     def register(stub: F) -> F:
         FUNCTIONS.update({(package, name): stub for package in packages.split() for name in names.split()})
