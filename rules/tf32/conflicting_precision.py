@@ -2,8 +2,8 @@
 
 ## What it does
 
-Finds a write that contradicts an earlier one on the same path, with no computation between them. Branches, code that
-saves and restores a flag, and a broad setting followed by a narrower one are left alone.
+Finds a write that contradicts an earlier one on the same path, with no computation or `yield` between them. Branches,
+code that saves and restores a flag, and a broad setting followed by a narrower one are left alone.
 
 ## Why it matters
 

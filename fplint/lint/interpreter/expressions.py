@@ -10,6 +10,7 @@ from fplint.lint.interpreter.definitions import define_lambda
 from fplint.lint.interpreter.loops import comprehension
 from fplint.lint.stubs import arithmetic
 from fplint.lint.stubs.containers import get_item, key_of
+from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import LexicalScope
 from fplint.lint.symbolic.conditions import compare, condition_of, negation, run_assuming
 from fplint.lint.symbolic.machine import Machine
@@ -193,6 +194,7 @@ def _yield(m: Machine, node: cst.Yield) -> Value:
         values = inner.items if isinstance(inner, Seq) else [m.unknown()]
     else:
         values = [m.value(node.value) if node.value else NONE]
+    m.emit(events.Yield(), m.site(node))
     m.frame.yields += ((m.context, value) for value in values)
     return m.unknown()
 

@@ -78,7 +78,7 @@ def disagree(first: FlagAccess, second: FlagAccess) -> bool:
 
 
 def computes_between(program: Program, first: FlagAccess, second: FlagAccess) -> bool:
-    work = program.find("forward", "call", events.SkippedCall, *MATMULS, *CONVOLUTIONS, *events.BACKWARDS)
+    work = program.find("forward", "call", events.SkippedCall, events.Yield, *MATMULS, *CONVOLUTIONS, *events.BACKWARDS)
     start, end = sorted((first.at.order, second.at.order))
     return any(start < each.order < end and not _is_bookkeeping(each) for each in work)
 

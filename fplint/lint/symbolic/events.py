@@ -28,6 +28,10 @@ class SkippedCall(Event):
     """The interpreter ran out of budget and did not follow a call, which may have done anything."""
 
 
+class Yield(Event):
+    """A generator, fixture or context manager lets its caller run."""
+
+
 class GpuUse(Event):
     """Something is made on a GPU or moved to one."""
 
