@@ -3,7 +3,7 @@
 ## What it does
 
 Finds float16 parameters that reach an optimizer of the Adam family, RMSprop or Adagrad. It replaces FP201, and has
-the same exemptions.
+the same exemptions. The optimizers of bitsandbytes and torchao compute in float32, and get FP201.
 
 ## Why it matters
 

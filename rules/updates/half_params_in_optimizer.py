@@ -6,6 +6,9 @@ Finds bfloat16 or float16 parameters that reach an optimizer known to round to n
 the optimizer is built, `from_pretrained(dtype=...)`, or a trainer's "true half" mode. FSDP is no remedy: it steps each
 weight in its own dtype.
 
+The optimizers known are torch's, bitsandbytes', torchao's low-bit ones without `bf16_stochastic_round`, Transformers'
+`AdamW` and `Adafactor`, lion-pytorch's, and those of them that the Trainer's `optim` names.
+
 Master copies, frozen weights, optimizers from elsewhere (which may compensate), DeepSpeed, FSDP through Accelerate or
 Transformers (which upcast first under mixed precision), autocast alone and a cast after training are left alone.
 So is an optimizer that the file never steps, if what imported code makes of it may be a wrapper.

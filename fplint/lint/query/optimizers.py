@@ -24,7 +24,7 @@ class HalfTraining(NamedTuple):
 
     @property
     def divides_by_zero(self) -> bool:
-        return self.precision.dtype == FLOAT16 and self.optimizer.kind in ADAPTIVE
+        return self.precision.dtype == FLOAT16 and self.optimizer.name in ADAPTIVE
 
 
 def half_trainings(program: Program) -> Iterator[HalfTraining]:

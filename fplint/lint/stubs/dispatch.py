@@ -46,8 +46,8 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
         return tensors.make(m, Call("linalg", call.args, {}, call.site), None, package)
     if (namespace, call.op) == ("torch", "polar"):
         return tensors.make(m, call, None)
-    if optimizers.is_known(name):
-        return optimizers.build(m, call)
+    if optimizers.rounds_to_nearest(m, package, call):
+        return optimizers.build(m, call, package)
     if name.startswith("torch.nn.") and call.op[:1].isupper():
         return layers.build(m, call)
     if call.op in ("from_pretrained", "from_config"):
@@ -75,7 +75,7 @@ def call_inherited(m: Machine, instance: Obj, call: Call) -> Value | None:
     for base in instance.cls.external_bases:
         inner = Call(base.rpartition(".")[2], call.args, call.kwargs, call.site, call.is_open)
         if role_of_base(base) == "optimizer":
-            optimizers.build(m, inner, into=instance)
+            optimizers.build(m, inner, "torch", into=instance)
         elif base.startswith("torch.nn.") and inner.op != "Module":
             layers.build(m, inner, into=instance)
     return None

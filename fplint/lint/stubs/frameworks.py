@@ -13,9 +13,21 @@ from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Obj, Seq, Value, is_none, items_of
 
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
+_TRUE |= {"transformer-engine": BFLOAT16, "transformer-engine-float16": FLOAT16}
 _MIXED = {"16-mixed": FLOAT16, "16": FLOAT16, "fp16": FLOAT16, "bf16-mixed": BFLOAT16, "bf16": BFLOAT16}
 # Keywords of Accelerate and Transformers. FSDP steps each weight in its own dtype, but they upcast before they shard.
 _MASTER_WEIGHT_KEYWORDS = ("deepspeed", "fsdp")
+# The package and the class behind each `optim` of Transformers' Trainer that rounds to nearest.
+_TRAINER_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"), "torch.AdamW"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "bitsandbytes.AdamW8bit"),
+    **{f"paged_adamw_{bits}": f"bitsandbytes.PagedAdamW{bits}" for bits in ("8bit", "32bit")},
+    **{f"lion_{bits}": f"bitsandbytes.Lion{bits}" for bits in ("8bit", "32bit")},
+    **{f"paged_lion_{bits}": f"bitsandbytes.PagedLion{bits}" for bits in ("8bit", "32bit")},
+    **{f"adamw_torch_{bits}": f"torchao.AdamW{bits}" for bits in ("4bit", "8bit")},
+    **{kind.lower(): f"torch.{kind}" for kind in ("SGD", "Adagrad", "RMSprop")},
+    "adafactor": "transformers.Adafactor",
+}
 
 
 def _framework(m: Machine, role: str, call: Call) -> Obj:
@@ -81,7 +93,8 @@ def _record_gpu(m: Machine, framework: Obj, usual: bool) -> None:
         m.emit(events.GpuUse(), framework.site)
     settings = [framework.kwargs[key] for key in ("precision", "mixed_precision", "plugins") if key in framework.kwargs]
     flags = [truth(m, framework.kwargs.get(flag), absent=False) for flag in ("fp16", "bf16")]
-    if any(not isinstance(each, Const) or "16" in str(each.value) for each in settings) or flags != [False, False]:
+    is_float32 = all(is_none(each) or each.number == 32 or each.text in ("32", "32-true", "no") for each in settings)
+    if not is_float32 or flags != [False, False]:
         m.emit(events.ReducedPrecision(), framework.site)
 
 
@@ -199,10 +212,13 @@ def _train(m: Machine, trainer: Obj, call: Call) -> Value:
     if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
         _record_gpu(m, settings, usual=True)
     name = settings.kwargs.get("optim", Const("adamw_torch")).text or ""
-    is_plain = name.startswith("adamw_torch") and "bit" not in name and is_none(trainer.kwargs.get("peft_config"))
+    package, _, kind = _TRAINER_OPTIMIZERS.get(name, "").partition(".")
+    is_plain = kind and is_none(trainer.kwargs.get("peft_config"))
+    if package == "torchao" and "optim_args" in settings.kwargs:  # they can ask for stochastic rounding
+        return m.unknown()
     if model is not None and model is not trainer and is_plain and "optimizers" not in trainer.kwargs:
         params = Seq([modules.parameter_of(m, model, None)], exact=False)
-        optimizer = optimizers.build(m, Call("AdamW", (params,), {}, trainer.site))
+        optimizer = optimizers.build(m, Call(kind, (params,), {}, trainer.site), package)
         _prepare(m, settings, optimizer)
         optimizers.step(m, optimizer, call.site)
     return m.unknown()

@@ -15,13 +15,20 @@ from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Map, Number, Obj, Seq, Tensor, Value, items_of, named_dtype
 
-# These divide by a second moment that they keep in the weights' dtype.
-ADAPTIVE = frozenset({"Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam", "RMSprop", "Adagrad"})
+_ADAMS = {"Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam", "RMSprop", "Adagrad"}
+# These divide by a second moment that they keep in the weights' dtype. bitsandbytes and torchao work it out in float32.
+ADAPTIVE = frozenset({*(f"torch.{kind}" for kind in _ADAMS), "transformers.AdamW"})
 _ROUND_TO_NEAREST = {
-    "torch": ADAPTIVE | {"SGD", "ASGD", "Adadelta", "Adafactor", "Rprop", "Muon"},
-    "transformers": {"AdamW"},
+    "torch": _ADAMS | {"SGD", "ASGD", "Adadelta", "Adafactor", "Rprop", "Muon"},
+    "transformers": {"AdamW", "Adafactor"},
     "lion_pytorch": {"Lion"},
-    "bitsandbytes": {"Adam8bit", "AdamW8bit", "PagedAdamW8bit", "PagedAdamW32bit", "Lion8bit"},
+    "bitsandbytes": {
+        f"{paged}{kind}{bits}"
+        for paged in ("", "Paged")
+        for kind in ("Adam", "AdamW", "AdEMAMix", "Lion", "RMSprop", "Adagrad", "SGD", "LAMB", "LARS")
+        for bits in ("", "8bit", "32bit")
+    },
+    "torchao": {f"{kind}{bits}" for kind in ("Adam", "AdamW") for bits in ("8bit", "4bit", "Fp8")},
 }
 SCALER = "<scaler>"  # the slot of an optimizer that a framework steps through a loss scaler
 
@@ -31,13 +38,18 @@ class _Weights(NamedTuple):
     trainable: bool | None
 
 
-def is_known(name: str) -> bool:
-    return name.rpartition(".")[2] in _ROUND_TO_NEAREST.get(name.partition(".")[0], ())
+def rounds_to_nearest(m: Machine, package: str, call: Call) -> bool:
+    """Returns whether the call builds an optimizer that is known to round each new weight to the nearest value."""
+    if call.op not in _ROUND_TO_NEAREST.get(package, ()):
+        return False
+    is_stochastic = truth(m, call.kwargs.get("bf16_stochastic_round"), absent=package == "torchao" and call.is_open)
+    return is_stochastic is False
 
 
-def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
+def build(m: Machine, call: Call, package: str, into: Obj | None = None) -> Obj:
     optimizer = into or m.record(m.unknown("optimizer"), "optimizer", call.args, call.site, call.kwargs)
-    optimizer.kind = "" if into else call.op
+    if into is None:
+        optimizer.kind, optimizer.name = call.op, f"{package}.{call.op}"
     given = contents(m, call.argument(0, "params") or m.unknown())
     items = [m.resolve(item) for item in given.items] if isinstance(given, Seq) else []
     groups = [item for item in items if isinstance(item, Map)]

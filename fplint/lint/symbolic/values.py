@@ -161,7 +161,7 @@ class Obj(Value):
     kind = ""
     role = ""  # "module", "optimizer", "scaler" and so on: the key of its methods in `stubs/`
     parent: Obj | None = None  # the unknown object that it is an attribute or an item of
-    name = ""
+    name = ""  # of that attribute or item; for a known optimizer, its package and class
     is_discarded = False  # the result of a call that is a statement of its own
 
     def __init__(self, created: int) -> None:
