@@ -14,6 +14,7 @@ from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, is_none, named_dtype
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
+_USUAL_DTYPES = {"cpu": dtypes.BFLOAT16, **dict.fromkeys(("cuda", "mps", "xpu"), dtypes.FLOAT16)}
 _CHOSEN_DTYPE = "<autocast dtype>"
 # Packages whose context managers, unless they have a stub, leave autocast alone. An `ExitStack` may hold any manager.
 _NEVER_SET_AUTOCAST = (sys.stdlib_module_names - {"contextlib"}) | {"torch", "numpy", "tqdm", "wandb", "mlflow"}
@@ -34,7 +35,7 @@ def autocast(m: Machine, call: Call, name: str) -> Obj:
     if device is None and (given := call.argument(0, "device_type")):
         device = (given.text or "").partition(":")[0]
     dtype = call.argument(1, "dtype")
-    usual = {"cuda": dtypes.FLOAT16, "cpu": dtypes.BFLOAT16}.get(device or "", dtypes.HALF)
+    usual = _USUAL_DTYPES.get(device or "", dtypes.HALF)
     precision = DTypeInfo(usual, guard=m.context.guard) if is_none(dtype) and not call.is_open else named_dtype(dtype)
     if is_none(dtype) and (chosen := m.load(m.globals.slots, _CHOSEN_DTYPE)):
         precision = named_dtype(chosen)
