@@ -4,7 +4,9 @@
 
 Finds an entry point that trains or compiles a float32 model on a GPU, when neither it nor a first-party module that
 it imports sets a TF32 policy through any of torch's APIs. `"highest"` is a policy too. Libraries, tests and code that
-trains in half precision or under autocast are left alone.
+trains in half precision or under autocast are left alone. So is a script that loads a model in a dtype that is not
+known, unless float32 layers are seen to run: Transformers 5 keeps a checkpoint's own dtype. TRL's `SFTConfig` counts as
+bfloat16, which is its default.
 
 ## Why it matters
 
@@ -49,6 +51,7 @@ import re
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.graph import consumers
 from fplint.lint.query.imports import mentions
 from fplint.lint.query.scripts import first_gpu_use
 from fplint.lint.stubs.layers import has_weights
@@ -89,12 +92,16 @@ def _runs_in_float32(program: Program) -> bool:
     last = max((each.order for each in trained), default=0)
     casts = [each for each in program.find(events.ModuleCast) if each.order < last and not _is_optional(each)]
     dtypes |= {each.dtype for each in casts if each.half and each.context.guard is None}
-    if not program.has(*events.BACKWARDS):  # in training, what is loaded in half precision may be a frozen helper
+    if not program.has(*events.BACKWARDS):
         dtypes |= {each.dtype for each in program.find(events.Compile)}
-        dtypes |= {HALF for _ in program.find(events.ReducedLoad)}
+    dtypes |= {HALF for load in program.events(events.ReducedLoad) if not _is_widened(program, load.model)}
     layers = [each for each in trained if "layer" in each.kwargs or each.op == "forward"]
     has_float32_layers = any(each.dtype == FLOAT32 for each in layers)
     return has_float32_layers or not dtypes & {*HALVES, FLOAT64}
+
+
+def _is_widened(program: Program, model: Value) -> bool:
+    return any(user.op == "cast" and user.dtype == FLOAT32 for user in consumers(program, model, {"clone"}))
 
 
 def _fits_plain_tensors(program: Program) -> bool:

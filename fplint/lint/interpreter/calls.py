@@ -110,7 +110,7 @@ def call_method(m: Machine, receiver: Value, request: Call) -> Value:
         if name == "apply" and (forward := receiver.find("forward")):
             return functions.apply_autograd_function(m, forward, request)
         if name in ("from_pretrained", "from_config", "load_from_checkpoint") and not receiver.find(name):
-            return modules.load_pretrained(m, resolved(m, request, name))
+            return modules.load_pretrained(m, resolved(m, request, name), receiver.external_bases)
     elif not isinstance(receiver, Ref) and not _defines(receiver, name):
         known = dispatch.call_method(m, receiver, resolved(m, request, name))
         if known is not None:

@@ -51,7 +51,7 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     if name.startswith("torch.nn.") and call.op[:1].isupper():
         return layers.build(m, call)
     if call.op in ("from_pretrained", "from_config"):
-        return modules.load_pretrained(m, call)
+        return modules.load_pretrained(m, call, [namespace])
     if name.startswith(("torchvision.models.", "timm.create_model", "timm.models.create_model")):
         module = m.record(m.unknown("module"), "zoo", (Const(name), *call.args), call.site)
         module.slots[modules.WEIGHTS] = DType(tensors.default_float(m))

@@ -10,7 +10,7 @@ from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, Obj, Seq, Value, is_none, items_of
+from fplint.lint.symbolic.values import Const, Number, Obj, Seq, Value, is_none, items_of
 
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
 _TRUE |= {"transformer-engine": BFLOAT16, "transformer-engine-float16": FLOAT16}
@@ -195,6 +195,8 @@ def _unscale(m: Machine, framework: Obj, call: Call) -> Value:
 
 @function("transformers trl", "TrainingArguments Seq2SeqTrainingArguments SFTConfig")
 def _training_arguments(m: Machine, call: Call) -> Value:
+    if call.op == "SFTConfig" and is_none(call.kwargs.get("bf16")):  # TRL's default
+        call.kwargs = {**call.kwargs, "bf16": Number("not", (call.kwargs.get("fp16", Const(False)),))}
     return _framework(m, "arguments", call)
 
 

@@ -1,6 +1,7 @@
 """Tracks the parts of modules, and what a cast or a freeze does to them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs import tensors
@@ -29,6 +30,9 @@ ESCAPED = "<escaped>"  # passed to unknown code since its last cast
 AUTOCAST = "<autocast>"  # a framework runs its forward pass under this region
 RAN_WITH_GRAD = "<ran with grad>"  # whether any of its forward passes so far recorded gradients
 DESCENDANT = "<descendant>"  # whichever part a loop over `modules()` is at
+
+# Transformers 5 loads its models in the checkpoint's own dtype.
+_TRANSFORMERS_MODEL = re.compile(r"transformers\.(.*\.)?(?!\w*(Config|Tokenizer|Processor|Extractor))\w+$")
 
 
 def as_module(value: Value) -> Obj | None:
@@ -143,17 +147,19 @@ def attribute(m: Machine, obj: Obj, name: str, site: SourceNode | None) -> Value
     return obj if name in ("module", "_orig_mod") else None  # of a wrapper, which is taken for what it wraps
 
 
-def load_pretrained(m: Machine, call: Call) -> Obj:
+def load_pretrained(m: Machine, call: Call, classes: Sequence[str]) -> Obj:
+    """Stubs `from_pretrained` and the like, on a class that is or extends the imported ones with these names."""
     module = m.unknown()
     module.op, module.site = "call", call.site
     dtype = call.kwargs.get("dtype") or call.kwargs.get("torch_dtype")
+    text = dtype.text if dtype else None
+    precision = DTypeInfo(dtypes.NAMED[text]) if text in dtypes.NAMED else named_dtype(dtype)
     if not is_none(dtype) and not any("quantiz" in name or name.startswith("load_in") for name in call.kwargs):
-        name = dtype.text if dtype else None
-        precision = DTypeInfo(dtypes.NAMED[name]) if name in dtypes.NAMED else named_dtype(dtype)
         module.role = "module"
         module.slots[WEIGHTS] = DType(precision and precision.at(call.site, "loaded in"))
-    if not is_none(dtype) and getattr(named_dtype(dtype), "dtype", None) != dtypes.FLOAT32:
-        m.emit(events.ReducedLoad(), call.site)
+    may_differ = not is_none(dtype) or any(map(_TRANSFORMERS_MODEL.match, classes))
+    if may_differ and (precision is None or precision.dtype != dtypes.FLOAT32):
+        m.emit(events.ReducedLoad(module), call.site)
     if (device := call.kwargs.get("device_map")) and (device.text or "").startswith(("cuda", "auto")):
         m.emit(events.GpuUse(), call.site)
     return module

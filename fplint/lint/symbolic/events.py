@@ -51,6 +51,8 @@ class ReducedPrecision(Event):
 class ReducedLoad(Event):
     """A pretrained model is loaded in a dtype that is not known to be float32."""
 
+    model: Obj
+
 
 class CudnnConfigured(Event):
     """cuDNN is switched off, or its flags are set as a group."""
