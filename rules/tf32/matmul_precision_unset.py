@@ -44,7 +44,9 @@ result = torch.get_float32_matmul_precision()
 
 ## Fix safety
 
-Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 11 significant bits.
+Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 11 significant bits. It is not
+offered if the script factorises a matrix, solves a system or calls GPyTorch or BoTorch: an ill-conditioned matrix
+magnifies that rounding, and can stop being positive definite.
 """
 
 import re
@@ -68,15 +70,24 @@ def check(program: Program) -> Iterator[Violation]:
     use = first_gpu_use(program)
     if use is None or _fits_plain_tensors(program) or not _runs_in_float32(program):
         return
-    if not mentions(program, _CHOOSES_POLICY) and not _OVERRIDE.search(program.source):
-        change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
-        yield Violation(
-            use,
-            "this script runs float32 matmuls on a GPU and never chooses a TF32 policy, so the tensor cores stay idle",
-            'call torch.set_float32_matmul_precision("high"), or "highest" to keep float32; '
-            "`fplint profile` measures the error",
-            fix=rewrites.rewrite("allow TF32", change),
+    if mentions(program, _CHOOSES_POLICY) or _OVERRIDE.search(program.source):
+        return
+    message = "this script runs float32 matmuls on a GPU and never chooses a TF32 policy, so the tensor cores stay idle"
+    if program.has(events.Factorisation):
+        advice = (
+            'call torch.set_float32_matmul_precision("highest"): it factorises or solves, which magnifies the error '
+            'of "high"; `fplint profile` measures by how much'
         )
+        yield Violation(use, message, advice)
+        return
+    change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
+    yield Violation(
+        use,
+        message,
+        'call torch.set_float32_matmul_precision("high"), or "highest" to keep float32; '
+        "`fplint profile` measures the error",
+        fix=rewrites.rewrite("allow TF32", change),
+    )
 
 
 def _runs_in_float32(program: Program) -> bool:

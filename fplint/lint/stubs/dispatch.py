@@ -3,6 +3,7 @@
 from fplint.lint.stubs import layers, modules, optimizers, python, scopes, table, tensors
 from fplint.lint.stubs.containers import contents
 from fplint.lint.stubs.registry import FUNCTIONS, METHODS
+from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Map, Obj, Seq, Tensor, Value, is_opaque
@@ -17,6 +18,7 @@ _AMBIGUOUS = frozenset({"split", "index", "copy", "add", "sub", "sort", "select"
 # NumPy's arrays have no such methods.
 _TORCH_ONLY = table.GROUPS[table.Result.FLOATING] - {"mean", "var", "std"}
 _TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
+_GAUSSIAN_PROCESSES = ("gpytorch", "botorch")
 _ROLES_OF_BASES = {"Module": "module", "Optimizer": "optimizer", "GradScaler": "scaler", "TestCase": "testcase"}
 
 
@@ -36,6 +38,8 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     namespace, package = name.rpartition(".")[0], name.partition(".")[0]
     if (package, call.op) == ("torch", "autocast"):
         return scopes.autocast(m, call, name)
+    if (package == "torch" and call.op in table.FACTORISATIONS) or package in _GAUSSIAN_PROCESSES:
+        m.emit(events.Factorisation(), call.site)
     if stub := FUNCTIONS.get((namespace, call.op)) or FUNCTIONS.get((package, call.op)):
         return stub(m, call)
     if namespace in _TENSOR_NAMESPACES and (tensors.knows(call.op) or namespace == "torch.nn.functional"):
@@ -100,6 +104,8 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
 
 
 def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
+    if call.op in table.FACTORISATIONS:
+        m.emit(events.Factorisation(), call.site)
     if stub := METHODS.get(("tensor", call.op)):
         return stub(m, tensor, call)
     if call.op == "view" and isinstance(dtype := call.argument(0, "dtype"), DType):

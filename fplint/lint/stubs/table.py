@@ -37,6 +37,10 @@ MAX_POOLS = _names("max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptiv
 LOSSES = _names(
     "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits"
 )
+FACTORISATIONS = _names(
+    "cholesky cholesky_ex cholesky_solve cholesky_inverse solve solve_ex solve_triangular triangular_solve lstsq inv "
+    "inv_ex inverse pinv pinverse lu lu_factor lu_solve ldl_factor qr svd eig eigh eigvalsh logdet slogdet"
+)
 REDUCTIONS = _names("sum mean prod norm vector_norm var std amax amin max min logsumexp")
 
 GROUPS = {

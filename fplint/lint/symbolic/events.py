@@ -36,6 +36,10 @@ class GpuUse(Event):
     """Something is made on a GPU or moved to one."""
 
 
+class Factorisation(Event):
+    """A matrix is factorised or inverted, or a linear system is solved."""
+
+
 class Collective(Event):
     """Tensors are reduced or gathered across ranks."""
 
