@@ -1,6 +1,7 @@
 """What findings say and offer, where that depends on the program."""
 
 import pytest
+import torch
 
 SCRIPT = """\
 import gpytorch, helpers, torch
@@ -28,3 +29,24 @@ def test_tf32_is_not_switched_on_for_a_solver(lint, loss, is_fixed):
     assert finding.code == "FP101"
     assert (finding.fix is not None) == is_fixed
     assert ("factorises" in finding.help) != is_fixed
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_what_adam_is_said_to_do_to_float16_weights_happens(lint, fused):
+    text = "import torch\nweight = torch.nn.Parameter(torch.ones(1).half())\n"
+    text += f"optimizer = torch.optim.Adam([weight], lr=1e-3, fused={fused})\n"
+    text += "for _ in range(50):\n    weight.grad = torch.full_like(weight, 1e-3)\n    optimizer.step()\n"
+    [finding], namespace = lint(text), {}
+    exec(text, namespace)
+    moved = 1 - namespace["weight"].item()  # 50 steps of 1e-3 should make it 0.05
+    assert ("NaN" in finding.message) == (not torch.tensor(moved).isfinite()) == (not fused)
+    assert ("too large" in finding.message) == (0.1 < moved < 1) == fused
+
+
+@pytest.mark.parametrize(("optim", "effect"), [("", "too large"), ("optim='adamw_torch'", "NaN")])
+def test_the_trainer_is_fused_by_default(lint, optim, effect):
+    text = "from transformers import AutoModel, Trainer, TrainingArguments\n"
+    text += f"Trainer(AutoModel.from_pretrained('base', dtype='float16'), TrainingArguments({optim})).train()\n"
+    [finding] = lint(text)
+    assert finding.code == "FP202"
+    assert finding.message.endswith(effect)

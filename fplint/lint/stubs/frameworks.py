@@ -213,14 +213,14 @@ def _train(m: Machine, trainer: Obj, call: Call) -> Value:
         return m.unknown()
     if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
         _record_gpu(m, settings, usual=True)
-    name = settings.kwargs.get("optim", Const("adamw_torch")).text or ""
+    name = settings.kwargs.get("optim", Const("adamw_torch_fused")).text or ""
     package, _, kind = _TRAINER_OPTIMIZERS.get(name, "").partition(".")
     is_plain = kind and is_none(trainer.kwargs.get("peft_config"))
     if package == "torchao" and "optim_args" in settings.kwargs:  # they can ask for stochastic rounding
         return m.unknown()
     if model is not None and model is not trainer and is_plain and "optimizers" not in trainer.kwargs:
         params = Seq([modules.parameter_of(m, model, None)], exact=False)
-        optimizer = optimizers.build(m, Call(kind, (params,), {}, trainer.site), package)
+        optimizer = optimizers.build(m, Call(kind, (params,), {"fused": Const("fused" in name)}, trainer.site), package)
         _prepare(m, settings, optimizer)
         optimizers.step(m, optimizer, call.site)
     return m.unknown()
