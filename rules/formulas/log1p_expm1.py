@@ -8,7 +8,8 @@ alone, and so is a softplus, such as `log(1 + exp(-x.abs()))`, which a loss adds
 ## Why it matters
 
 `1 + x` is rounded before the logarithm sees it. In float32, `x = 1e-8` gives 0 instead of 1e-8, and `x = 1e-6` is
-5% off.
+5% off. An inverse softplus, `log(exp(x) - 1)`, also overflows, and `log(expm1(x))` is still infinite at 100: write
+`x + log(-expm1(-x))`.
 
 ## Example
 
@@ -30,7 +31,8 @@ result = torch.log1p(energy)
 
 ## Fix safety
 
-Safe: the same function, computed more accurately. Offered when the formula is written as one expression.
+Safe: the same function, computed more accurately. Offered when the formula is written as one expression, and
+not for an inverse softplus.
 """
 
 from collections.abc import Iterator
@@ -57,7 +59,12 @@ def check(program: Program) -> Iterator[Violation]:
             continue
         # A ratio that is used as such too is a quantity of its own, not a step of this formula.
         is_step = len({user.node for user in program.users(exp)}) == 1
-        if is_step and _may_be_tiny(exp.args[0]) and not _leaves_log_space(program, exp, difference):
+        if not is_step or not _may_be_tiny(exp.args[0]) or _leaves_log_space(program, exp, difference):
+            continue
+        if any(user.op == "log" for user in consumers(program, difference)):
+            message = "log(exp(x) - 1) loses a small x, and in float32 it is infinite above x = 88.7"
+            yield Violation(difference, message, "use x + torch.log(-torch.expm1(-x))")
+        else:
             yield _violation(difference, exp, 0, "exp(x) - 1", "expm1")
 
 

@@ -50,3 +50,11 @@ def test_the_trainer_is_fused_by_default(lint, optim, effect):
     [finding] = lint(text)
     assert finding.code == "FP202"
     assert finding.message.endswith(effect)
+
+
+def test_the_advice_for_an_inverse_softplus_is_right_at_both_ends(lint):
+    [finding] = lint("import torch\ndef inverse(x):\n    return torch.log(torch.exp(x) - 1)\n")
+    assert (finding.code, finding.fix) == ("FP503", None)
+    x, formula = torch.tensor([1e-8, 1.0, 100.0]), finding.help.removeprefix("use ")
+    torch.testing.assert_close(torch.nn.functional.softplus(eval(formula)), x, rtol=1e-5, atol=0)
+    assert lint(f"import torch\ndef inverse(x):\n    return {formula}\n") == []
