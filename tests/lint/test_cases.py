@@ -1,6 +1,8 @@
 import ast
 import re
 
+import pytest
+
 
 def marked(text, pattern):
     lines = enumerate(text.splitlines(), 1)
@@ -39,3 +41,12 @@ def test_fixes_parse_and_remove_their_findings(programs, lint, fixed):
             ast.parse(repaired)
             assert not any(finding.fix for finding in lint(repaired)), repaired
     assert count > 25
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize(("cast", "codes"), [("half", ["FP401"]), ("float", [])])
+def test_a_cast_is_followed_through_forty_calls(lint, order, cast, codes):
+    chain = [f"def start(x, mask):\n    return f0(x.{cast}(), mask)\n"]
+    chain += [f"def f{index}(x, mask):\n    return f{index + 1}(x, mask)\n" for index in range(40)]
+    chain += ["def f40(x, mask):\n    return x.masked_fill(mask, -1e9)\n"]
+    assert [finding.code for finding in lint("".join(order(chain)))] == codes

@@ -13,7 +13,7 @@ from fplint.lint.symbolic.values import NONE, OTHERS, UNSET, DType, Map, Number,
 
 # Together these keep the work linear in the file's length.
 _MAX_CALLS = 48  # of one function
-_MAX_CALL_DEPTH = 16
+_MAX_CALL_DEPTH = 64
 
 
 def invoke(m: Machine, function: UserFunction, call: Call) -> Value:
