@@ -3,7 +3,9 @@
 ## What it does
 
 Finds `clip_grad_norm_` or `clip_grad_value_` between a scaled backward pass and `scaler.step`, with no `unscale_`
-before it. A threshold that is multiplied by `get_scale()`, and a framework's own clipping, are left alone.
+before it. The backward pass may be in a branch, or in a caller if the file never calls `unscale_`: `scaler.step` shows
+that the gradients are scaled. A threshold that is multiplied by `get_scale()`, and a framework's own clipping, are left
+alone.
 
 ## Why it matters
 
@@ -76,7 +78,7 @@ def check(program: Program) -> Iterator[Violation]:
     for clip in program.events(events.Clip):
         before, after, _ = timeline(program, clip)
         backward = first(before, events.ScaledBackward, events.FrameworkBackward)
-        if backward is None or clip.limit.number == math.inf or comes_from(clip.limit, "get_scale"):
+        if clip.limit.number == math.inf or comes_from(clip.limit, "get_scale"):
             continue
         between = until(before, backward)
         if has_unseen_code(between) or first(between, events.FrameworkUnscale) or rescales_by_hand(program, clip):
@@ -91,7 +93,8 @@ def check(program: Program) -> Iterator[Violation]:
         step = next((each for each in steps if not _is_for_others(each.optimizer, clip)), None)
         if step is None or _is_unscaled(between, clip):
             continue
-        if clip.context.implies(backward.context) or step.context.implies(backward.context):
+        follows = backward and (clip.context.implies(backward.context) or step.context.implies(backward.context))
+        if follows or _step_shows_scaling(program, clip, step, [*between, *until(after, step)], backward):
             change = None
             # One `unscale_` serves every clip before a step, and it has to run exactly when the step does.
             if step not in fixed and step.context.call is clip.context.call and clip.context.implies(step.context):
@@ -100,7 +103,17 @@ def check(program: Program) -> Iterator[Violation]:
                 change = rewrites.line_before(clip.node, "{0:atom}.unscale_({1})", *names)
             fix = rewrites.rewrite("unscale before clipping", change)
             advice = "call scaler.unscale_(optimizer) first"
-            yield Violation(clip, _MESSAGE, advice, causes={"scaled": backward}, fix=fix)
+            causes: dict[str, Value] = {"scaled": backward} if backward else {"unscaled only": step}
+            yield Violation(clip, _MESSAGE, advice, causes=causes, fix=fix)
+
+
+def _step_shows_scaling(
+    program: Program, clip: Value, step: Value, around: Sequence[Value], backward: Value | None
+) -> bool:
+    """Returns whether the step, which needs scaled gradients, is sure to take those that were clipped."""
+    if backward is None and program.has(events.ScalerUnscale):
+        return False  # a hook or another method may run first
+    return clip.context.nests_with(step.context) and not first(around, *events.BACKWARDS, events.OptimizerStep)
 
 
 def _is_unscaled(between: Sequence[Value], clip: events.Clip) -> bool:
