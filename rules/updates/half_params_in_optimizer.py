@@ -7,7 +7,9 @@ the optimizer is built, `from_pretrained(dtype=...)`, or a trainer's "true half"
 weight in its own dtype.
 
 The optimizers known are torch's, bitsandbytes', torchao's low-bit ones without `bf16_stochastic_round`, Transformers'
-`AdamW` and `Adafactor`, lion-pytorch's, and those of them that the Trainer's `optim` names.
+`AdamW` and `Adafactor`, lion-pytorch's, and those of them that the Trainer's `optim` names. A subclass of the Trainer
+counts unless it builds its own optimizer. If the file never builds the subclass, it is taken to train with the default
+settings.
 
 Master copies, frozen weights, optimizers from elsewhere (which may compensate), DeepSpeed, FSDP through Accelerate or
 Transformers (which upcast first under mixed precision), autocast alone and a cast after training are left alone.

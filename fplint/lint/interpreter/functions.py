@@ -144,7 +144,8 @@ def instantiate(m: Machine, cls: UserClass, call: Call) -> Obj:
     if cls.find("__post_init__"):
         m.call_method(instance, Call("__post_init__", (), {}, call.site))
     elif not cls.fields:
-        dispatch.call_inherited(m, instance, Call("__init__", [m.resolve(arg) for arg in call.args], {}, call.site))
+        args, kwargs = map(m.resolve, call.args), {name: m.resolve(value) for name, value in call.kwargs.items()}
+        dispatch.call_inherited(m, instance, Call("__init__", [*args], kwargs, call.site, call.is_open))
     return instance
 
 

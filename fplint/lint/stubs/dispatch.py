@@ -1,6 +1,6 @@
 """Finds the stub for a call."""
 
-from fplint.lint.stubs import layers, modules, optimizers, python, scopes, table, tensors
+from fplint.lint.stubs import frameworks, layers, modules, optimizers, python, scopes, table, tensors
 from fplint.lint.stubs.containers import contents
 from fplint.lint.stubs.registry import FUNCTIONS, METHODS
 from fplint.lint.symbolic import events
@@ -31,6 +31,8 @@ def role_of_base(name: str) -> str:
         return "optimizer"
     if name.startswith(("torch.", "unittest.")):
         return _ROLES_OF_BASES.get(last, "")
+    if name.startswith(("transformers.", "trl.")) and last in frameworks.TRAINERS:
+        return "trainer"
     return "module" if last in ("LightningModule", "PreTrainedModel", "ModelMixin") else ""
 
 
@@ -80,6 +82,8 @@ def call_inherited(m: Machine, instance: Obj, call: Call) -> Value | None:
         inner = Call(base.rpartition(".")[2], call.args, call.kwargs, call.site, call.is_open)
         if role_of_base(base) == "optimizer":
             optimizers.build(m, inner, "torch", into=instance)
+        elif role_of_base(base) == "trainer":
+            frameworks.initialise_trainer(m, instance, inner)
         elif base.startswith("torch.nn.") and inner.op != "Module":
             layers.build(m, inner, into=instance)
     return None

@@ -1,5 +1,7 @@
 """Stubs what runs training: Lightning, Fabric, Accelerate, Transformers' Trainer and torch.distributed."""
 
+from typing import TypeGuard
+
 from fplint.lint.stubs import layers, modules, optimizers, scopes, tensors
 from fplint.lint.stubs.modules import AUTOCAST
 from fplint.lint.stubs.optimizers import SCALER
@@ -10,13 +12,16 @@ from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, Number, Obj, Seq, Value, is_none, items_of
+from fplint.lint.symbolic.values import NONE, Const, Number, Obj, Seq, Value, is_none, items_of
 
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
 _TRUE |= {"transformer-engine": BFLOAT16, "transformer-engine-float16": FLOAT16}
 _MIXED = {"16-mixed": FLOAT16, "16": FLOAT16, "fp16": FLOAT16, "bf16-mixed": BFLOAT16, "bf16": BFLOAT16}
 # Keywords of Accelerate and Transformers. FSDP steps each weight in its own dtype, but they upcast before they shard.
 _MASTER_WEIGHT_KEYWORDS = ("deepspeed", "fsdp")
+TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
+_OWN_UPDATE_KEYWORDS = ("optimizers", "optimizer_cls_and_kwargs", "peft_config")
+_OWN_UPDATE_METHODS = ("create_optimizer", "create_optimizer_and_scheduler", "get_optimizer_cls_and_kwargs")
 # The package and the class behind each `optim` of Transformers' Trainer that rounds to nearest.
 _TRAINER_OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"), "torch.AdamW"),
@@ -200,30 +205,51 @@ def _training_arguments(m: Machine, call: Call) -> Value:
     return _framework(m, "arguments", call)
 
 
-@function("transformers trl", "Trainer Seq2SeqTrainer SFTTrainer")
+@function("transformers trl", " ".join(TRAINERS))
 def _hub_trainer(m: Machine, call: Call) -> Value:
     return m.construct("trainer", call)
 
 
+def initialise_trainer(m: Machine, trainer: Obj, call: Call) -> None:
+    """Runs the Trainer's `__init__` for a subclass. One that only other files build is taken to train on its data."""
+    trainer.args, trainer.kwargs = call.args, call.kwargs
+    if call.is_open:
+        trainer.kwargs = {"optimizers": m.unknown(), **call.kwargs}
+    if trainer.site is None and not is_none(trainer.argument(3, "train_dataset")):
+        trainer.site, settings = call.site, trainer.argument(1, "args")
+        _step_trainer(m, trainer, settings if _is_arguments(settings) else m.unknown("arguments"), call)
+
+
+def _is_arguments(settings: Value | None) -> TypeGuard[Obj]:
+    return isinstance(settings, Obj) and settings.role == "arguments"
+
+
 @method("trainer", "train")
 def _train(m: Machine, trainer: Obj, call: Call) -> Value:
-    settings, model = trainer.argument(1, "args"), modules.as_module(trainer.argument(0, "model") or trainer)
+    settings = trainer.argument(1, "args")
     m.emit(events.FrameworkBackward(None), call.site)
-    if not isinstance(settings, Obj) or settings.role != "arguments":
-        return m.unknown()
-    if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
-        _record_gpu(m, settings, usual=True)
+    if _is_arguments(settings):
+        if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
+            _record_gpu(m, settings, usual=True)
+        _step_trainer(m, trainer, settings, call)
+    return m.unknown()
+
+
+def _step_trainer(m: Machine, trainer: Obj, settings: Obj, call: Call) -> None:
+    """Builds and steps the optimizer that the settings name, unless the trainer has one of its own or adds adapters."""
+    model = modules.as_module(trainer.argument(0, "model") or NONE)
     name = settings.kwargs.get("optim", Const("adamw_torch_fused")).text or ""
     package, _, kind = _TRAINER_OPTIMIZERS.get(name, "").partition(".")
-    is_plain = kind and is_none(trainer.kwargs.get("peft_config"))
+    if model is None or not kind or any(not is_none(trainer.kwargs.get(key)) for key in _OWN_UPDATE_KEYWORDS):
+        return
+    if trainer.cls and any(map(trainer.cls.find, _OWN_UPDATE_METHODS)):
+        return
     if package == "torchao" and "optim_args" in settings.kwargs:  # they can ask for stochastic rounding
-        return m.unknown()
-    if model is not None and model is not trainer and is_plain and "optimizers" not in trainer.kwargs:
-        params = Seq([modules.parameter_of(m, model, None)], exact=False)
-        optimizer = optimizers.build(m, Call(kind, (params,), {"fused": Const("fused" in name)}, trainer.site), package)
-        _prepare(m, settings, optimizer)
-        optimizers.step(m, optimizer, call.site)
-    return m.unknown()
+        return
+    params = Seq([modules.parameter_of(m, model, None)], exact=False)
+    optimizer = optimizers.build(m, Call(kind, (params,), {"fused": Const("fused" in name)}, trainer.site), package)
+    _prepare(m, settings, optimizer)
+    optimizers.step(m, optimizer, call.site)
 
 
 @function("torch timm", "AveragedModel ModelEma ModelEmaV2 ModelEmaV3")
