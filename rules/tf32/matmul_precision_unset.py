@@ -4,7 +4,9 @@
 
 Finds an entry point that trains or compiles a float32 model on a GPU, when neither it nor a first-party module that
 it imports sets a TF32 policy through any of torch's APIs. `"highest"` is a policy too. Libraries, tests and code that
-trains in half precision or under autocast are left alone.
+trains in half precision or under autocast are left alone. So is a script that loads a model in a dtype that is not
+known, unless float32 layers are seen to run: Transformers 5 keeps a checkpoint's own dtype. TRL's `SFTConfig` counts as
+bfloat16, which is its default.
 
 ## Why it matters
 
@@ -42,13 +44,16 @@ result = torch.get_float32_matmul_precision()
 
 ## Fix safety
 
-Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 11 significant bits.
+Unsafe: it sets `"high"`, which rounds the operands of every float32 matmul to 11 significant bits. It is not
+offered if the script factorises a matrix, solves a system or calls GPyTorch or BoTorch: an ill-conditioned matrix
+magnifies that rounding, and can stop being positive definite.
 """
 
 import re
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint.query.graph import consumers
 from fplint.lint.query.imports import mentions
 from fplint.lint.query.scripts import first_gpu_use
 from fplint.lint.stubs.layers import has_weights
@@ -58,6 +63,7 @@ from fplint.lint.symbolic.dtypes import FLOAT32, FLOAT64, HALF, HALVES
 from fplint.lint.symbolic.values import Const, Obj, Seq, Tensor
 
 _CHOOSES_POLICY = re.compile(r"\b(?:set_float32_matmul_precision|allow_tf32|fp32_precision)\b|[(,]\s*tf32\s*=")
+_AUTOCAST = re.compile(r"\bautocast\b")
 _OVERRIDE = re.compile(r"environ.*(?:TF32_OVERRIDE|TF32_CUBLAS_OVERRIDE)")
 
 
@@ -65,15 +71,24 @@ def check(program: Program) -> Iterator[Violation]:
     use = first_gpu_use(program)
     if use is None or _fits_plain_tensors(program) or not _runs_in_float32(program):
         return
-    if not mentions(program, _CHOOSES_POLICY) and not _OVERRIDE.search(program.source):
-        change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
-        yield Violation(
-            use,
-            "this script runs float32 matmuls on a GPU and never chooses a TF32 policy, so the tensor cores stay idle",
-            'call torch.set_float32_matmul_precision("high"), or "highest" to keep float32; '
-            "`fplint profile` measures the error",
-            fix=rewrites.rewrite("allow TF32", change),
+    if mentions(program, _CHOOSES_POLICY) or _OVERRIDE.search(program.source):
+        return
+    message = "this script runs float32 matmuls on a GPU and never chooses a TF32 policy, so the tensor cores stay idle"
+    if program.has(events.Factorisation):
+        advice = (
+            'call torch.set_float32_matmul_precision("highest"): it factorises or solves, which magnifies the error '
+            'of "high"; `fplint profile` measures by how much'
         )
+        yield Violation(use, message, advice)
+        return
+    change = rewrites.after_imports(use.node, '{torch}.set_float32_matmul_precision("high")')
+    yield Violation(
+        use,
+        message,
+        'call torch.set_float32_matmul_precision("high"), or "highest" to keep float32; '
+        "`fplint profile` measures the error",
+        fix=rewrites.rewrite("allow TF32", change),
+    )
 
 
 def _runs_in_float32(program: Program) -> bool:
@@ -83,18 +98,23 @@ def _runs_in_float32(program: Program) -> bool:
     work = program.find("forward", "call", *MATMULS, *CONVOLUTIONS)
     usual = [each for each in work if each.context.root.entry and each.context.guard is None and not _is_optional(each)]
     trained = [each for each in usual if each.context.grad and program.has(*events.BACKWARDS)] or usual
-    if any(each.context.autocast.enabled is not False for each in trained):
+    states = {each.context.autocast.enabled for each in trained}
+    if True in states or (None in states and mentions(program, _AUTOCAST)):
         return False
     dtypes = {each.dtype for each in (*trained, *program.find(events.OptimizerWeights))}
     last = max((each.order for each in trained), default=0)
     casts = [each for each in program.find(events.ModuleCast) if each.order < last and not _is_optional(each)]
     dtypes |= {each.dtype for each in casts if each.half and each.context.guard is None}
-    if not program.has(*events.BACKWARDS):  # in training, what is loaded in half precision may be a frozen helper
+    if not program.has(*events.BACKWARDS):
         dtypes |= {each.dtype for each in program.find(events.Compile)}
-        dtypes |= {HALF for _ in program.find(events.ReducedLoad)}
+    dtypes |= {HALF for load in program.events(events.ReducedLoad) if not _is_widened(program, load.model)}
     layers = [each for each in trained if "layer" in each.kwargs or each.op == "forward"]
     has_float32_layers = any(each.dtype == FLOAT32 for each in layers)
     return has_float32_layers or not dtypes & {*HALVES, FLOAT64}
+
+
+def _is_widened(program: Program, model: Value) -> bool:
+    return any(user.op == "cast" and user.dtype == FLOAT32 for user in consumers(program, model, {"clone"}))
 
 
 def _fits_plain_tensors(program: Program) -> bool:

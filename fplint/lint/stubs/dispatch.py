@@ -1,8 +1,9 @@
 """Finds the stub for a call."""
 
-from fplint.lint.stubs import layers, modules, optimizers, python, scopes, table, tensors
+from fplint.lint.stubs import frameworks, layers, modules, optimizers, python, scopes, table, tensors
 from fplint.lint.stubs.containers import contents
 from fplint.lint.stubs.registry import FUNCTIONS, METHODS
+from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, DType, Map, Obj, Seq, Tensor, Value, is_opaque
@@ -17,6 +18,7 @@ _AMBIGUOUS = frozenset({"split", "index", "copy", "add", "sub", "sort", "select"
 # NumPy's arrays have no such methods.
 _TORCH_ONLY = table.GROUPS[table.Result.FLOATING] - {"mean", "var", "std"}
 _TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
+_GAUSSIAN_PROCESSES = ("gpytorch", "botorch")
 _ROLES_OF_BASES = {"Module": "module", "Optimizer": "optimizer", "GradScaler": "scaler", "TestCase": "testcase"}
 
 
@@ -29,6 +31,8 @@ def role_of_base(name: str) -> str:
         return "optimizer"
     if name.startswith(("torch.", "unittest.")):
         return _ROLES_OF_BASES.get(last, "")
+    if name.startswith(("transformers.", "trl.")) and last in frameworks.TRAINERS:
+        return "trainer"
     return "module" if last in ("LightningModule", "PreTrainedModel", "ModelMixin") else ""
 
 
@@ -36,9 +40,9 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
     namespace, package = name.rpartition(".")[0], name.partition(".")[0]
     if (package, call.op) == ("torch", "autocast"):
         return scopes.autocast(m, call, name)
-    if call.op == "is_available" and namespace not in ("torch.cuda", "torch.accelerator"):
-        return None
-    if stub := FUNCTIONS.get((package, call.op)):
+    if (package == "torch" and call.op in table.FACTORISATIONS) or package in _GAUSSIAN_PROCESSES:
+        m.emit(events.Factorisation(), call.site)
+    if stub := FUNCTIONS.get((namespace, call.op)) or FUNCTIONS.get((package, call.op)):
         return stub(m, call)
     if namespace in _TENSOR_NAMESPACES and (tensors.knows(call.op) or namespace == "torch.nn.functional"):
         if package == "numpy" and len(call.args) == 1 and call.args[0].is_scalar:
@@ -48,12 +52,12 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
         return tensors.make(m, Call("linalg", call.args, {}, call.site), None, package)
     if (namespace, call.op) == ("torch", "polar"):
         return tensors.make(m, call, None)
-    if optimizers.is_known(name):
-        return optimizers.build(m, call)
+    if optimizers.rounds_to_nearest(m, package, call):
+        return optimizers.build(m, call, package)
     if name.startswith("torch.nn.") and call.op[:1].isupper():
         return layers.build(m, call)
     if call.op in ("from_pretrained", "from_config"):
-        return modules.load_pretrained(m, call)
+        return modules.load_pretrained(m, call, [namespace])
     if name.startswith(("torchvision.models.", "timm.create_model", "timm.models.create_model")):
         module = m.record(m.unknown("module"), "zoo", (Const(name), *call.args), call.site)
         module.slots[modules.WEIGHTS] = DType(tensors.default_float(m))
@@ -77,7 +81,9 @@ def call_inherited(m: Machine, instance: Obj, call: Call) -> Value | None:
     for base in instance.cls.external_bases:
         inner = Call(base.rpartition(".")[2], call.args, call.kwargs, call.site, call.is_open)
         if role_of_base(base) == "optimizer":
-            optimizers.build(m, inner, into=instance)
+            optimizers.build(m, inner, "torch", into=instance)
+        elif role_of_base(base) == "trainer":
+            frameworks.initialise_trainer(m, instance, inner)
         elif base.startswith("torch.nn.") and inner.op != "Module":
             layers.build(m, inner, into=instance)
     return None
@@ -102,6 +108,8 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
 
 
 def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:
+    if call.op in table.FACTORISATIONS:
+        m.emit(events.Factorisation(), call.site)
     if stub := METHODS.get(("tensor", call.op)):
         return stub(m, tensor, call)
     if call.op == "view" and isinstance(dtype := call.argument(0, "dtype"), DType):

@@ -1,6 +1,7 @@
 """Handles calls into code that is not in this file and has no stub."""
 
-from fplint.lint.source import SourceNode
+import re
+
 from fplint.lint.stubs import modules
 from fplint.lint.stubs.modules import ESCAPED
 from fplint.lint.symbolic import events
@@ -9,7 +10,10 @@ from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Map, Obj, Ref, Seq, Tensor, Value, items_of
 
 # Libraries that keep float32 master weights, or their own loss scale.
-_MASTER_WEIGHT_LIBRARIES = ("deepspeed", "apex.amp", "apex.fp16_utils", "colossalai", "megatron", "fairscale")
+_MASTER_WEIGHTS = re.compile(
+    r"(deepspeed|apex\.amp|apex\.fp16_utils|colossalai|megatron|fairscale)\."
+    r"|(accelerate|lightning|transformers|trl)\..*(?i:deepspeed)"
+)
 _CHANGE_NOTHING = ("torch", "builtins", "logging", "wandb", "tqdm", "torchinfo", "safetensors")
 
 
@@ -17,7 +21,7 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
     given = [m.resolve(arg) for arg in (*request.args, *request.kwargs.values())]
     result = m.record(m.unknown(), "call", (callee, *given), request.site)
     name = callee.name if isinstance(callee, Ref) else ""
-    if name.startswith(_MASTER_WEIGHT_LIBRARIES) or "fsdp" in name.lower() or "deepspeed" in name.lower():
+    if _MASTER_WEIGHTS.match(name):
         m.emit(events.MasterWeights(), request.site)
     state = m.context.autocast
     if state.enabled and (given or request.is_open):
@@ -31,20 +35,20 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
             m.launched.add(argument.definition)
             m.emit(events.ScriptWork(), request.site)
         elif name.partition(".")[0] not in _CHANGE_NOTHING:
-            _escape(m, argument, callee, request.site)
+            _escape(m, argument, result)
     return result
 
 
-def _escape(m: Machine, value: Value, callee: Value, site: SourceNode | None, depth: int = 1) -> None:
+def _escape(m: Machine, value: Value, result: Obj, depth: int = 1) -> None:
     if isinstance(value, Seq | Map):
         for item in items_of(value)[: 16 * depth]:
-            _escape(m, m.resolve(item), callee, site, depth - 1)
+            _escape(m, m.resolve(item), result, depth - 1)
     elif obj := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
         if obj.role in ("optimizer", "scaler"):
-            m.emit(events.Escape(obj, callee), site)
-        elif modules.weights_of(m, obj) and isinstance(callee, Ref | UserFunction):
+            m.emit(events.Escape(obj, result), result.site)
+        elif modules.weights_of(m, obj) and isinstance(result.args[0], Ref | UserFunction):
             m.store(obj.slots, ESCAPED, Const(True))
         elif obj.cls and depth:
             for member in list(obj.slots.values()):
                 if isinstance(member, Obj) and member.role == "scaler":
-                    m.emit(events.Escape(member, callee), site)
+                    m.emit(events.Escape(member, result), result.site)

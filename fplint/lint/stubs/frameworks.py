@@ -1,5 +1,7 @@
 """Stubs what runs training: Lightning, Fabric, Accelerate, Transformers' Trainer and torch.distributed."""
 
+from typing import TypeGuard
+
 from fplint.lint.stubs import layers, modules, optimizers, scopes, tensors
 from fplint.lint.stubs.modules import AUTOCAST
 from fplint.lint.stubs.optimizers import SCALER
@@ -10,27 +12,51 @@ from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, Obj, Seq, Value, is_none, items_of
+from fplint.lint.symbolic.values import NONE, Const, Number, Obj, Seq, Value, is_none, items_of
 
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
+_TRUE |= {"transformer-engine": BFLOAT16, "transformer-engine-float16": FLOAT16}
 _MIXED = {"16-mixed": FLOAT16, "16": FLOAT16, "fp16": FLOAT16, "bf16-mixed": BFLOAT16, "bf16": BFLOAT16}
-_MASTER_WEIGHT_LIBRARIES = ("deepspeed", "fsdp")
+# Keywords of Accelerate and Transformers. FSDP steps each weight in its own dtype, but they upcast before they shard.
+_MASTER_WEIGHT_KEYWORDS = ("deepspeed", "fsdp")
+TRAINERS = ("Trainer", "Seq2SeqTrainer", "SFTTrainer")
+_OWN_UPDATE_KEYWORDS = ("optimizers", "optimizer_cls_and_kwargs", "peft_config")
+_OWN_UPDATE_METHODS = ("create_optimizer", "create_optimizer_and_scheduler", "get_optimizer_cls_and_kwargs")
+# The package and the class behind each `optim` of Transformers' Trainer that rounds to nearest.
+_TRAINER_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"), "torch.AdamW"),
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "bitsandbytes.AdamW8bit"),
+    **{f"paged_adamw_{bits}": f"bitsandbytes.PagedAdamW{bits}" for bits in ("8bit", "32bit")},
+    **{f"lion_{bits}": f"bitsandbytes.Lion{bits}" for bits in ("8bit", "32bit")},
+    **{f"paged_lion_{bits}": f"bitsandbytes.PagedLion{bits}" for bits in ("8bit", "32bit")},
+    **{f"adamw_torch_{bits}": f"torchao.AdamW{bits}" for bits in ("4bit", "8bit")},
+    **{kind.lower(): f"torch.{kind}" for kind in ("SGD", "Adagrad", "RMSprop")},
+    "adafactor": "transformers.Adafactor",
+}
 
 
 def _framework(m: Machine, role: str, call: Call) -> Obj:
     chosen = [call.kwargs[key] for key in ("strategy", "plugins") if key in call.kwargs]
     if (
         call.is_open
-        or any(each.text is None and not _is_ddp(each) for each in chosen)
-        or any(word in (each.text or "") for each in chosen for word in _MASTER_WEIGHT_LIBRARIES)
-        or any(key.startswith(_MASTER_WEIGHT_LIBRARIES) and not is_none(value) for key, value in call.kwargs.items())
+        or any(each.text is None and not _is_plain_strategy(each) for each in chosen)
+        or any("deepspeed" in (each.text or "") for each in chosen)
+        or any(key.startswith(_MASTER_WEIGHT_KEYWORDS) and not is_none(value) for key, value in call.kwargs.items())
     ):
         m.emit(events.MasterWeights(), call.site)
     return m.construct(role, call)
 
 
-def _is_ddp(strategy: Value) -> bool:
-    return strategy.op == "call" and getattr(strategy.args[0], "name", "").endswith("DDPStrategy")
+def _is_plain_strategy(strategy: Value) -> bool:
+    """Returns whether it is one of Lightning's strategies that keep no master weights."""
+    return isinstance(strategy, Obj) and strategy.role == "strategy"
+
+
+@function("lightning", "DDPStrategy FSDPStrategy ModelParallelStrategy")
+def _strategy(m: Machine, call: Call) -> Value:
+    if call.is_open or not is_none(call.kwargs.get("mixed_precision")):
+        m.emit(events.ReducedPrecision(), call.site)
+    return m.construct("strategy", call)
 
 
 def _setting(m: Machine, framework: Obj, table: dict[str, str]) -> DTypeInfo | None:
@@ -72,7 +98,8 @@ def _record_gpu(m: Machine, framework: Obj, usual: bool) -> None:
         m.emit(events.GpuUse(), framework.site)
     settings = [framework.kwargs[key] for key in ("precision", "mixed_precision", "plugins") if key in framework.kwargs]
     flags = [truth(m, framework.kwargs.get(flag), absent=False) for flag in ("fp16", "bf16")]
-    if any(not isinstance(each, Const) or "16" in str(each.value) for each in settings) or flags != [False, False]:
+    is_float32 = all(is_none(each) or each.number == 32 or each.text in ("32", "32-true", "no") for each in settings)
+    if not is_float32 or flags != [False, False]:
         m.emit(events.ReducedPrecision(), framework.site)
 
 
@@ -173,30 +200,56 @@ def _unscale(m: Machine, framework: Obj, call: Call) -> Value:
 
 @function("transformers trl", "TrainingArguments Seq2SeqTrainingArguments SFTConfig")
 def _training_arguments(m: Machine, call: Call) -> Value:
+    if call.op == "SFTConfig" and is_none(call.kwargs.get("bf16")):  # TRL's default
+        call.kwargs = {**call.kwargs, "bf16": Number("not", (call.kwargs.get("fp16", Const(False)),))}
     return _framework(m, "arguments", call)
 
 
-@function("transformers trl", "Trainer Seq2SeqTrainer SFTTrainer")
+@function("transformers trl", " ".join(TRAINERS))
 def _hub_trainer(m: Machine, call: Call) -> Value:
     return m.construct("trainer", call)
 
 
+def initialise_trainer(m: Machine, trainer: Obj, call: Call) -> None:
+    """Runs the Trainer's `__init__` for a subclass. One that only other files build is taken to train on its data."""
+    trainer.args, trainer.kwargs = call.args, call.kwargs
+    if call.is_open:
+        trainer.kwargs = {"optimizers": m.unknown(), **call.kwargs}
+    if trainer.site is None and not is_none(trainer.argument(3, "train_dataset")):
+        trainer.site, settings = call.site, trainer.argument(1, "args")
+        _step_trainer(m, trainer, settings if _is_arguments(settings) else m.unknown("arguments"), call)
+
+
+def _is_arguments(settings: Value | None) -> TypeGuard[Obj]:
+    return isinstance(settings, Obj) and settings.role == "arguments"
+
+
 @method("trainer", "train")
 def _train(m: Machine, trainer: Obj, call: Call) -> Value:
-    settings, model = trainer.argument(1, "args"), modules.as_module(trainer.argument(0, "model") or trainer)
+    settings = trainer.argument(1, "args")
     m.emit(events.FrameworkBackward(None), call.site)
-    if not isinstance(settings, Obj) or settings.role != "arguments":
-        return m.unknown()
-    if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
-        _record_gpu(m, settings, usual=True)
-    name = settings.kwargs.get("optim", Const("adamw_torch")).text or ""
-    is_plain = name.startswith("adamw_torch") and "bit" not in name and is_none(trainer.kwargs.get("peft_config"))
-    if model is not None and model is not trainer and is_plain and "optimizers" not in trainer.kwargs:
-        params = Seq([modules.parameter_of(m, model, None)], exact=False)
-        optimizer = optimizers.build(m, Call("AdamW", (params,), {}, trainer.site))
-        _prepare(m, settings, optimizer)
-        optimizers.step(m, optimizer, call.site)
+    if _is_arguments(settings):
+        if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
+            _record_gpu(m, settings, usual=True)
+        _step_trainer(m, trainer, settings, call)
     return m.unknown()
+
+
+def _step_trainer(m: Machine, trainer: Obj, settings: Obj, call: Call) -> None:
+    """Builds and steps the optimizer that the settings name, unless the trainer has one of its own or adds adapters."""
+    model = modules.as_module(trainer.argument(0, "model") or NONE)
+    name = settings.kwargs.get("optim", Const("adamw_torch_fused")).text or ""
+    package, _, kind = _TRAINER_OPTIMIZERS.get(name, "").partition(".")
+    if model is None or not kind or any(not is_none(trainer.kwargs.get(key)) for key in _OWN_UPDATE_KEYWORDS):
+        return
+    if trainer.cls and any(map(trainer.cls.find, _OWN_UPDATE_METHODS)):
+        return
+    if package == "torchao" and "optim_args" in settings.kwargs:  # they can ask for stochastic rounding
+        return
+    params = Seq([modules.parameter_of(m, model, None)], exact=False)
+    optimizer = optimizers.build(m, Call(kind, (params,), {"fused": Const("fused" in name)}, trainer.site), package)
+    _prepare(m, settings, optimizer)
+    optimizers.step(m, optimizer, call.site)
 
 
 @function("torch timm", "AveragedModel ModelEma ModelEmaV2 ModelEmaV3")
@@ -227,6 +280,14 @@ def _averaging(m: Machine, call: Call) -> Value:
 @function("torch", "all_reduce reduce all_gather all_gather_into_tensor")
 def _collective(m: Machine, call: Call) -> Value:
     return m.emit(events.Collective(), call.site)
+
+
+@function("torch", "fully_shard FullyShardedDataParallel")
+def _shard(m: Machine, call: Call) -> Value | None:
+    """Returns the module. A policy changes the dtype that it computes in, and not that of the weights it steps."""
+    if call.is_open or not is_none(call.argument(6, "mp_policy", "mixed_precision")):
+        m.emit(events.ReducedPrecision(), call.site)
+    return call.argument(0, "module")
 
 
 @function("torch", "spawn start_processes")

@@ -28,8 +28,16 @@ class SkippedCall(Event):
     """The interpreter ran out of budget and did not follow a call, which may have done anything."""
 
 
+class Yield(Event):
+    """A generator, fixture or context manager lets its caller run."""
+
+
 class GpuUse(Event):
     """Something is made on a GPU or moved to one."""
+
+
+class Factorisation(Event):
+    """A matrix is factorised or inverted, or a linear system is solved."""
 
 
 class Collective(Event):
@@ -46,6 +54,8 @@ class ReducedPrecision(Event):
 
 class ReducedLoad(Event):
     """A pretrained model is loaded in a dtype that is not known to be float32."""
+
+    model: Obj
 
 
 class CudnnConfigured(Event):
@@ -106,7 +116,7 @@ class Escape(Event):
     """An optimizer or a scaler is passed to code that the interpreter cannot see."""
 
     target: Obj
-    callee: Value
+    call: Obj  # the result, whose operands are the callee and its arguments
 
 
 class GradAssigned(Event):
