@@ -38,8 +38,8 @@ from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
-from fplint.lint.query.formulas import probability_behind
-from fplint.lint.query.graph import MOVES, ancestors, consumers, origin, other_operand, selecting_test
+from fplint.lint.query.formulas import handles_zero, probability_behind
+from fplint.lint.query.graph import origin, other_operand
 
 _SAFE_LOGIT = 15  # up to here, the log of a float32 probability is finite
 
@@ -47,7 +47,7 @@ _SAFE_LOGIT = 15  # up to here, the log of a float32 probability is finite
 def check(program: Program) -> Iterator[Violation]:
     for log in program.find("log", "log2", "log10", "log1p"):
         probability = _probability_under(log)
-        if probability is None or bounds(probability.args[0]).magnitude <= _SAFE_LOGIT or _handles_zero(program, log):
+        if probability is None or bounds(probability.args[0]).magnitude <= _SAFE_LOGIT or handles_zero(program, log):
             continue
         better = "log_softmax" if probability.op == "softmax" else "logsigmoid"
         is_nested = log.op == "log" and rewrites.is_nested(log, probability)
@@ -69,16 +69,6 @@ def _probability_under(log: Value) -> Value | None:
     is_complement = inner.op == "neg" if log.op == "log1p" else other_operand(inner, "sub", 1) == 1
     behind = probability_behind(inner.args[-1]) if is_complement else None
     return behind if behind and behind.op == "sigmoid" else None
-
-
-def _handles_zero(program: Program, log: Value) -> bool:
-    """Returns whether zeros are left out before the log, or its infinities are replaced after it."""
-    if any(map(selecting_test, ancestors(log.args[0], MOVES))):
-        return True
-    is_clamped = any(user.op == "clamp" for user in consumers(program, log, MOVES | {"neg"}))
-    # The last three repair the value only, which is enough without a gradient.
-    repairs = ("nan_to_num",) if log.context.grad else ("nan_to_num", "where", "masked_fill", "nansum")
-    return is_clamped or any(user.op in repairs for user in consumers(program, log, MOVES | {"neg", "mul"}))
 
 
 RULE = Rule("FP501", "log-of-probability", __doc__, check, in_tests=False)

@@ -58,6 +58,8 @@ IS_RIGHT = {
     "FP504": near(1),
     "FP505": near(1),
     "FP506": is_finite,
+    "FP508": is_finite,
+    "FP509": near(math.log(1e-8)),
     "FP601": bool,
     "FP602": bool,
     "FP603": bool,

@@ -3,8 +3,17 @@
 from collections.abc import Iterator
 
 from fplint.lint.query.bounds import bounds
-from fplint.lint.query.graph import MOVES, ancestors, comes_from, is_hyperparameter, origin, same_value
-from fplint.lint.query.program import operands
+from fplint.lint.query.graph import (
+    MOVES,
+    ancestors,
+    comes_from,
+    consumers,
+    is_hyperparameter,
+    origin,
+    same_value,
+    selecting_test,
+)
+from fplint.lint.query.program import Program, operands
 from fplint.lint.stubs.modules import TRAINABLE
 from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT
@@ -121,3 +130,13 @@ def _is_not_an_input(value: Value) -> bool:
     if value.op == "call":
         return getattr(value.args[0], "name", "").startswith("torch.")
     return isinstance(value, Obj) and value.op == "attribute" and value.parent is not None and not value.mixed
+
+
+def handles_zero(program: Program, log: Value) -> bool:
+    """Returns whether zeros are left out before the log, or its infinities are replaced after it."""
+    if any(map(selecting_test, ancestors(log.args[0], MOVES))):
+        return True
+    is_clamped = any(user.op == "clamp" for user in consumers(program, log, MOVES | {"neg"}))
+    # The last three repair the value only, which is enough without a gradient.
+    repairs = ("nan_to_num",) if log.context.grad else ("nan_to_num", "where", "masked_fill", "nansum")
+    return is_clamped or any(user.op in repairs for user in consumers(program, log, MOVES | {"neg", "mul"}))
