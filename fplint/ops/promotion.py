@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,9 +32,14 @@ def widened(value: Any, dtype: torch.dtype = torch.float64) -> Any:
     """Return a floating or complex tensor, or dtype, at least as wide as `dtype`. Anything else is left as it is."""
     if isinstance(value, Tensor):
         return value.to(widened(value.dtype, dtype))
-    if not isinstance(value, torch.dtype) or not (value.is_floating_point or value.is_complex):
-        return value
-    return torch.promote_types(value, dtype) if value.itemsize > 1 else dtype
+    return _wider_dtype(value, dtype) if isinstance(value, torch.dtype) else value
+
+
+@cache  # promote_types is itself an op, which every active mode would handle
+def _wider_dtype(own: torch.dtype, least: torch.dtype) -> torch.dtype:
+    if not (own.is_floating_point or own.is_complex):
+        return own
+    return torch.promote_types(own, least) if own.itemsize > 1 else least
 
 
 def promoted_call(
@@ -96,8 +102,9 @@ class Promotion(OpStream):
 
     def _promoted(self, function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
         def widen(value: Any) -> Any:
-            is_narrow = isinstance(value, Tensor) and widened(value.dtype) != value.dtype
-            return self.stand_in(value) if is_narrow else widened(value)
+            if not isinstance(value, Tensor):
+                return widened(value)
+            return value if widened(value.dtype) == value.dtype else self.stand_in(value)
 
         return promoted_call(function, args, kwargs, widen, self._written_for)
 

@@ -1,7 +1,6 @@
 """Child processes and native code, which do not go through Python's file functions."""
 
 import os
-import select
 
 import pytest
 
@@ -129,7 +128,8 @@ def test_a_worker_that_dies_is_explained(sandboxed, source, said):
 def test_a_command_does_not_outlive_the_profile(harmless):
     reader, writer = os.pipe()
     os.set_inheritable(writer, True)
-    harmless("subprocess.run('sleep 100 && rm -rf out &', shell=True, close_fds=False)")
+    line = "sleep 30 && rm -rf out && echo survived && exit &"
+    harmless(f"subprocess.run(['bash', '-c', {line!r}], stdout={writer})")
     os.close(writer)
-    assert select.select([reader], [], [], 30)[0]  # the end of the pipe, once no process holds it
+    assert os.read(reader, 8) == b""  # the end of the pipe, once no process holds it
     os.close(reader)

@@ -100,7 +100,7 @@ class _Redirects:
         return self._find(path, options.pop("dir_fd", None), follow=follow)
 
     def read(self, real: Function, path: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(path, int):
+        if isinstance(path, int) or self._view.is_untouched(path):
             return real(path, *args, **options)
         if real.__name__ == "access":
             return self.check(real, path, *args, **options)

@@ -50,7 +50,8 @@ def run_sandboxed(
         settings = Settings(scratch, [str(folder) for folder in real], allow_processes, use_landlock, cleaner.pid, made)
         Path(scratch, JOB).write_bytes(pickle.dumps(settings) + pickle.dumps(job))
         variables = {name: settings.path("compilers", name) for name, cache in compilers.items() if cache is None}
-        status = _run_worker(scratch, variables, cast(IO[bytes], cleaner.stdin))
+        with _standard_error() as stderr:
+            status = _run_worker(scratch, variables, cast(IO[bytes], cleaner.stdin), stderr)
         pickled = Path(scratch, RESULT).read_bytes() if Path(scratch, RESULT).exists() else b""
         outcome = pickle.loads(pickled) if pickled and status == 0 else _ended_early(status)
         said = [*notes.about_commands(settings), *notes.about_discarded_files(View(scratch, ()))]
@@ -77,20 +78,27 @@ def _scratch_folder(real: Sequence[Path]) -> Iterator[tuple[str, subprocess.Pope
         yield scratch, process
 
 
-def _run_worker(scratch: str, variables: dict[str, str], pids: IO[bytes]) -> int:
-    is_captured = sys.stderr is not sys.__stderr__  # as by click's CliRunner, which a child cannot write to
+@contextmanager
+def _standard_error() -> Iterator[IO[str] | None]:
+    """Yield a file for the worker if `sys.stderr` has been replaced, as by click's CliRunner, and pass its text on."""
+    if sys.stderr is sys.__stderr__:
+        yield None
+        return
+    with tempfile.TemporaryFile("w+", errors="backslashreplace") as file:
+        yield file
+        file.seek(0)
+        sys.stderr.write(file.read())
+
+
+def _run_worker(scratch: str, variables: dict[str, str], pids: IO[bytes], stderr: IO[str] | None) -> int:
     worker = subprocess.Popen(
         [sys.executable, "-BP", *(f"-W{option}" for option in sys.warnoptions), "-c", _WORKER, scratch, *sys.path],
         env=os.environ | variables,
-        stderr=subprocess.PIPE if is_captured else None,
+        stderr=stderr,
         close_fds=False,  # for `--inputs <(...)`
-        text=True,
-        errors="backslashreplace",
     )
     try:
         pids.write(b"%d\n" % worker.pid)
-        if is_captured:
-            sys.stderr.write(worker.communicate()[1])
         return worker.wait()
     except KeyboardInterrupt:
         with suppress(subprocess.TimeoutExpired):

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from os import chmod, getcwd, listdir, lstat, mkdir, readlink, replace, rmdir, symlink, unlink, utime
+from os import access, chmod, getcwd, listdir, lstat, mkdir, readlink, replace, rmdir, symlink, unlink, utime
 from os.path import basename, dirname, join
 from shutil import copyfileobj
 from typing import NamedTuple
@@ -67,6 +67,11 @@ class View:
             self.upper_root, os.sep
         )  # so that a path in the mirror, which native code may give, is in the view
         return upper
+
+    def is_untouched(self, path: object) -> bool:
+        """Whether reading the real path is known, at little cost, to give the same. Importing torch reads thousands."""
+        is_absolute = isinstance(path, str) and path.startswith(os.sep) and self._scratch not in path
+        return is_absolute and not access(self.upper_root, os.F_OK)
 
     def cwd(self) -> str:
         folder = getcwd()
