@@ -63,7 +63,7 @@ from fplint.lint.symbolic.dtypes import FLOAT32, FLOAT64, HALF, HALVES
 from fplint.lint.symbolic.values import Const, Obj, Seq, Tensor
 
 _CHOOSES_POLICY = re.compile(r"\b(?:set_float32_matmul_precision|allow_tf32|fp32_precision)\b|[(,]\s*tf32\s*=")
-_AUTOCAST = re.compile(r"\bautocast\b")
+_LOWER_PRECISION = re.compile(r"\b(autocast|b?float16|half)\b")
 _OVERRIDE = re.compile(r"environ.*(?:TF32_OVERRIDE|TF32_CUBLAS_OVERRIDE)")
 
 
@@ -99,7 +99,7 @@ def _runs_in_float32(program: Program) -> bool:
     usual = [each for each in work if each.context.root.entry and each.context.guard is None and not _is_optional(each)]
     trained = [each for each in usual if each.context.grad and program.has(*events.BACKWARDS)] or usual
     states = {each.context.autocast.enabled for each in trained}
-    if True in states or (None in states and mentions(program, _AUTOCAST)):
+    if True in states or (None in states and mentions(program, _LOWER_PRECISION)):
         return False
     dtypes = {each.dtype for each in (*trained, *program.find(events.OptimizerWeights))}
     last = max((each.order for each in trained), default=0)
