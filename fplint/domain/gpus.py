@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fplint.domain.errors import FplintError
-from fplint.domain.formats import Format
+from fplint.domain.formats import TF32, Format
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Gpu:
 
     def has(self, fmt: Format) -> bool:
         return fmt.name in self.tflops
+
+    def truncates(self, fmt: Format) -> bool:
+        """Return whether operands are cut toward zero to this format, and not rounded to nearest."""
+        return fmt == TF32 and self.truncates_tf32
 
 
 def _rates(fp64: float, fp32: float, tf32: float, half: float, fp8: float = 0) -> dict[str, float]:

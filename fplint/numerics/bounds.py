@@ -13,7 +13,7 @@ import math
 
 from torch import Tensor
 
-from fplint.domain.formats import FP32, FP64, TF32, Format
+from fplint.domain.formats import FP32, FP64, Format
 from fplint.domain.gpus import Gpu
 from fplint.domain.schemes import Scheme
 
@@ -42,7 +42,7 @@ def probable_bound(terms: int, scheme: Scheme, gpu: Gpu, concentration: float = 
         u = scheme.accumulator.roundoff
         additions = math.expm1((_deviations(risk / max(terms, 1)) * math.sqrt(terms) * u + terms * u**2) / (1 - u))
     operands = _operands(scheme, gpu)
-    if not _truncates(scheme.multiplier, gpu):
+    if not gpu.truncates(scheme.multiplier):
         operands *= min(1.0, _deviations(risk) * concentration)
     return min(_compound(operands, additions, _result_rounding(scheme)), worst_case_bound(terms, scheme, gpu))
 
@@ -77,13 +77,9 @@ def _truncations(terms: int, scheme: Scheme, gpu: Gpu) -> tuple[int, float]:
     return steps * cuts, ((core.block + 1) * 2.0**-core.aligned_bits + 2.0**-core.sum_bits) / cuts
 
 
-def _truncates(fmt: Format, gpu: Gpu) -> bool:
-    return fmt == TF32 and gpu.truncates_tf32
-
-
 def _operands(scheme: Scheme, gpu: Gpu) -> float:
     formats = (operand.format for operand in scheme.operands)
-    return _compound(*(fmt.epsilon if _truncates(fmt, gpu) else fmt.roundoff for fmt in formats))
+    return _compound(*(fmt.epsilon if gpu.truncates(fmt) else fmt.roundoff for fmt in formats))
 
 
 def _rounds_result(scheme: Scheme) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, Literal
 
@@ -126,6 +127,7 @@ def only_moves(target: Any) -> bool:
     return name_of(target) in _COPIES or (isinstance(target, OpOverload) and target.is_view)
 
 
+@cache
 def is_draw(op: OpOverload) -> bool:
     """Whether the op's results are random numbers."""
     return torch.Tag.nondeterministic_seeded in op.tags and not _NOT_ONLY_DRAWS.search(base_name(op))

@@ -18,7 +18,6 @@ from torch.nn import functional
 from fplint.domain.gpus import Gpu
 from fplint.domain.schemes import (
     IN_FP32,
-    IN_TF32,
     Scheme,
 )
 from fplint.numerics.dots import fp32_dot, tensor_core_dot
@@ -133,7 +132,7 @@ class Sampler:
     def _model(self, samples: Sequence[_Sample], scheme: Scheme) -> list[tuple[Tensor, Tensor]]:
         """Return each sample's exact sums of rounded operands, and what the hardware adds, from one call for all."""
         scales, fmt = [sample.scales[scheme] for sample in samples], scheme.multiplier
-        mode: Any = "truncate" if scheme is IN_TF32 and self._gpu.truncates_tf32 else "nearest"
+        mode: Any = "truncate" if self._gpu.truncates(fmt) else "nearest"
         left = torch.cat([sample.left / by[0] for sample, by in zip(samples, scales, strict=True)])
         right = torch.cat([sample.right / by[1] for sample, by in zip(samples, scales, strict=True)])
         left, right = round_to(left, scheme.activation.format, mode), round_to(right, scheme.weight.format, mode)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.domain.formats import FP32, FP64, TF32, Format
+from fplint.domain.formats import FP32, FP64, Format
 from fplint.domain.gpus import Gpu
 from fplint.domain.schemes import IN_FP32, IN_TF32, Operand, Scheme
 from fplint.numerics.rounding import dtype_of, round_scaled, round_to
@@ -54,7 +54,7 @@ def _rounded(tensor: Tensor, operand: Operand, held_in: Format, gpu: Gpu) -> Ten
         return round_scaled(tensor.to(dtype), fmt)
     if fmt is FP64 or fmt.bytes == 2:
         return tensor.to(dtype_of(fmt)).to(dtype)
-    return round_to(tensor.to(dtype), fmt, "truncate" if fmt is TF32 and gpu.truncates_tf32 else "nearest")
+    return round_to(tensor.to(dtype), fmt, "truncate" if gpu.truncates(fmt) else "nearest")
 
 
 def _by_columns(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:

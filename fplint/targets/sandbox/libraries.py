@@ -28,7 +28,7 @@ def _to_replace(view: View, path: str) -> str:
 def _database(view: View, name: str) -> str:
     """Even a query may write to a database's journal, so the database and its journals are copied when it is opened."""
     is_uri = name.startswith("file:")
-    uri = urlsplit(name if is_uri else quote(os.fsencode(name)))
+    uri = urlsplit(name if is_uri else "")
     path = unquote(uri.path) if is_uri else name
     if path in ("", ":memory:") or "mode=memory" in uri.query:
         return name

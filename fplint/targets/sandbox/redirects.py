@@ -16,7 +16,7 @@ from typing import Any
 from fplint.targets.sandbox import view as view_module
 from fplint.targets.sandbox.listing import Listing
 from fplint.targets.sandbox.rebinding import replace_everywhere, with_arguments_adjusted
-from fplint.targets.sandbox.view import Entry, View, error
+from fplint.targets.sandbox.view import Entry, View, error, is_within
 
 Function = Callable[..., Any]
 
@@ -177,7 +177,7 @@ class _Redirects:
                 raise error(errno.EBUSY)
             cwd = self._view.cwd() if source.is_folder else ""
             self._view.rename(source, target)
-            if (cwd + os.sep).startswith(source.path + os.sep):
+            if is_within(cwd, source.path):
                 self.chdir(self._chdir, target.path + cwd.removeprefix(source.path))
 
     def chdir(self, _: Function, path: Any) -> None:
@@ -200,8 +200,7 @@ class _Redirects:
 
 def native_folder(view: View, folder: Entry) -> str:
     """Return the real folder in which native code sees the most of this one, and `View.cwd` gives its name."""
-    if not folder.is_folder:
-        raise error(errno.ENOTDIR if folder.mode else errno.ENOENT)
+    folder.require_folder()
     return folder.path if folder.lower == folder.path else view.copy_up(folder)
 
 

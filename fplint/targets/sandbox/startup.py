@@ -36,9 +36,9 @@ sys.exit(commands.main(sys.argv[1], sys.argv[2:]))
 
 def enter(settings: Settings) -> None:
     """Furnish the scratch folder and restrict this process, which must have started no thread yet."""
-    os.environ["TMPDIR"] = View(settings.scratch, ()).overlay("t", os.path.realpath(tempfile.gettempdir()))
-    tempfile.tempdir = None
     view = View(settings.scratch, settings.writable)
+    os.environ["TMPDIR"] = view.overlay("t", os.path.realpath(tempfile.gettempdir()))
+    tempfile.tempdir = None
     for folder in settings.made:  # a script downloads its data if the folder is missing
         if not (entry := view.find(folder)).is_real and entry.is_folder and not view.names(entry):
             view.remove(entry, folder=True)

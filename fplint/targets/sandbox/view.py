@@ -40,6 +40,10 @@ class Entry(NamedTuple):
     def is_folder(self) -> bool:
         return stat.S_ISDIR(self.mode)
 
+    def require_folder(self) -> None:
+        if not self.is_folder:
+            raise error(errno.ENOTDIR if self.mode else errno.ENOENT)
+
 
 def error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
@@ -63,9 +67,8 @@ class View:
         upper = join(self._scratch, name)
         mkdir(upper)
         _write_record(upper, lower)
-        _write_record(
-            self.upper_root, os.sep
-        )  # so that a path in the mirror, which native code may give, is in the view
+        # A path in the mirror, which native code may give, is then in the view too.
+        _write_record(self.upper_root, os.sep)
         return upper
 
     def is_untouched(self, path: object) -> bool:
@@ -103,8 +106,7 @@ class View:
         links = 0
         while names:
             name, folder = names.pop(), trail[-1]
-            if not folder.is_folder:
-                raise error(errno.ENOTDIR if folder.mode else errno.ENOENT)
+            folder.require_folder()
             if name == "..":
                 trail = trail[:-1] or trail
             elif folder.path == "/proc":  # its links lead to pipes and to deleted files
@@ -149,8 +151,7 @@ class View:
         return Entry(path, upper, lower if lower_mode else "", mode or lower_mode, is_upper=bool(mode))
 
     def names(self, folder: Entry) -> list[str]:
-        if not folder.is_folder:
-            raise error(errno.ENOTDIR if folder.mode else errno.ENOENT)
+        folder.require_folder()
         shown = dict.fromkeys(listdir(folder.lower) if folder.lower else (), True)
         if folder.is_upper:
             shown |= {name: bool(self.child(folder, name).mode) for name in _recorded_names(folder.upper)}
@@ -223,24 +224,23 @@ class View:
             raise error(errno.ENOENT)
         if source.path == target.path or (target.mode and _is_same_file(source.location, target.location)):
             return
-        if _is_within(target.path, source.path):
+        if is_within(target.path, source.path):
             raise error(errno.EINVAL)
-        if _is_within(source.path, target.path):
+        if is_within(source.path, target.path):
             raise error(errno.ENOTEMPTY)
         if target.mode:
             self._check_removable(target, folder=source.is_folder)
-        if source.is_folder and not target.is_real and any(_is_within(root, target.path) for root in self._writable):
+        if source.is_folder and not target.is_real and any(is_within(root, target.path) for root in self._writable):
             self._move_by_parts(source, target)
             return
         if target.is_real and not source.is_real:
             self._detach(source)
             source = self.find(source.path, follow=False)
-        if target.mode and (
-            target.is_folder or not source.is_upper or source.is_real > target.is_real
-        ):  # a file is replaced in one step
+        leaves_real = source.is_real and not target.is_real
+        if target.mode and (target.is_folder or not source.is_upper or leaves_real):  # else the move replaces it
             self.remove(target, folder=target.is_folder)
         self._copy_up_parent(target)
-        if source.is_real and not target.is_real:  # to move it would be to delete it with the scratch folder
+        if leaves_real:  # to move it would be to delete it with the scratch folder
             source = source._replace(lower=source.upper, is_upper=False)
         if source.is_upper:
             _move(source.upper, target.upper)
@@ -279,7 +279,7 @@ class View:
                     yield self.path_of(join(folder, name)), lstat(join(folder, name)).st_size
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return (path + os.sep).startswith(folder + os.sep)
 
 
