@@ -36,6 +36,7 @@ class _CheckOptions:
     select: tuple[str, ...] | None
     extend_select: tuple[str, ...] | None
     ignore: tuple[str, ...] | None
+    assume: tuple[str, ...] | None
     fix: bool
     unsafe_fixes: bool
     diff: bool
@@ -53,15 +54,18 @@ class _CheckOptions:
         return "-" in self.paths or self.stdin_filename is not None
 
 
-def _codes(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
+def _listed(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
     return tuple(",".join(values).replace(",", " ").split()) if values else None
 
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--select", multiple=True, callback=_codes, metavar="CODES", help="Run only these: FP201,FP3 or ALL.")
-@click.option("--extend-select", multiple=True, callback=_codes, metavar="CODES", help="Run these rules too.")
-@click.option("--ignore", multiple=True, callback=_codes, metavar="CODES", help="Do not run these rules.")
+@click.option("--select", multiple=True, callback=_listed, metavar="CODES", help="Run only these: FP201,FP3 or ALL.")
+@click.option("--extend-select", multiple=True, callback=_listed, metavar="CODES", help="Run these rules too.")
+@click.option("--ignore", multiple=True, callback=_listed, metavar="CODES", help="Do not run these rules.")
+@click.option(
+    "--assume", multiple=True, callback=_listed, metavar="fp16,bf16", help="Take every model to run in these."
+)
 @click.option("--fix", is_flag=True, help="Apply the safe fixes.")
 @click.option("--unsafe-fixes", is_flag=True, help="With --fix or --diff, also fixes that may change behaviour.")
 @click.option("--diff", is_flag=True, help="Print what --fix would change, and write nothing.")
@@ -91,7 +95,9 @@ def command(**arguments: Any) -> None:
             problems.append(problem)
             note(f"fplint: error: {problem}")
 
-    finder = SettingsFinder(Selection(options.select, options.extend_select or (), options.ignore or ()))
+    finder = SettingsFinder(
+        Selection(options.select, options.extend_select or (), options.ignore or (), options.assume)
+    )
     with Workers(options.jobs or min(_cores(), _MAX_DEFAULT_JOBS)) as workers:
         cache = None if options.no_cache else Cache(default_folder())
         run = Run(finder, workers, complain, cache, options.baseline, use_baseline=not options.write_baseline)

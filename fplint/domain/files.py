@@ -1,4 +1,4 @@
-"""Write a result to a file without harming what is there."""
+"""Name files, and write a result to one without harming what is there."""
 
 import os
 import shutil
@@ -20,6 +20,12 @@ def check_output(option: str, path: Path, inputs: Iterable[Path] = ()) -> None:
         raise FplintError(f"{option} would replace the Python file {path}: name another file")
     if any(os.path.isfile(given) and path.samefile(given) for given in inputs):  # noqa: PTH113
         raise FplintError(f"{option} would replace {path}, which this command reads: name another file")
+
+
+def display_path(path: Path) -> str:
+    """Return the path relative to the working directory if it lies below it."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def is_stream(path: Path) -> bool:

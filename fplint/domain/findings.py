@@ -29,11 +29,12 @@ class Fix:
 
 @dataclass(frozen=True)
 class Cause:
-    """A cause is another place in the same file that explains a finding, such as "cast to bfloat16"."""
+    """A cause is another place that explains a finding, such as "cast to bfloat16"."""
 
     message: str
     start: Position
     end: Position
+    filename: str | None = None  # an absolute path, if it is in another file
 
 
 @dataclass(frozen=True)

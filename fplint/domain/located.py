@@ -1,8 +1,10 @@
 """Pairs a finding with its file, which is what the output formats are given."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from fplint.domain.findings import Finding, Position
+from fplint.domain.files import display_path
+from fplint.domain.findings import Cause, Finding, Position
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Located:
                 file_row = cell.file_rows[min(offset, len(cell.file_rows) - 1)]
                 return Place(cell.number, offset + 1, position.column, file_row)
         return Place(None, position.row, position.column, position.row)
+
+    def home_of(self, cause: Cause) -> "Located":
+        """Returns the finding as if it were in the cause's file, so that the cause can be placed."""
+        return self if cause.filename is None else Located(display_path(Path(cause.filename)), self.finding)
 
     @property
     def statement(self) -> str:

@@ -5,7 +5,7 @@ from fplint.lint.fixing import rewrites
 from fplint.lint.fixing.rewrites import Rewrite
 from fplint.lint.query import formulas, graph
 from fplint.lint.query.program import Program
-from fplint.lint.rule import Rule, Violation
+from fplint.lint.rule import Rule, Sees, Violation
 from fplint.lint.symbolic.values import Value
 
-__all__ = ["Program", "Rewrite", "Rule", "Value", "Violation", "formulas", "graph", "lint_source", "rewrites"]
+__all__ = ["Program", "Rewrite", "Rule", "Sees", "Value", "Violation", "formulas", "graph", "lint_source", "rewrites"]

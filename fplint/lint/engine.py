@@ -3,18 +3,20 @@
 import gc
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 
 import libcst as cst
 
-from fplint.domain.findings import Cause, Finding
+from fplint.domain.findings import Cause, Finding, Position
 from fplint.lint.fixing.edits import Fixer
-from fplint.lint.interpreter.driver import interpret
 from fplint.lint.locator import NodeLocator
-from fplint.lint.query.program import Program
-from fplint.lint.rule import Rule, Violation
-from fplint.lint.source import MAX_DEPTH, SourceFile, TooDeep, parse
+from fplint.lint.project.neighbours import Alone, Clue, Neighbours
+from fplint.lint.rule import Rule
+from fplint.lint.runs import Found, Runs
+from fplint.lint.source import MAX_DEPTH, SourceFile, SourceNode, TooDeep, parse
 
 _FRAMES_PER_LEVEL = 20
 
@@ -25,28 +27,24 @@ def lint_source(
     *,
     filename: str,
     imports: Callable[[str], str | None] = lambda name: None,
+    neighbours: Neighbours | None = None,
+    assume: Sequence[str] = (),
 ) -> list[Finding]:
     """Returns the findings of these rules, in the order of the text.
 
     `imports` gives the source of a first-party module by the name that this file would import it by, and is called
-    only when a finding depends on it. Raises `SourceError` for text that does not parse or is nested too deeply.
+    only when a finding depends on it. `neighbours` is the rest of the project, and `assume` lists the half dtypes that
+    every model is taken to run in. Raises `SourceError` for text that does not parse or is nested too deeply.
     """
+
+    def lint() -> list[Finding]:
+        file = parse(text, filename)
+        violations = Runs(file, rules, imports, neighbours or Alone(), assume).violations()
+        line_end = re.search(r"\r\n?|\n", text)
+        return _findings(file, violations, line_end[0] if line_end else "\n") if violations else []
+
     with _deep_stack_without_gc():
-        return _lint(text, rules, filename, imports)  # its tree is garbage by the time that the collector is back
-
-
-def _lint(text: str, rules: Sequence[Rule], filename: str, imports: Callable[[str], str | None]) -> list[Finding]:
-    file = parse(text, filename)
-    program = Program(interpret(file), file, imports)
-    violations: dict[tuple[str, cst.CSTNode], Violation] = {}
-    for rule in rules:
-        if program.is_test and not rule.in_tests:
-            continue
-        for violation in rule.check(program):
-            if violation.at.node is not None and _holds(violation):
-                violations.setdefault((rule.code, violation.at.node), violation)
-    line_end = re.search(r"\r\n?|\n", text)
-    return _findings(file, violations, line_end[0] if line_end else "\n") if violations else []
+        return lint()  # its tree is garbage by the time that the collector is back
 
 
 @contextmanager
@@ -65,38 +63,54 @@ def _deep_stack_without_gc() -> Iterator[None]:
             gc.enable()
 
 
-def _holds(violation: Violation) -> bool:
-    context, because = violation.at.context, violation.because
-    is_contradicted = because is not None and context.guard is not None and because.guard is not context.guard
-    return not context.expects_error and not is_contradicted
-
-
-def _causes(violation: Violation) -> dict[cst.CSTNode, str]:
-    causes = {value.node: message for message, value in violation.causes.items()}
+def _causes(found: Found) -> dict[SourceNode | Clue, str]:
+    """Returns the places that explain a violation, each once."""
+    violation, at = found.violation, found.violation.at.site
+    causes: list[Clue | tuple[str, SourceNode | None]] = []
     if (because := violation.because) and because.site:
-        causes = {because.site.node: f"{because.how} {because.dtype}", **causes}
-    return {node: message for node, message in causes.items() if node and node is not violation.at.node}
+        causes += [(f"{because.how} {because.dtype}", because.site), ("called", because.site.called_from)]
+    causes += [(message, value.site) for message, value in violation.causes.items()]
+    causes += [("called", at and at.called_from), *found.grounds]
+    places: dict[object, tuple[SourceNode | Clue, str]] = {}
+    for cause in causes:
+        if isinstance(cause, Clue):
+            places[cause] = cause, cause.message
+        elif (site := cause[1]) and (site.node is not violation.at.node or cause in found.grounds):
+            places.setdefault((site.node, cause in found.grounds), (site, cause[0]))
+    return dict(places.values())
 
 
-def _findings(file: SourceFile, violations: dict[tuple[str, cst.CSTNode], Violation], line_end: str) -> list[Finding]:
+def _findings(file: SourceFile, violations: dict[tuple[str, cst.CSTNode], Found], line_end: str) -> list[Finding]:
     fixer = Fixer(file.module, line_end)
-    wanted = [node for _, node in violations]
-    for violation in violations.values():
-        wanted += _causes(violation)
+    causes = {key: _causes(found) for key, found in violations.items()}
+    wanted = defaultdict(list, {file: [node for _, node in violations]})
+    for key, (violation, _) in violations.items():
         if violation.fix:
-            wanted += fixer.nodes_of(violation.fix)
-    locator = NodeLocator(file.text, file.module, wanted)
-    spans = locator.spans
+            wanted[file] += fixer.nodes_of(violation.fix)
+        for site in causes[key]:
+            if isinstance(site, SourceNode):
+                wanted[site.file].append(site.node)
+    locators = {each: NodeLocator(each.text, each.module, nodes) for each, nodes in wanted.items()}
+
+    def located(place: SourceNode | Clue, message: str) -> Cause | None:
+        if isinstance(place, Clue):
+            name, start, end = place.file, Position(*place.span[:2]), Position(*place.span[2:])
+        elif span := locators[place.file].spans.get(place.node):
+            name, (start, end) = place.file.name, (Position(at.row + place.file.rows_above, at.column) for at in span)
+        else:
+            return None
+        return Cause(message, start, end, None if name == file.name else name)
+
     findings = [
         Finding(
             code,
             violation.message,
-            *spans[node],
+            *locators[file].spans[node],
             help=violation.help,
-            causes=tuple(Cause(message, *spans[at]) for at, message in _causes(violation).items() if at in spans),
-            fix=fixer.render(violation.fix, locator) if violation.fix else None,
+            causes=tuple(filter(None, starmap(located, causes[code, node].items()))),
+            fix=fixer.render(violation.fix, locators[file]) if violation.fix else None,
         )
-        for (code, node), violation in violations.items()
-        if node in spans
+        for (code, node), (violation, _) in violations.items()
+        if node in locators[file].spans
     ]
     return sorted(findings, key=lambda finding: (finding.start, finding.code, finding.end))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from fplint.lint.fixing.rewrites import Rewrite
 from fplint.lint.query.program import Program
@@ -19,6 +20,14 @@ class Violation:
     fix: Rewrite | None = None
 
 
+class Sees(IntEnum):
+    """A rule sees these runs of the code. Each takes in those before it."""
+
+    FILE = 0  # the file alone, with its options at their defaults
+    PROJECT = 1  # with imports followed, from its callers, and with each option that switches half precision on
+    SCENARIOS = 2  # with its models in half precision, where the project shows that they run so
+
+
 @dataclass(frozen=True)
 class Rule:
     code: str
@@ -27,3 +36,4 @@ class Rule:
     check: Callable[[Program], Iterable[Violation]]
     default: bool = True
     in_tests: bool = True  # False for a pattern that tests use on purpose
+    sees: Sees = Sees.FILE

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import PurePath
 
 import libcst as cst
 
@@ -43,6 +44,7 @@ class SourceFile:
     name: str
     text: str  # with line feeds only
     module: cst.Module
+    rows_above: int = 0  # where the text is only a part of the file
 
 
 @dataclass(slots=True, eq=False)  # one is made for most expressions, and a frozen one is slower to build
@@ -51,6 +53,17 @@ class SourceNode:
 
     file: SourceFile
     node: cst.CSTNode
+    called_from: "SourceNode | None" = None  # the call, in another file, through which this one was entered
+
+
+def is_test(path: PurePath) -> bool:
+    name = path.stem
+    return (
+        name.startswith("test_")
+        or name.endswith(("_test", "_tests"))
+        or name == "conftest"
+        or path.parent.name == "tests"
+    )
 
 
 def with_line_feeds(text: str) -> str:

@@ -11,7 +11,8 @@ from fplint.domain.findings import Finding
 from fplint.workspace.baseline import BaselineEntry
 from fplint.workspace.checking import CheckResult, Job
 from fplint.workspace.discovery import is_excluded
-from fplint.workspace.imports import INSTALLED, Imports
+from fplint.workspace.imports import INSTALLED
+from fplint.workspace.index import Entry
 from fplint.workspace.rules import default_codes
 from fplint.workspace.run import FileResult, Run
 from fplint.workspace.settings import SettingsFinder
@@ -24,6 +25,7 @@ class FileSettings:
 
     codes: frozenset[str]
     known: tuple[BaselineEntry, ...] = ()
+    assume: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,9 @@ class Analysis:
     def findings(self) -> list[Finding]:
         return [located.finding for located in self.result.new]
 
-    def imports_changed(self) -> bool:
-        return not Imports(self.result.job.path).agree_with(self.result.outcome.lookups)
+    @property
+    def depends_on_other_files(self) -> bool:
+        return bool(self.result.outcome.lookups)
 
 
 class BackgroundLinter:
@@ -48,6 +51,7 @@ class BackgroundLinter:
         self._workers = Workers(1, fork=False)
         self._thread = ThreadPoolExecutor(1)
         self._last_good: dict[Path, FileSettings] = {}
+        self._outlines: dict[Path, dict[str, Entry]] = {}
         self._problems: dict[Path, str] = {}
 
     def close(self) -> None:
@@ -60,7 +64,7 @@ class BackgroundLinter:
         try:
             job, known = run.job(path)
             is_skipped = not set(path.parts).isdisjoint(INSTALLED) or is_excluded(path, run.finder)
-            self._last_good[path] = FileSettings(frozenset() if is_skipped else job.codes, known)
+            self._last_good[path] = FileSettings(frozenset() if is_skipped else job.codes, known, job.assume)
             self._problems.pop(path, None)
         except FplintError as error:
             if str(error) not in self._problems.values():
@@ -71,7 +75,8 @@ class BackgroundLinter:
     async def analyse(self, path: Path, text: str) -> Analysis:
         settings = self.settings(path)
         # A lone surrogate cannot be encoded; "?" takes its one column.
-        job = Job(path, str(path), text.removeprefix("\ufeff").encode(errors="replace"), settings.codes, "utf-8")
+        data = text.removeprefix("\ufeff").encode(errors="replace")
+        job = Job(path, str(path), data, settings.codes, "utf-8", settings.assume)
         if not settings.codes:
             return Analysis(text, settings, FileResult(job, (), CheckResult(())))
         result = await asyncio.wrap_future(self._thread.submit(self._run().check_text, job, settings.known))
@@ -83,4 +88,4 @@ class BackgroundLinter:
         return fixed[0].after.job.data.decode() if fixed else None
 
     def _run(self) -> Run:
-        return Run(SettingsFinder(), self._workers, self._complain)
+        return Run(SettingsFinder(), self._workers, self._complain, outlines=self._outlines)

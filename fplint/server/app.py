@@ -111,7 +111,7 @@ def _changed(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
 def _saved(ls: Server, _params: types.DidSaveTextDocumentParams) -> None:
     for uri, document in ls.documents.items():
         analysis = document.analysis
-        if analysis and (analysis.imports_changed() or analysis.settings != ls.linter.settings(document.path)):
+        if analysis and (analysis.depends_on_other_files or analysis.settings != ls.linter.settings(document.path)):
             ls.refresh(uri)
 
 

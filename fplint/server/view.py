@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
-from fplint.domain.findings import Edit, Finding, Position
+from fplint.domain.findings import Cause, Edit, Finding, Position
 from fplint.server.analysis import Analysis
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notices import UNCHECKED, UNUSED_SUPPRESSION
@@ -58,12 +59,7 @@ class LspView:
         return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, "\n\n".join(pages))) if pages else None
 
     def _diagnostic(self, finding: Finding) -> types.Diagnostic:
-        causes = [
-            types.DiagnosticRelatedInformation(
-                types.Location(self._uri, self._range(cause.start, cause.end)), cause.message
-            )
-            for cause in finding.causes
-        ]
+        causes = [types.DiagnosticRelatedInformation(self._location(cause), cause.message) for cause in finding.causes]
         return types.Diagnostic(
             self._range(finding.start, finding.end),
             f"{finding.message}\nhelp: {finding.help}" if finding.help else finding.message,
@@ -73,6 +69,12 @@ class LspView:
             tags=[types.DiagnosticTag.Unnecessary] if finding.code == UNUSED_SUPPRESSION.code else None,
             related_information=causes or None,
         )
+
+    def _location(self, cause: Cause) -> types.Location:
+        if cause.filename is None:
+            return types.Location(self._uri, self._range(cause.start, cause.end))
+        start, end = (types.Position(at.row - 1, at.column - 1) for at in (cause.start, cause.end))
+        return types.Location(Path(cause.filename).as_uri(), types.Range(start, end))
 
     def _action(self, title: str, finding: Finding, edits: Iterable[Edit], preferred: bool = False) -> types.CodeAction:
         return types.CodeAction(

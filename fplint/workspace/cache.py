@@ -16,7 +16,7 @@ import fplint
 from fplint.domain.findings import Cause, Edit, Finding, Fix, Position
 from fplint.domain.located import Cell, Located
 from fplint.workspace.checking import CheckResult, Job
-from fplint.workspace.imports import Imports, project_root
+from fplint.workspace.imports import project_root
 from fplint.workspace.rules import rules_folder
 
 
@@ -25,7 +25,7 @@ def default_folder() -> Path:
 
 
 class Cache:
-    """The cache keeps one small file for each source file, with a checksum of its inputs and its own contents.
+    """The cache keeps a file for each source file and project, with a checksum of its inputs and its own contents.
 
     An entry that is stale, torn, corrupt or from another version fails the checksum and is simply a miss,
     so runs need no lock. No failure of the cache is an error.
@@ -35,35 +35,51 @@ class Cache:
         self._folder = folder
 
     def get(self, job: Job) -> CheckResult | None:
-        try:
-            checksum, _, payload = self._entry(job).read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        if checksum != _checksum(job, payload):
+        """Returns the result for these contents and settings. It holds if its lookups would get the same answers."""
+        if (payload := self._read(job.path, _inputs(job))) is None:
             return None
         lookups, findings = json.loads(payload)
-        if not Imports(job.path).agree_with(lookups):
-            return None
-        return CheckResult(tuple(_located(job.name, *fields) for fields in findings), tuple(map(tuple, lookups)))
+        located = tuple(_located(job.name, *fields) for fields in findings)
+        return CheckResult(located, tuple((tuple(question), answer) for question, answer in lookups))
 
     def put(self, job: Job, outcome: CheckResult) -> None:
         findings = [astuple(located)[1:] for located in outcome.findings]
         payload = json.dumps([outcome.lookups, findings], default=lambda rows: [rows.start, rows.stop]).encode()
+        self._write(job.path, _inputs(job), payload)
+
+    def get_index(self, root: Path) -> bytes | None:
+        return self._read(root, ())
+
+    def put_index(self, root: Path, payload: bytes) -> None:
+        self._write(root, (), payload)
+
+    def _read(self, path: Path, inputs: tuple[bytes, ...]) -> bytes | None:
+        try:
+            checksum, _, payload = self._entry(path).read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        return payload if checksum == _checksum(path, *inputs, payload) else None
+
+    def _write(self, path: Path, inputs: tuple[bytes, ...], payload: bytes) -> None:
         with suppress(OSError):
             with suppress(FileExistsError):
                 self._folder.mkdir(parents=True)
                 (self._folder / ".gitignore").write_text("*\n")
-            entry = self._entry(job)
+            entry = self._entry(path)
             entry.unlink(missing_ok=True)  # never write through a link
             with entry.open("xb") as stream:
-                stream.write(_checksum(job, payload) + b"\n" + payload)
+                stream.write(_checksum(path, *inputs, payload) + b"\n" + payload)
 
-    def _entry(self, job: Job) -> Path:
-        return self._folder / hashlib.sha256(os.fsencode(job.path)).hexdigest()[:32]
+    def _entry(self, path: Path) -> Path:
+        return self._folder / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-def _checksum(job: Job, payload: bytes) -> bytes:
-    parts = (_program(), os.fsencode(job.path), " ".join(sorted(job.codes)).encode(), job.data, payload)
+def _inputs(job: Job) -> tuple[bytes, ...]:
+    return " ".join(sorted((*job.codes, *job.assume))).encode(), job.data
+
+
+def _checksum(path: Path, *inputs: bytes) -> bytes:
+    parts = (_program(), os.fsencode(path), *inputs)
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest().encode()
 
 
@@ -81,7 +97,7 @@ def _located(name: str, finding: list[Any], line: str, scope: str, cells: list[A
     if fix is not None:
         title, edits, safe = fix
         fix = Fix(title, tuple(Edit(Position(*first), Position(*last), text) for first, last, text in edits), safe)
-    causes = tuple(Cause(text, Position(*first), Position(*last)) for text, first, last in causes)
+    causes = tuple(Cause(text, Position(*first), Position(*last), file) for text, first, last, file in causes)
     return Located(
         name,
         Finding(code, message, Position(*start), Position(*end), advice, causes, fix),

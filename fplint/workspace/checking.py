@@ -8,7 +8,7 @@ from fplint.domain.findings import Finding
 from fplint.domain.located import Located
 from fplint.lint import lint_source
 from fplint.lint.source import SourceError, TooDeep
-from fplint.workspace.imports import Imports, Lookups
+from fplint.workspace.neighbours import Ask, Lookups, RecordingNeighbours
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notices import INTERNAL_ERROR, SYNTAX_ERROR, TOO_COMPLEX, UNUSED_SUPPRESSION, Uncheckable
 from fplint.workspace.rules import all_rules, catalogue
@@ -27,6 +27,7 @@ class Job:
     data: bytes
     codes: frozenset[str]
     encoding: str | None = None  # where the coding line does not apply
+    assume: tuple[str, ...] = ()  # the half dtypes that every model is taken to run in
 
     def source(self) -> Source:
         return decode(self.path, self.data, self.encoding)
@@ -39,15 +40,15 @@ class CheckResult:
     checked: bool = True  # False if the rules could not run
 
 
-def check(job: Job) -> CheckResult:
+def check(job: Job, ask: Ask) -> CheckResult:
     try:
         source = job.source()
     except Uncheckable as error:
         return unchecked(job, error.finding)
     lines = split_lines(source.text)
-    imports = Imports(job.path)
+    neighbours = RecordingNeighbours(job.path, ask)
     try:
-        findings, checked = _findings(job, source, lines, imports), True
+        findings, checked = _findings(job, source, lines, neighbours), True
     except Exception as error:  # a bug on one file must not end the run
         findings, checked = [_failure(error)], False
     located = (
@@ -55,7 +56,7 @@ def check(job: Job) -> CheckResult:
         for found in sorted(findings, key=lambda found: (found.start, found.code))
         if found.code in job.codes
     )
-    return CheckResult(tuple(located), imports.lookups, checked)
+    return CheckResult(tuple(located), neighbours.lookups, checked)
 
 
 def unchecked(job: Job, finding: Finding) -> CheckResult:
@@ -68,7 +69,7 @@ def crashed(job: Job) -> CheckResult:
     return unchecked(job, TOO_COMPLEX.finding(message, _SPLIT))
 
 
-def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> list[Finding]:
+def _findings(job: Job, source: Source, lines: list[str], neighbours: RecordingNeighbours) -> list[Finding]:
     suppressions = Suppressions(lines)
     reports_unused = UNUSED_SUPPRESSION.code in job.codes
     wanted = job.codes | suppressions.named_codes() if reports_unused else job.codes
@@ -76,7 +77,9 @@ def _findings(job: Job, source: Source, lines: list[str], imports: Imports) -> l
         source.text,
         [rule for rule in all_rules() if rule.code in wanted],
         filename=str(job.path),
-        imports=imports,
+        imports=neighbours.imported_text,
+        neighbours=neighbours,
+        assume=job.assume,
     )
     findings = [
         replace(finding, fix=None) if finding.fix and suppressions.drops_comment(finding.fix) else finding

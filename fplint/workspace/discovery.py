@@ -1,12 +1,16 @@
 """Finds the files that a run checks."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 
 from fplint.domain.errors import FplintError
+from fplint.domain.files import display_path
 from fplint.workspace.patterns import Patterns, is_pattern
 from fplint.workspace.settings import SettingsFinder
+
+MAX_ENTRIES = 200_000  # files and folders that are listed for evidence, since a project may hold its data too
 
 _SUFFIXES = (".py", ".ipynb")
 _SKIPPED_FOLDERS = frozenset(
@@ -19,12 +23,6 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 def absolute(path: str | Path) -> Path:
     """Returns the absolute path without `..`, but with symbolic links left as the user named them."""
     return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def display_path(path: Path) -> str:
-    """Returns the path relative to the working directory if it lies below it."""
-    here = Path.cwd()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def is_excluded(file: Path, finder: SettingsFinder) -> bool:
@@ -43,9 +41,7 @@ def discover(
         try:
             path.lstat()
             if path.is_dir():
-                above = [ignores for folder in _repository_above(path) for ignores in _ignore_files(folder)]
-                inherited = [ignores for ignores in above if not ignores.match(path, folder=True)]
-                found += _walk(path, inherited, finder, complain, path)
+                found += _walk(path, finder, complain)
             elif not (force_exclude and is_excluded(path, finder)):
                 found.append(path)
         except OSError as error:
@@ -57,34 +53,49 @@ def discover(
     return sorted(by_target.values())
 
 
+def project_files(root: Path, finder: SettingsFinder, suffixes: tuple[str, ...], skipped: Set[str]) -> Iterator[Path]:
+    """Yields the files that `fplint check` would see from the root if it took these suffixes, the shallowest first."""
+    return _walk(root, finder, lambda problem: None, suffixes, _SKIPPED_FOLDERS | skipped, MAX_ENTRIES)
+
+
 def _walk(
-    folder: Path, inherited: list[Patterns], finder: SettingsFinder, complain: Callable[[str], None], top: Path
+    top: Path,
+    finder: SettingsFinder,
+    complain: Callable[[str], None],
+    suffixes: tuple[str, ...] = _SUFFIXES,
+    skipped: Set[str] = _SKIPPED_FOLDERS,
+    entries_left: float = math.inf,
 ) -> Iterator[Path]:
-    try:
-        with os.scandir(folder) as listing:
-            entries = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing)
-        if folder != top and any(name in _ENVIRONMENT_MARKS for name, _ in entries):
+    above = [ignores for folder in _repository_above(top) for ignores in _ignore_files(folder)]
+    pending = [(top, [ignores for ignores in above if not ignores.match(top, folder=True)])]
+    for folder, inherited in pending:
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing)
+            names = {name for name, _ in entries}
+            if folder != top and not names.isdisjoint(_ENVIRONMENT_MARKS):
+                continue
+            exclude = finder.for_folder(folder).exclude
+        except OSError as error:
+            complain(f"cannot list {display_path(folder)}: {error.strerror}")
+            continue
+        except FplintError as error:
+            complain(str(error))
+            continue
+        ignores = inherited if names.isdisjoint((".git", ".gitignore")) else [*inherited, *_ignore_files(folder)]
+        layers = ignores if exclude.match(top, folder=True) else [*ignores, exclude]
+        for name, is_folder in entries:
+            # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
+            is_wanted = (
+                name not in skipped if is_folder else name.lower().endswith(suffixes) and name[:2] not in (".#", "._")
+            )
+            if is_wanted and not _skipped(path := folder / name, is_folder, layers):
+                if is_folder:
+                    pending.append((path, ignores))
+                else:
+                    yield path
+        if (entries_left := entries_left - len(entries)) <= 0:
             return
-        exclude = finder.for_folder(folder).exclude
-    except OSError as error:
-        complain(f"cannot list {display_path(folder)}: {error.strerror}")
-        return
-    except FplintError as error:
-        complain(str(error))
-        return
-    ignores = [*inherited, *_ignore_files(folder)]
-    layers = ignores if exclude.match(top, folder=True) else [*ignores, exclude]
-    for name, is_folder in entries:
-        path = folder / name
-        if _wanted(name, is_folder) and not _skipped(path, is_folder, layers):
-            yield from _walk(path, ignores, finder, complain, top) if is_folder else [path]
-
-
-def _wanted(name: str, is_folder: bool) -> bool:
-    if is_folder:
-        return name not in _SKIPPED_FOLDERS
-    # Emacs locks a file with a dangling link named ".#name", and macOS keeps metadata in "._name".
-    return name.lower().endswith(_SUFFIXES) and not name.startswith((".#", "._"))
 
 
 def _skipped(path: Path, is_folder: bool, layers: list[Patterns]) -> bool:

@@ -9,6 +9,7 @@ from fplint.domain.findings import Edit, Fix
 from fplint.domain.located import Located
 from fplint.workspace.baseline import BaselineEntry, new_findings
 from fplint.workspace.checking import CheckResult, Job, check
+from fplint.workspace.neighbours import Ask
 
 _MAX_ROUNDS = 50
 
@@ -26,9 +27,9 @@ def applicable(findings: Iterable[Located], *, unsafe: bool) -> list[Fix]:
     return [fix for fix in fixes if fix and (fix.safe or unsafe)]
 
 
-def fix_file(job: Job, *, unsafe: bool, known: tuple[BaselineEntry, ...] = ()) -> FixResult:
+def fix_file(job: Job, ask: Ask, *, unsafe: bool, known: tuple[BaselineEntry, ...] = ()) -> FixResult:
     """Fixes all but the findings that the baseline knows. Nothing is written."""
-    original = FixResult(job.data, check(job))
+    original = FixResult(job.data, check(job, ask))
     state, refused = original, set[Fix]()
     for _ in range(_MAX_ROUNDS):
         fixes = [
@@ -38,11 +39,11 @@ def fix_file(job: Job, *, unsafe: bool, known: tuple[BaselineEntry, ...] = ()) -
             return replace(state, problem="a fix was left out because it would break the file" if refused else "")
         current = replace(job, data=state.data)
         together = _compatible(fixes)
-        if better := _attempt(current, together):
+        if better := _attempt(current, ask, together):
             state = replace(better, applied=state.applied + len(together))
             continue
         for fix in together:  # one of them is at fault: keep the first that is not
-            if better := _attempt(current, [fix]):
+            if better := _attempt(current, ask, [fix]):
                 state = replace(better, applied=state.applied + 1)
                 break
             refused.add(fix)
@@ -61,10 +62,10 @@ def _compatible(fixes: list[Fix]) -> list[Fix]:
     return chosen
 
 
-def _attempt(job: Job, fixes: list[Fix]) -> FixResult | None:
+def _attempt(job: Job, ask: Ask, fixes: list[Fix]) -> FixResult | None:
     source = job.source()
     fixed = replace(job, data=source.edited(dict.fromkeys(edit for fix in fixes for edit in fix.edits)))
-    outcome = check(fixed)
+    outcome = check(fixed, ask)
     # libcst accepts a little that Python does not, and the other way round for newer syntax.
     if fixed.data == job.data or not outcome.checked or (not _parses(fixed.source().text) and _parses(source.text)):
         return None

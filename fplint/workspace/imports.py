@@ -1,20 +1,13 @@
-"""Finds the source of a file's first-party imports, without running anything."""
+"""Finds the files that a folder's first-party imports stand for, without running anything."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from fplint.workspace.notices import Uncheckable
-from fplint.workspace.sources import decode, read
-
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 INSTALLED = ("site-packages", "dist-packages")
-
-# What a lookup gave, to tell later whether it would give the same: a name, and a digest or "" for a miss.
-Lookups = tuple[tuple[str, str], ...]
 
 
 def project_root(folder: Path) -> Path | None:
@@ -22,35 +15,29 @@ def project_root(folder: Path) -> Path | None:
 
 
 class Imports:
-    """This callable gives the source of one file's imports, and remembers its answers for the cache."""
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._found: dict[str, str | None] = {}
 
-    def __init__(self, file: Path) -> None:
-        self._folder = file.parent
-        self._sources: dict[str, str | None] = {}
+    def find(self, name: str) -> str | None:
+        """Returns the path of the module that a file in the folder would import by this name."""
+        if name not in self._found:
+            self._found[name] = next(filter(os.path.isfile, self._candidates(name)), None)
+        return self._found[name]
 
-    def __call__(self, name: str) -> str | None:
-        if name not in self._sources:
-            self._sources[name] = self._load(name)
-        return self._sources[name]
+    @cached_property
+    def root(self) -> Path:
+        """Returns the folder of the project. An installed package is a project of its own."""
+        folders = self._search_path[:-1]
+        return folders[-2] if folders[-1].name in INSTALLED and len(folders) > 1 else folders[-1]
 
-    @property
-    def lookups(self) -> Lookups:
-        return tuple((name, _digest(source)) for name, source in self._sources.items())
-
-    def agree_with(self, lookups: Lookups) -> bool:
-        return all(_digest(self(name)) == digest for name, digest in lookups)
-
-    def _load(self, name: str) -> str | None:
+    def _candidates(self, name: str) -> Iterable[str]:
         parts = [part for part in name.split(".") if part]
         for root in self._roots_for(name):
-            base = root.joinpath(*parts)
-            files = [base / "__init__.py", Path(f"{base}.py")] if parts else [base / "__init__.py"]
-            for file in files:
-                try:
-                    return decode(file, read(file)).text
-                except Uncheckable:
-                    continue
-        return None
+            base = os.sep.join((str(root).rstrip(os.sep), *parts))  # noqa: PTH118  (a Path costs more than the look)
+            yield f"{base}{os.sep}__init__.py"
+            if parts:
+                yield f"{base}.py"
 
     def _roots_for(self, name: str) -> Iterable[Path]:
         if level := len(name) - len(name.lstrip(".")):
@@ -79,7 +66,3 @@ class Imports:
 
 def _has(folder: Path, name: str) -> bool:
     return os.path.exists(folder / name)  # noqa: PTH110  (Path.exists raises where permission is denied)
-
-
-def _digest(source: str | None) -> str:
-    return "" if source is None else hashlib.sha256(source.encode("utf-8", "surrogatepass")).hexdigest()

@@ -43,7 +43,7 @@ SYNTAX_ERROR = Notice(
 
     ## What to do
 
-    FixResult the syntax. List templates and Python 2 files under `exclude` in `[tool.fplint]`.
+    Fix the syntax. List templates and Python 2 files under `exclude` in `[tool.fplint]`.
     """,
 )
 

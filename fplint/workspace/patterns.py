@@ -17,9 +17,10 @@ class Patterns:
 
     def match(self, path: Path, *, folder: bool = False) -> bool | None:
         """Returns True if the path matches, False if a `!` pattern takes it back, and None if no pattern applies."""
-        if not self.lines or self.base not in path.parents:
+        depth = len(self.base.parts)
+        if not self.lines or len(path.parts) <= depth or path.parts[:depth] != self.base.parts:
             return None
-        name = os.fsencode(path.relative_to(self.base).as_posix()).decode(errors="surrogateescape")  # in any locale
+        name = os.fsencode("/".join(path.parts[depth:])).decode(errors="surrogateescape")  # in any locale
         return _compile(self.lines).check_file(f"{name}/" if folder else name).include
 
 

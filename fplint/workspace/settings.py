@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fplint.domain.errors import FplintError
+from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16
 from fplint.workspace.notices import UNCHECKED
 from fplint.workspace.patterns import Patterns, is_pattern
 from fplint.workspace.rules import apply_selectors, codes_of, default_codes
 
-_KEYS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores", "baseline")
+_KEYS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores", "baseline", "assume")
+_HALF_DTYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,13 @@ class Selection:
     select: tuple[str, ...] | None = None
     extend: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    assume: tuple[str, ...] | None = None
+
+    def assumed_over(self, dtypes: tuple[str, ...]) -> tuple[str, ...]:
+        for name in self.assume or ():
+            if name not in _HALF_DTYPES:
+                raise FplintError(f"cannot assume {name!r}: choose from {', '.join(_HALF_DTYPES)}")
+        return dtypes if self.assume is None else tuple(_HALF_DTYPES[name] for name in self.assume)
 
     def applied_to(self, enabled: frozenset[str]) -> frozenset[str]:
         if self.select is not None:
@@ -34,6 +43,7 @@ class LintSettings:
     exclude: Patterns
     per_file_ignores: tuple[tuple[Patterns, frozenset[str]], ...] = ()
     baseline: Path | None = None
+    assume: tuple[str, ...] = ()
 
     def codes_for(self, path: Path) -> frozenset[str]:
         return self.enabled.difference(*(codes for patterns, codes in self.per_file_ignores if patterns.match(path)))
@@ -44,7 +54,8 @@ class SettingsFinder:
 
     def __init__(self, command_line: Selection | None = None) -> None:
         self._command_line = command_line or Selection()
-        self._fallback = LintSettings(self._command_line.applied_to(default_codes()), Patterns(Path()))
+        codes, assume = self._command_line.applied_to(default_codes()), self._command_line.assumed_over(())
+        self._fallback = LintSettings(codes, Patterns(Path()), assume=assume)
         self._known: dict[Path, LintSettings] = {}
 
     def for_folder(self, folder: Path) -> LintSettings:
@@ -69,6 +80,7 @@ class SettingsFinder:
             _strings(table, "select") if "select" in table else None,
             _strings(table, "extend-select"),
             _strings(table, "ignore"),
+            _strings(table, "assume"),
         )
         per_file = table.get("per-file-ignores", {})
         if not isinstance(per_file, dict):
@@ -88,6 +100,7 @@ class SettingsFinder:
                 for pattern in per_file
             ),
             folder / baseline if baseline else None,
+            self._command_line.assumed_over(selection.assumed_over(())),
         )
 
 

@@ -39,14 +39,14 @@ def is_notebook(path: Path) -> bool:
     return path.suffix.lower() == ".ipynb"
 
 
-def read(path: Path) -> bytes:
+def read(path: Path, limit: int | None = None) -> bytes:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a named pipe would wait for ever
             raise Uncheckable(
                 UNREADABLE.finding("not a regular file", "to check a stream, pipe it to `fplint check -`")
             )
-        _require_size(status.st_size, MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_SOURCE_BYTES)
+        _require_size(status.st_size, limit or (MAX_NOTEBOOK_BYTES if is_notebook(path) else MAX_SOURCE_BYTES))
         return path.read_bytes()
     except OSError as error:
         message = f"cannot read the file: {error.strerror}"

@@ -13,8 +13,10 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar
 
 from fplint.domain.errors import FplintError
-from fplint.workspace.checking import MAX_CPU_SECONDS, Job
+from fplint.workspace.checking import MAX_CPU_SECONDS
+from fplint.workspace.neighbours import Ask, Question
 
+J = TypeVar("J")
 T = TypeVar("T")
 
 
@@ -27,7 +29,7 @@ class Workers:
         if method == "spawn":
             os.environ["PYTHONSAFEPATH"] = "1"  # or a new Python would import, say, the project's own random.py
         self._context: Any = multiprocessing.get_context(method)
-        self._count = count
+        self._count, self._fork = count, fork
         self._processes: dict[Connection, BaseProcess] = {}
 
     def __enter__(self) -> Self:
@@ -36,17 +38,22 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def another(self) -> "Workers":
+        return Workers(self._count, fork=self._fork)
+
     def close(self) -> None:
         for connection in list(self._processes):
             self._stop(connection)
 
-    def run(self, tasks: Iterable[tuple[Callable[[Job], T], Job]]) -> Iterator[tuple[Job, T | None]]:
-        """Yields each job with its result as they finish, or with None if it crashed."""
+    def run(
+        self, tasks: Iterable[tuple[Callable[[J, Ask], T], J]], answer: Ask = lambda question: None
+    ) -> Iterator[tuple[J, T | None]]:
+        """Yields each job with its result as they finish, or with None if it crashed. A job may ask `answer`."""
         for connection, process in list(self._processes.items()):
             if not process.is_alive():  # killed while idle, which is not the next job's fault
                 self._stop(connection)
         waiting = iter(tasks)
-        busy: dict[Connection, Job] = {}
+        busy: dict[Connection, J] = {}
         while True:
             while len(busy) < self._count and (task := next(waiting, None)):
                 idle = self._processes.keys() - busy.keys()
@@ -59,11 +66,16 @@ class Workers:
             ready = wait(list(busy))
             for connection in [connection for connection in busy if connection in ready]:
                 try:
-                    result = connection.recv()
+                    question, result = connection.recv()
                 except (EOFError, OSError):
                     self._stop(connection)
-                    result = None
-                yield busy.pop(connection), result
+                    question = result = None
+                if question is None:
+                    yield busy.pop(connection), result
+                    continue
+                reply = answer(question)
+                with suppress(OSError):
+                    connection.send(reply)
 
     def _start(self) -> Connection:
         try:
@@ -89,9 +101,14 @@ def _serve(connection: Connection, parents_end: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     faulthandler.disable()
     gc.freeze()  # the collector need not go through the linter's own modules again
+
+    def ask(question: Question) -> Any:
+        connection.send((question, None))
+        return connection.recv()
+
     with suppress(EOFError, OSError):
         while True:
             function, job = connection.recv()
             if sys.platform != "win32":  # the signal ends the process, even in the middle of native code
                 signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
-            connection.send(function(job))
+            connection.send((None, function(job, ask)))

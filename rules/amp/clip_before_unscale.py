@@ -63,7 +63,7 @@ Unsafe: steps get much larger, and the learning rate may have been tuned to the 
 import math
 from collections.abc import Iterator, Sequence
 
-from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.graph import comes_from
 from fplint.lint.query.scaling import first, has_unseen_code, rescales_by_hand, timeline, until
 from fplint.lint.stubs.optimizers import owners_of
@@ -133,4 +133,4 @@ def _is_for_others(optimizer: Value, clip: events.Clip) -> bool:
     return all(module.parent is None and both.isdisjoint(module.slots.values()) for module in both)
 
 
-RULE = Rule("FP302", "clip-before-unscale", __doc__, check)
+RULE = Rule("FP302", "clip-before-unscale", __doc__, check, sees=Sees.PROJECT)

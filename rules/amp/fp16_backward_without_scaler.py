@@ -44,7 +44,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.graph import ancestors
 from fplint.lint.query.program import operands
 from fplint.lint.query.scaling import first, has_unseen_code, may_be_scaled, rescales_by_hand, timeline
@@ -107,4 +107,4 @@ def _starts_autocast_gradient(value: Value) -> bool:
     return _carries_autocast_gradient(value) and bool(is_narrowed or not any(arg.mixed for arg in operands(value)))
 
 
-RULE = Rule("FP301", "fp16-backward-without-scaler", __doc__, check, in_tests=False)
+RULE = Rule("FP301", "fp16-backward-without-scaler", __doc__, check, in_tests=False, sees=Sees.PROJECT)

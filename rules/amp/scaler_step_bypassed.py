@@ -56,7 +56,7 @@ Unsafe: it changes the size of every step. Offered when the scaler steps nothing
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation, rewrites
+from fplint.lint import Program, Rule, Sees, Violation, rewrites
 from fplint.lint.query.scaling import first, has_unseen_code, is_optimizer, rescales_by_hand, timeline, until
 from fplint.lint.symbolic import events
 
@@ -97,4 +97,4 @@ def _bypassed_backward(program: Program, step: events.OptimizerStep) -> events.S
     return None if checks_by_hand or has_unseen_code(between) or rescales_by_hand(program, step) else backward
 
 
-RULE = Rule("FP303", "scaler-step-bypassed", __doc__, check)
+RULE = Rule("FP303", "scaler-step-bypassed", __doc__, check, sees=Sees.PROJECT)

@@ -57,7 +57,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.optimizers import half_trainings
 
 
@@ -73,4 +73,4 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP306", "scaler-with-fp16-params", __doc__, check)
+RULE = Rule("FP306", "scaler-with-fp16-params", __doc__, check, sees=Sees.PROJECT)

@@ -38,7 +38,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.casting import upcast_operands
 from fplint.lint.stubs.table import MATMULS
 
@@ -58,4 +58,4 @@ def check(program: Program) -> Iterator[Violation]:
         )
 
 
-RULE = Rule("FP308", "upcast-undone-by-autocast", __doc__, check)
+RULE = Rule("FP308", "upcast-undone-by-autocast", __doc__, check, sees=Sees.SCENARIOS)

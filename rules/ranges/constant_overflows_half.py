@@ -40,7 +40,7 @@ Unsafe: it fills with the dtype's own limit, which overflows if something is add
 import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rewrite, Rule, Value, Violation, rewrites
+from fplint.lint import Program, Rewrite, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import casts
 from fplint.lint.query.constants import CONSTANT_OPERANDS, ConstantUse, constants_in
@@ -105,4 +105,4 @@ def _use_limit(use: ConstantUse, end: str) -> Rewrite | None:
     )
 
 
-RULE = Rule("FP401", "constant-overflows-half", __doc__, check)
+RULE = Rule("FP401", "constant-overflows-half", __doc__, check, sees=Sees.SCENARIOS)

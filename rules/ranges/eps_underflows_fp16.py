@@ -36,7 +36,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.constants import ConstantUse, constants_in
 from fplint.lint.symbolic.dtypes import FLOAT16
 
@@ -69,4 +69,4 @@ def _guards(program: Program) -> Iterator[ConstantUse]:
             yield ConstantUse(at, default if given is None else given.number or 0, given, index, "eps")
 
 
-RULE = Rule("FP402", "eps-underflows-fp16", __doc__, check)
+RULE = Rule("FP402", "eps-underflows-fp16", __doc__, check, sees=Sees.SCENARIOS)

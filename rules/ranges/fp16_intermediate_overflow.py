@@ -34,7 +34,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import is_unbounded_total, only_feeds_backward, widens_a_total
 from fplint.lint.query.graph import MOVES, consumers, origin, squared
@@ -81,4 +81,4 @@ def _is_area(product: Value) -> bool:
     return len(product.args) == 2 and all(map(is_extent, product.args))
 
 
-RULE = Rule("FP406", "fp16-intermediate-overflow", __doc__, check, in_tests=False)
+RULE = Rule("FP406", "fp16-intermediate-overflow", __doc__, check, in_tests=False, sees=Sees.SCENARIOS)

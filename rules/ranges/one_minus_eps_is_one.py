@@ -35,7 +35,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.graph import constant_of, is_whole, may_be_double
 from fplint.lint.symbolic.dtypes import DEFAULT_FLOAT
 
@@ -70,4 +70,4 @@ def _gap_below_one(at: Value) -> float | None:
     return None if number is None else 1 - number
 
 
-RULE = Rule("FP403", "one-minus-eps-is-one", __doc__, check)
+RULE = Rule("FP403", "one-minus-eps-is-one", __doc__, check, sees=Sees.SCENARIOS)

@@ -37,7 +37,7 @@ Unsafe: what is computed from them becomes float32 too, and may need a cast back
 import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import upcast_operands
 from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin
@@ -134,4 +134,4 @@ def _is_an_argument(program: Program, step: Value) -> bool:
     return any(user.op in ("forward", "call") and step in user.args[2:] for user in consumers(program, step))
 
 
-RULE = Rule("FP404", "positions-in-half", __doc__, check)
+RULE = Rule("FP404", "positions-in-half", __doc__, check, sees=Sees.SCENARIOS)

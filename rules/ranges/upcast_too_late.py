@@ -34,7 +34,7 @@ is applied directly.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation, rewrites
+from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.casting import casts, widens_a_total
 from fplint.lint.query.comparisons import has_inexact_steps, is_inexact, literals
 from fplint.lint.query.graph import MOVES, ancestors, is_whole, origin, same_value
@@ -116,4 +116,4 @@ def _has_fractions(data: Value, depth: int = 4) -> bool:
     return not data.library and data.op in ("div", "sqrt", "sin", "cos", "exp", "log")
 
 
-RULE = Rule("FP405", "upcast-too-late", __doc__, check)
+RULE = Rule("FP405", "upcast-too-late", __doc__, check, sees=Sees.SCENARIOS)

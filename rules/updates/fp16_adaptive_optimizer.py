@@ -45,7 +45,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Value, Violation
+from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.optimizers import half_trainings
 from fplint.lint.symbolic.values import Const
 
@@ -69,4 +69,4 @@ def _may_be_fused(optimizer: Value) -> bool:
     return not isinstance(fused, Const) or bool(fused.value)
 
 
-RULE = Rule("FP202", "fp16-adaptive-optimizer", __doc__, check)
+RULE = Rule("FP202", "fp16-adaptive-optimizer", __doc__, check, sees=Sees.PROJECT)

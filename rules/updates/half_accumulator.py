@@ -41,7 +41,7 @@ its creation.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rewrite, Rule, Value, Violation, rewrites
+from fplint.lint import Program, Rewrite, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.graph import MOVES, origin
 from fplint.lint.query.updates import INITIALISERS, half_updates, initial_value
 from fplint.lint.symbolic.dtypes import DTypeInfo
@@ -81,4 +81,4 @@ def _violation(at: Value, precision: DTypeInfo, fix: Rewrite | None) -> Violatio
     )
 
 
-RULE = Rule("FP205", "half-accumulator", __doc__, check)
+RULE = Rule("FP205", "half-accumulator", __doc__, check, sees=Sees.PROJECT)

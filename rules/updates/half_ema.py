@@ -42,7 +42,7 @@ No fix is offered.
 import math
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.updates import half_updates
 
 
@@ -60,4 +60,4 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP204", "half-ema", __doc__, check)
+RULE = Rule("FP204", "half-ema", __doc__, check, sees=Sees.PROJECT)

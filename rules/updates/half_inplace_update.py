@@ -46,7 +46,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.updates import half_updates
 
 
@@ -63,4 +63,4 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP203", "half-inplace-update", __doc__, check)
+RULE = Rule("FP203", "half-inplace-update", __doc__, check, sees=Sees.PROJECT)

@@ -58,7 +58,7 @@ No fix is offered.
 
 from collections.abc import Iterator
 
-from fplint.lint import Program, Rule, Violation
+from fplint.lint import Program, Rule, Sees, Violation
 from fplint.lint.query.optimizers import half_trainings
 
 
@@ -75,4 +75,4 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP201", "half-params-in-optimizer", __doc__, check)
+RULE = Rule("FP201", "half-params-in-optimizer", __doc__, check, sees=Sees.PROJECT)

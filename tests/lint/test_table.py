@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import fplint
-from fplint.lint.interpreter.driver import interpret
+from fplint.lint.interpreter.driver import Interpreter, interpret
 from fplint.lint.source import parse
 from fplint.lint.stubs import table
 
@@ -92,7 +92,7 @@ def compare(expression, first, second, autocast=False):
     except (RuntimeError, TypeError, ValueError):
         return None
     real = str(results[0].dtype).removeprefix("torch.").replace("int64", "int")
-    return interpret(parse(source, "program.py"))[-1].args[1].dtype, real
+    return interpret(Interpreter(parse(source, "program.py")))[-1].args[1].dtype, real
 
 
 def agreeing(expression, dtypes, autocast=False):

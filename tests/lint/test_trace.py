@@ -17,7 +17,7 @@ scaler.step(optimizer)
 
 def test_events_are_found_by_type_and_name_their_operands():
     file = parse(TRAINING, "train.py")
-    program = Program(interpret(file), file, imports=lambda name: None)
+    program = Program(interpret(Interpreter(file)), file, imports=lambda name: None)
     [step], [backward] = program.events(events.ScalerStep), program.events(events.ScaledBackward)
     assert [step.optimizer] == program.find("optimizer")
     assert [step.scaler] == [backward.scaler] == program.find("scaler")

@@ -1,7 +1,7 @@
 import pytest
 
 from fplint.workspace import cache, checking, rules
-from fplint.workspace.imports import Imports
+from fplint.workspace.neighbours import RecordingNeighbours
 
 
 @pytest.fixture
@@ -116,4 +116,4 @@ def test_which_module_an_import_means(project, importer, name, found):
     names = "scripts/helper top ../outside src/pkg/__init__ src/pkg/logging src/pkg/sub/__init__ src/pkg/sub/mod"
     for module in [*names.split(), *(f"env/site-packages/{name}" for name in ("own/__init__", "own/b", "other"))]:
         project.write(f"{module}.py", f"{module}.py")
-    assert Imports(project.root / importer)(name) == found
+    assert RecordingNeighbours(project.root / importer, None).imported_text(name) == found

@@ -26,6 +26,8 @@ def placeholder(m: Machine, value: Value) -> Value:
 
 def get(m: Machine, value: Value, name: str, site: SourceNode | None) -> Value:
     value = placeholder(m, value)
+    if isinstance(value, Obj) and value.kind == "device" and name == "type":
+        return value.slots.setdefault(name, Const("cuda", default=True))  # as for `is_available`
     if isinstance(value, Obj):
         return _of_object(m, value, name, site)
     if isinstance(value, Ref):
@@ -75,7 +77,13 @@ def _of_object(m: Machine, obj: Obj, name: str, site: SourceNode | None) -> Valu
         known = tensors.attribute(m, obj, name, site)
     if known is None and name.endswith("dtype"):
         known = obj.slots[name] = DType(None)
-    return known or child_of(m, obj, name)
+    if known is not None and not (isinstance(known, DType) and known.named is None and not obj.role):
+        return known
+    # Every tensor has a `dtype`, so that option is told by its owner.
+    option = m.option(f"{obj.option}.{name}" if name == "dtype" else name, known or child_of(m, obj, name))
+    if known is None:
+        obj.slots[name] = option
+    return option
 
 
 def _of_import(m: Machine, module: Ref, name: str, site: SourceNode | None) -> Value:
@@ -88,7 +96,7 @@ def _of_import(m: Machine, module: Ref, name: str, site: SourceNode | None) -> V
         return dtype
     separator = "" if module.name.endswith(".") else "."
     full = f"{_RENAMED.get(module.name, module.name)}{separator}{name}"
-    return flags.read(m, full, site) or Ref(full)
+    return flags.read(m, full, site) or Ref(full, module.importer)
 
 
 def put(m: Machine, target: Value, name: str, value: Value, site: SourceNode | None) -> None:

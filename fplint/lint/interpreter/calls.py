@@ -7,7 +7,7 @@ from fplint.lint.interpreter.assignments import rebind
 from fplint.lint.interpreter.attributes import placeholder
 from fplint.lint.stubs import dispatch, external, layers, modules
 from fplint.lint.symbolic.callables import Call, Partial, Super, UserClass, UserFunction
-from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.machine import Machine, Use
 from fplint.lint.symbolic.values import OTHERS, Choice, DType, Map, Obj, Ref, Seq, Tensor, Value
 
 
@@ -37,6 +37,8 @@ def _arguments(m: Machine, name: str, node: cst.Call) -> Call:
     is_open = unknown_length = False
     for argument in node.args:
         value = m.evaluate(argument.value)
+        if type(value) is Ref and (name == "to" or (argument.keyword and argument.keyword.value.endswith("dtype"))):
+            value = m.follow(value, Use.DTYPE) or value
         if argument.keyword:
             kwargs[argument.keyword.value] = value
         elif argument.star == "**":
@@ -87,10 +89,13 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
         for name in ("__call__", "forward"):
             if callee.cls.find(name):
                 return layers.run_own(m, callee, request, name)
+    given = request
     request = resolved(m, request, callee.name.rpartition(".")[2] if isinstance(callee, Ref) else request.op)
     known = None
     if isinstance(callee, Ref):
         known = dispatch.call_function(m, callee.name, request)
+        if known is None and (defined := m.follow(callee, Use.CALL, (*request.args, *request.kwargs.values()))):
+            return call(m, defined, given)
     elif isinstance(callee, Obj):
         known = dispatch.call_object(m, callee, request)
     elif isinstance(callee, DType) and request.args:  # numpy.float32(x)

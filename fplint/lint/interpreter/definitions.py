@@ -3,8 +3,9 @@
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
+from fplint.lint.stubs.dispatch import role_of_base
 from fplint.lint.symbolic.callables import LexicalScope, UserClass, UserFunction
-from fplint.lint.symbolic.machine import Frame, Machine
+from fplint.lint.symbolic.machine import Frame, Machine, Use
 from fplint.lint.symbolic.values import Const, Obj, Ref, Slots, Value
 
 _BINDINGS = {
@@ -19,13 +20,15 @@ def run_import(m: Machine, node: cst.Import) -> None:
     for alias in node.names:
         name = get_full_name_for_node(alias.name) or ""
         package = name.partition(".")[0]
-        m.assign(alias.asname.name if alias.asname else cst.Name(package), Ref(name if alias.asname else package))
+        imported = Ref(name if alias.asname else package, m.frame.scope.file.name)
+        m.assign(alias.asname.name if alias.asname else cst.Name(package), imported)
 
 
 def run_import_from(m: Machine, node: cst.ImportFrom) -> None:
     if isinstance(node.names, cst.ImportStar):
         return
-    module = Ref("." * len(node.relative) + ((get_full_name_for_node(node.module) or "") if node.module else ""))
+    name = (get_full_name_for_node(node.module) or "") if node.module else ""
+    module = Ref("." * len(node.relative) + name, m.frame.scope.file.name)
     for alias in node.names:
         if isinstance(alias.name, cst.Name):
             m.assign(
@@ -62,6 +65,8 @@ def define_class(m: Machine, node: cst.ClassDef) -> None:
     cls = UserClass(node.name.value, Slots(m.tick()), [], [], [], m.context.root)
     cls.method_order.append(cls)
     for base in (m.value(argument.value) for argument in node.bases):
+        if isinstance(base, Ref) and not role_of_base(base.name):
+            base = m.follow(base, Use.BASE) or base
         if isinstance(base, UserClass):
             cls.method_order += (ancestor for ancestor in base.method_order if ancestor not in cls.method_order)
             cls.external_bases += base.external_bases
@@ -75,11 +80,11 @@ def define_class(m: Machine, node: cst.ClassDef) -> None:
         if isinstance(member, UserFunction):
             member.cls = member.cls or cls
         elif isinstance(member, Const):
-            cls.slots[name] = member.as_default()
+            cls.slots[name] = m.option(str(name), member.as_default())
         elif isinstance(member, Obj) and member.kind == "field":
-            cls.slots[name] = member.slots["default"]
+            cls.slots[name] = m.option(str(name), member.slots["default"])
     cls.fields += (name for name in _annotated_names(node) if name not in cls.fields)
-    m.definitions[node] = cls
+    m.definitions[node], cls.site = cls, m.site(node)
     m.assign(node.name, cls)
 
 

@@ -58,9 +58,11 @@ def _name(m: Machine, node: cst.Name) -> Value:
         scope = scope.parent
     if name in _KEYWORDS:
         return Const(_KEYWORDS[name], m.site(node))
-    if name in _BUILTINS:
+    module = m.frame.scope.outermost
+    value = m.load_global(module, name)
+    if value is None and name in _BUILTINS:
         return Ref(f"builtins.{name}")
-    value = m.globals.slots[name] = m.unknown()
+    value = module.slots[name] = value or m.unknown()
     return value
 
 

@@ -1,15 +1,30 @@
-"""Runs this file's own functions, once for each call site, within a budget."""
+"""Runs the project's own functions, once for each call site, within a budget."""
 
 from dataclasses import replace
 
 import libcst as cst
 
+from fplint.lint.interpreter import seeds
 from fplint.lint.stubs import dispatch, external, options, scopes
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call, UserClass, UserFunction
 from fplint.lint.symbolic.context import Invocation
 from fplint.lint.symbolic.machine import Exit, Frame, Machine
-from fplint.lint.symbolic.values import NONE, OTHERS, UNSET, DType, Map, Number, Obj, Ref, Seq, Slots, Tensor, Value
+from fplint.lint.symbolic.values import (
+    NONE,
+    OTHERS,
+    UNSET,
+    Const,
+    DType,
+    Map,
+    Number,
+    Obj,
+    Ref,
+    Seq,
+    Slots,
+    Tensor,
+    Value,
+)
 
 # Together these keep the work linear in the file's length.
 _MAX_CALLS = 48  # of one function
@@ -46,11 +61,15 @@ def _run(m: Machine, function: UserFunction, call: Call) -> Value:
     node, context, caller = function.definition, m.context, m.frame
     receiver = m.resolve(call.args[0]) if function.cls and call.args else None
     m.frame = frame = Frame(function.scope.child(Slots(m.tick())), function)
+    is_own_call = call.site is None or call.site.file.name == function.scope.file.name
+    frame.scope.called_from = caller.scope.called_from if is_own_call else call.site
     m.active.append(node)
     m.context = context._replace(call=Invocation(function.name, call.site, receiver, m.clock, context.call))
     _bind(m, function, call)
     for decorator in function.decorators:
         m.context = scopes.decorate(m, decorator)
+    if m.scenario:
+        seeds.seed_arguments(m, function, receiver)
     result = m.evaluate(node.body) if isinstance(node, cst.Lambda) else _result(m, frame, m.execute(node.body.body))
     m.active.pop()
     m.frame, m.context = caller, context
@@ -87,8 +106,10 @@ def _bind(m: Machine, function: UserFunction, call: Call) -> None:
             value = option
         elif param.default is not None and not call.is_open:
             value = _in_scope_of(m, function, param.default).as_default()
+            if call.site is None and isinstance(value, Const):
+                value = m.option(f"{function.name}({name})", value)
         else:
-            value = _unknown_argument(m, function, param)
+            value = m.option(f"{function.name}({name})", _unknown_argument(m, function, param))
         slots[name] = value
     is_complete = call.site is not None and not call.is_open
     if isinstance(params.star_arg, cst.Param):

@@ -43,6 +43,8 @@ def _if(m: Machine, node: cst.If) -> Exit | Condition | None:
     condition = m.evaluate(node.test)
     orelse = [node.orelse] if isinstance(node.orelse, cst.If) else node.orelse.body.body if node.orelse else []
     if any(arg.text == "__main__" for arg in condition.args) and condition.op == "eq":
+        if not m.context.root.live:  # the file is only imported
+            return None
         m.emit(events.MainGuard(), m.site(node.test))
         m.context = m.context._replace(in_main=True)
         m.execute(node.body.body)
@@ -175,7 +177,7 @@ def _declare(m: Machine, node: cst.Global | cst.Nonlocal) -> None:
         outer = scope.parent if isinstance(node, cst.Nonlocal) else None
         while outer and item.name.value not in outer.slots:
             outer = outer.parent
-        scope.outer_names[item.name.value] = outer or m.globals
+        scope.outer_names[item.name.value] = outer or scope.outermost
 
 
 def _loop(m: Machine, node: cst.For | cst.While) -> None:

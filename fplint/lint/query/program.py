@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import TypeVar
 
-from fplint.lint.source import SourceFile
+from fplint.lint.source import SourceFile, is_test
 from fplint.lint.symbolic.dtypes import FLOAT64
 from fplint.lint.symbolic.events import DefaultDtypeSet, Event
 from fplint.lint.symbolic.values import Seq, Value
@@ -62,9 +62,7 @@ class Program:
 
     @cached_property
     def is_test(self) -> bool:
-        name = self._path.stem
-        is_named_so = name.startswith("test_") or name.endswith(("_test", "_tests")) or name == "conftest"
-        return is_named_so or self._path.parent.name == "tests"
+        return is_test(self._path)
 
     @property
     def is_notebook(self) -> bool:

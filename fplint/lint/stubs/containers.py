@@ -6,6 +6,7 @@ from fplint.lint.source import SourceNode
 from fplint.lint.stubs import tensors
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.switches import half_site
 from fplint.lint.symbolic.values import OTHERS, Const, DType, Map, Number, Obj, Seq, Tensor, Value
 
 CHILDREN = "<children>"  # the slot of a container module
@@ -54,6 +55,15 @@ def entry_of(m: Machine, mapping: Map, key: Hashable) -> Value | None:
     return mapping.slots.get(key) or mapping.slots.get(OTHERS)
 
 
+def note_lookup(m: Machine, mapping: Map, index: Value) -> None:
+    """Notes the keys by which an option would pick a half dtype from a table."""
+    if not index.option:
+        return
+    for key, value in mapping.slots.items():
+        if isinstance(key, str) and key not in (OTHERS, index.text) and (site := half_site(value)):
+            m.switches.setdefault(((index.option, key),), site)
+
+
 def remove_entry(m: Machine, mapping: Map, key: Hashable) -> None:
     """Forgets what a removed entry held, or what every entry did if the key is not known."""
     for each in list(mapping.slots) if key == OTHERS else mapping.slots.keys() & {key}:
@@ -67,6 +77,7 @@ def get_item(m: Machine, container: Value, index: Value, site: SourceNode | None
     if isinstance(container, Seq):
         return _item_of_sequence(m, container, index)
     if isinstance(container, Map):
+        note_lookup(m, container, index)
         return entry_of(m, container, key_of(index)) or m.unknown()
     if index.text is not None:
         return m.attribute(container, index.text, site)

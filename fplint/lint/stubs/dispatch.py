@@ -69,7 +69,7 @@ def call_object(m: Machine, obj: Obj, call: Call) -> Value | None:
     if obj.role == "module" or (is_opaque(obj) and modules.WEIGHTS in obj.slots):
         obj.role = "module"
         return layers.run(m, obj, call)
-    return None
+    return layers.run_unknown(m, obj, call) if m.scenario and is_opaque(obj) else None
 
 
 def call_inherited(m: Machine, instance: Obj, call: Call) -> Value | None:

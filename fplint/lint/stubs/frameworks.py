@@ -215,9 +215,13 @@ def initialise_trainer(m: Machine, trainer: Obj, call: Call) -> None:
     trainer.args, trainer.kwargs = call.args, call.kwargs
     if call.is_open:
         trainer.kwargs = {"optimizers": m.unknown(), **call.kwargs}
-    if trainer.site is None and not is_none(trainer.argument(3, "train_dataset")):
+    if trainer.site is None and _may_be_given(trainer.argument(3, "train_dataset")):
         trainer.site, settings = call.site, trainer.argument(1, "args")
         _step_trainer(m, trainer, settings if _is_arguments(settings) else m.unknown("arguments"), call)
+
+
+def _may_be_given(value: Value | None) -> bool:
+    return not is_none(value) or (isinstance(value, Const) and value.default)
 
 
 def _is_arguments(settings: Value | None) -> TypeGuard[Obj]:
@@ -240,7 +244,8 @@ def _step_trainer(m: Machine, trainer: Obj, settings: Obj, call: Call) -> None:
     model = modules.as_module(trainer.argument(0, "model") or NONE)
     name = settings.kwargs.get("optim", Const("adamw_torch_fused")).text or ""
     package, _, kind = _TRAINER_OPTIMIZERS.get(name, "").partition(".")
-    if model is None or not kind or any(not is_none(trainer.kwargs.get(key)) for key in _OWN_UPDATE_KEYWORDS):
+    own = [trainer.kwargs[key] for key in _OWN_UPDATE_KEYWORDS if key in trainer.kwargs]
+    if model is None or not kind or not all(is_none(each) for given in own for each in items_of(given) or [given]):
         return
     if trainer.cls and any(map(trainer.cls.find, _OWN_UPDATE_METHODS)):
         return
@@ -256,6 +261,7 @@ def _step_trainer(m: Machine, trainer: Obj, settings: Obj, call: Call) -> None:
 def _averaged(m: Machine, call: Call) -> Value | None:
     """Returns a copy of the model, in its dtype, that keeps a moving average of it."""
     average = layers.deep_copy(m, Call("deepcopy", [call.argument(0, "model") or m.unknown()], {}, call.site))
+    m.emit(events.AverageKept(), call.site)
     averaging = call.kwargs.get("multi_avg_fn") or call.kwargs.get("avg_fn")
     decay = call.argument(1, "decay") or Const(0.9999)
     if call.op == "AveragedModel":

@@ -8,7 +8,7 @@ from fplint.lint.stubs.casts import record_device
 from fplint.lint.stubs.containers import CHILDREN
 from fplint.lint.stubs.modules import AUTOCAST, RAN_WITH_GRAD, WEIGHTS
 from fplint.lint.stubs.registry import function, method
-from fplint.lint.symbolic import events
+from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import (
@@ -143,6 +143,19 @@ def run(m: Machine, module: Obj, call: Call) -> Value | None:
         output.precision = named_dtype(m.load(module.slots, WEIGHTS))
     if module.kind in RECURRENT or module.kind == "MultiheadAttention":
         return Seq([output, m.unknown()])
+    return output
+
+
+def run_unknown(m: Machine, part: Obj, call: Call) -> Value | None:
+    """Calls a part of a model that a scenario has cast. Whatever it is, it keeps its input's dtype."""
+    given = call.args[0].precision if call.args else None
+    weights = modules.weights_of(m, part)
+    if not (given and given.seed) or m.context.autocast.enabled is not False or (part.parent and not weights):
+        return None
+    output = tensors.make(
+        m, Call("forward", (part, *call.args), {}, call.site), dtypes.promote(given, weights or given)
+    )
+    output.maybe_module = m.unknown()
     return output
 
 

@@ -8,7 +8,7 @@ from fplint.lint.stubs import tensors
 from fplint.lint.stubs.containers import CHILDREN
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import FLOATS, DTypeInfo
+from fplint.lint.symbolic.dtypes import FLOATS, DTypeInfo, Seed
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import (
     UNSET,
@@ -31,6 +31,7 @@ AUTOCAST = "<autocast>"  # a framework runs its forward pass under this region
 RAN_WITH_GRAD = "<ran with grad>"  # whether any of its forward passes so far recorded gradients
 DESCENDANT = "<descendant>"  # whichever part a loop over `modules()` is at
 
+_KEPT_IN_FLOAT32 = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 # Transformers 5 loads its models in the checkpoint's own dtype.
 _TRANSFORMERS_MODEL = re.compile(r"transformers\.(.*\.)?(?!\w*(Config|Tokenizer|Processor|Extractor))\w+$")
 
@@ -108,6 +109,23 @@ def cast(m: Machine, module: Obj, precision: DTypeInfo | None, site: SourceNode 
                 recast = tensors.make(m, Call(member.op, (member,), {}, member.site), new_precision)
                 recast.slots, recast.zero_dim = member.slots, member.zero_dim
                 m.store_for_root(part.slots, name, recast, part.slots[name])
+
+
+def seed(m: Machine, module: Obj, dtype: str) -> None:
+    """Casts a module as a scenario does. The parts that its class asks loaders to keep in float32 stay so."""
+    cast(m, module, DTypeInfo(dtype, seed=Seed("weights")), None)
+    buffers = DTypeInfo(dtype, seed=Seed("buffers"))
+    everything = parts(m, module)
+    lists = (part.cls.find(name) for part in everything if part.cls for name in _KEPT_IN_FLOAT32)
+    kept = [each.text.rpartition(".")[2] for names in lists for each in items_of(names) if each.text]
+    for part in everything:
+        for name, member in members(m, part):
+            is_kept = any(each in str(name) for each in kept)
+            if is_kept and (child := as_module(member)):
+                cast(m, child, DTypeInfo(dtypes.FLOAT32), None)
+            elif member.op in ("parameter", "buffer") and member.half:
+                own = buffers if member.op == "buffer" else member.precision
+                member.precision = DTypeInfo(dtypes.FLOAT32) if is_kept else own
 
 
 def set_trainable(m: Machine, module: Obj, trainable: Value) -> None:

@@ -29,7 +29,11 @@ def _option(m: Machine, call: Call) -> tuple[str, Value] | None:
             default = None
     if default is None and isinstance(converter, Ref) and converter.name in ("builtins.int", "builtins.float"):
         default = Number(integral=converter.name == "builtins.int")
-    return name.partition("/")[0].lstrip("-").replace("-", "_"), (default or m.unknown()).as_default()
+    name = name.partition("/")[0].lstrip("-").replace("-", "_")
+    for choice in items_of(call.kwargs.get("choices")):
+        if default is None or choice.text != default.text:
+            m.switches.note_value(name, choice)
+    return name, m.option(name, (default or m.unknown()).as_default())
 
 
 @function("argparse configargparse", "ArgumentParser")
@@ -49,7 +53,7 @@ def _add_argument(m: Machine, parser: Obj, call: Call) -> Value:
 
 @method("parser", "set_defaults")
 def _set_defaults(m: Machine, parser: Obj, call: Call) -> Value:
-    parser.slots.update({name: value.as_default() for name, value in call.kwargs.items()})
+    parser.slots.update({name: m.option(name, value.as_default()) for name, value in call.kwargs.items()})
     return m.unknown()
 
 
@@ -70,8 +74,9 @@ def _namespace(m: Machine, call: Call) -> Value:
 
 @function("os", "getenv get")
 def _environment(m: Machine, call: Call) -> Value | None:
-    default = call.argument(1, "default")
-    return default.as_default() if isinstance(default, Const) and default.text else None
+    name, default = call.argument(0, "key"), call.argument(1, "default")
+    usual = default.as_default() if isinstance(default, Const) and default.text else m.unknown()
+    return m.option(name.text, usual) if name and name.text else usual
 
 
 @function("click", "option")

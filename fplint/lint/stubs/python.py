@@ -4,7 +4,7 @@ import builtins
 import math
 
 from fplint.lint.stubs import arithmetic, layers, tensors
-from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, remove_entry
+from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, note_lookup, remove_entry
 from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes
 from fplint.lint.symbolic.callables import Call, Partial, Super
@@ -225,6 +225,7 @@ def _get(m: Machine, mapping: Map, call: Call) -> Value | None:
     if not call.args:
         return None
     key, fallback = key_of(call.args[0]), call.argument(1) or NONE
+    note_lookup(m, mapping, call.args[0])
     found = entry_of(m, mapping, key)
     if found is None and call.op == "setdefault":
         m.store(mapping.slots, key, fallback)
@@ -257,7 +258,9 @@ def _update(m: Machine, mapping: Map, call: Call) -> Value:
 @method("str", "lower startswith endswith")
 def _string_method(m: Machine, string: Const, call: Call) -> Value | None:
     if call.op == "lower":
-        return Const(string.value.lower(), string.site, string.default)
+        lowered = Const(string.value.lower(), string.site, string.default)
+        lowered.option = string.option
+        return lowered
     part = call.args[0].text if call.args else None
     return None if part is None else Const(getattr(string.value, call.op)(part), None, string.default)
 

@@ -1,12 +1,13 @@
 """Stubs context managers and decorators: autocast, no_grad, and those that are not known."""
 
+import re
 import sys
 from collections.abc import Sequence
 
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs.registry import function
 from fplint.lint.symbolic import dtypes, events
-from fplint.lint.symbolic.callables import Call
+from fplint.lint.symbolic.callables import Call, UserFunction
 from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import OFF, UNDECIDED, Autocast, Context
 from fplint.lint.symbolic.dtypes import DTypeInfo
@@ -15,6 +16,7 @@ from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Val
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
 _USUAL_DTYPES = {"cpu": dtypes.BFLOAT16, **dict.fromkeys(("cuda", "mps", "xpu"), dtypes.FLOAT16)}
+_ABOUT_PRECISION = re.compile(r"cast|fp32|float|precision|amp\b|custom_fwd")
 _CHOSEN_DTYPE = "<autocast dtype>"
 # Packages whose context managers, unless they have a stub, leave autocast alone. An `ExitStack` may hold any manager.
 _NEVER_SET_AUTOCAST = (sys.stdlib_module_names - {"contextlib"}) | {"torch", "numpy", "tqdm", "wandb", "mlflow"}
@@ -37,7 +39,7 @@ def autocast(m: Machine, call: Call, name: str) -> Obj:
     dtype = call.argument(1, "dtype")
     usual = _USUAL_DTYPES.get(device or "", dtypes.HALF)
     precision = DTypeInfo(usual, guard=m.context.guard) if is_none(dtype) and not call.is_open else named_dtype(dtype)
-    if is_none(dtype) and (chosen := m.load(m.globals.slots, _CHOSEN_DTYPE)):
+    if is_none(dtype) and (chosen := m.load(m.process, _CHOSEN_DTYPE)):
         precision = named_dtype(chosen)
     if precision and precision.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
         enabled = Const(False)
@@ -45,6 +47,8 @@ def autocast(m: Machine, call: Call, name: str) -> Obj:
         precision = None
     if is_none(dtype) and m.context.autocast.enabled:
         precision = m.context.autocast.precision  # a nested region keeps the outer one's
+    if truth(m, enabled, absent=True) is not True:
+        m.switches.note_test(enabled, True, call.site)
     return region(m, precision, call.site, enabled=enabled, cache=call.kwargs.get("cache_enabled", Const(True)))
 
 
@@ -72,7 +76,7 @@ def _autocast_dtype(m: Machine, call: Call) -> Value:
 
 @function("torch", "set_autocast_dtype set_autocast_gpu_dtype")
 def _set_autocast_dtype(m: Machine, call: Call) -> Value:
-    m.store(m.globals.slots, _CHOSEN_DTYPE, call.kwargs.get("dtype") or (m.unknown(), *call.args)[-1])
+    m.store(m.process, _CHOSEN_DTYPE, call.kwargs.get("dtype") or (m.unknown(), *call.args)[-1])
     return Const(None)
 
 
@@ -138,5 +142,21 @@ def decorate(m: Machine, decorator: Value) -> Context:
             m.emit(events.Compile(None), None)
         if package in ("builtins", "torch", "functools", "contextlib", "abc", "typing"):
             return m.context
+    if m.scenario and not _may_set_precision(decorator):
+        return m.context
     is_manager = decorator.op == "either" or (isinstance(decorator, Obj) and decorator.role == "manager")
     return enter(m, decorator, decorator.site) if is_manager or m.context.autocast is not OFF else m.context
+
+
+def _may_set_precision(decorator: Value) -> bool:
+    """Returns whether a decorator is anything but an import whose name and arguments say nothing of precision."""
+    callee = decorator.args[0] if decorator.op == "call" and decorator.args else decorator
+    is_given_dtype = any(isinstance(each, DType) for each in decorator.args)
+    return not isinstance(callee, Ref) or is_given_dtype or _ABOUT_PRECISION.search(callee.name) is not None
+
+
+def may_cast_inputs(decorator: Value) -> bool:
+    """Returns whether a decorator that cannot be followed may widen the function's arguments."""
+    if isinstance(decorator, Obj) and decorator.role == "manager":
+        return False
+    return not isinstance(decorator, UserFunction) and _may_set_precision(decorator)

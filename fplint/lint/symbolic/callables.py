@@ -19,9 +19,14 @@ class LexicalScope:
     parent: LexicalScope | None
     outer_names: dict[str, LexicalScope] = field(default_factory=dict)  # declared global or nonlocal
     is_class: bool = False
+    called_from: SourceNode | None = None  # see `SourceNode`
 
     def child(self, slots: Slots, is_class: bool = False) -> LexicalScope:
-        return LexicalScope(self.file, slots, self, is_class=is_class)
+        return LexicalScope(self.file, slots, self, is_class=is_class, called_from=self.called_from)
+
+    @property
+    def outermost(self) -> LexicalScope:
+        return self.parent.outermost if self.parent else self
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import UserClass, UserFunction
 from fplint.lint.symbolic.context import Condition
 from fplint.lint.symbolic.dtypes import FLOAT, FLOATS, HALF, HALVES, INT
@@ -105,6 +106,8 @@ def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
     if a is UNSET:
         return Number()
     a, b = m.resolve(a), m.resolve(b)
+    if op == "eq" and a.text != b.text:
+        m.switches.note_value(a.option, b)
     if op == "in" and isinstance(b, Seq) and b.exact and 0 < len(b.items) <= 8:
         return Number("or", tuple(compare(m, "eq", a, item) or Number() for item in b.items))
     if isinstance(a, Const) and isinstance(b, Const):
@@ -112,6 +115,8 @@ def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
     if op in ("is", "eq") and is_none(b) and _is_not_none(a):
         return Const(False)
     if isinstance(a, DType) and isinstance(b, DType):
+        if a.named and b.named and a.named.is_half and b.named.is_half:
+            m.emit(events.HalvesToldApart(), None)
         return _compare_dtypes(a, b)
     if op in ("is", "in") or a.text is not None or b.text is not None or DType in (type(a), type(b)):
         return Number(op, (a, b))

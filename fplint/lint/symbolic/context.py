@@ -38,7 +38,7 @@ class Loop:
 
 @dataclass(eq=False)
 class Invocation:
-    """An invocation is one call of a function of this file."""
+    """An invocation is one call of a function whose source is followed."""
 
     name: str
     site: SourceNode | None
@@ -55,6 +55,13 @@ class Condition(NamedTuple):
     outcome: bool | None  # by default, unless `certain`
     certain: bool
     subject: Value
+
+
+class Scenario(NamedTuple):
+    """A scenario assumes that models are cast to a half dtype, or else that they run under autocast to it."""
+
+    dtype: str
+    under_autocast: bool
 
 
 class Autocast(NamedTuple):

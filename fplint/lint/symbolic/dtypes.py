@@ -1,6 +1,8 @@
 """Describes what is known of a dtype, and where it was decided."""
 
-from typing import NamedTuple
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from fplint.domain.formats import BF16, FP16, FP32, FP64, Format
 from fplint.lint.source import SourceNode
@@ -35,12 +37,31 @@ TENSOR_TYPES = {
 }
 
 
+_SPELLINGS = re.compile(
+    r"(?:torch\.|amp_|pure_|mixed_)?(?:(bf16|bfloat16)|fp16|float16|half|16(?=-))(?:-mixed|-true|_mixed|_mix)?"
+)
+
+
+def spelled_half(text: str) -> str | None:
+    """Returns the half dtype that an option's value stands for, such as "bf16" or "16-mixed"."""
+    match = _SPELLINGS.fullmatch(text.lower())
+    return None if match is None else BFLOAT16 if match[1] else FLOAT16
+
+
+@dataclass(eq=False)
+class Seed:
+    """A seed marks a dtype that no line of code decides, and that a scenario assumes."""
+
+    origin: Literal["weights", "buffers", "input", "autocast"]
+
+
 class DTypeInfo(NamedTuple):
     dtype: str
     site: SourceNode | None = None  # where it was decided
     how: str = "made"  # completes "... float16", for a finding's cause
     assumed: bool = False  # only torch's default, which code elsewhere may change
     guard: object = None  # the `Context.guard` under which it was named
+    seed: Seed | None = None
 
     @property
     def is_half(self) -> bool:
@@ -56,10 +77,11 @@ class DTypeInfo(NamedTuple):
         return int(1 / self.format.roundoff)
 
     def at(self, site: SourceNode | None, how: str) -> "DTypeInfo":
-        return DTypeInfo(self.dtype, site, how, self.assumed, self.guard)
+        return DTypeInfo(self.dtype, site, how, self.assumed, self.guard, self.seed)
 
 
 SOME_FLOAT = DTypeInfo(FLOAT)
+WIDE_FLOAT = DTypeInfo(FLOAT, how="promoted to")  # of unknown width, but the code has made it float32 somewhere
 INTEGER = DTypeInfo(INT)
 BOOLEAN = DTypeInfo(BOOL)
 DEFAULT_FLOAT = DTypeInfo(FLOAT32, assumed=True)
@@ -74,10 +96,18 @@ def promote(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
         known = a or b
         if known is None or known.dtype not in FLOATS:
             return None
-        return known if known.dtype == FLOAT64 else SOME_FLOAT
+        return known if known.dtype == FLOAT64 else WIDE_FLOAT if is_wide(known) else SOME_FLOAT
     if {a.dtype, b.dtype} == {FLOAT16, BFLOAT16}:
         return DTypeInfo(FLOAT32)
+    if a.dtype == b.dtype and b.seed and b.seed.origin == "buffers":
+        return b  # which fewer scenarios make half
+    if FLOAT in (a.dtype, b.dtype) and FLOAT64 not in (a.dtype, b.dtype) and (is_wide(a) or is_wide(b)):
+        return WIDE_FLOAT
     return b if _RANK[b.dtype] > _RANK[a.dtype] else a
+
+
+def is_wide(precision: DTypeInfo) -> bool:
+    return precision is WIDE_FLOAT or precision.dtype in (FLOAT32, FLOAT64)
 
 
 def either(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
@@ -88,4 +118,6 @@ def either(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
         return a
     if a.is_half and b.is_half:
         return a._replace(dtype=HALF)
-    return SOME_FLOAT if a.dtype in FLOATS and b.dtype in FLOATS else None
+    if a.dtype not in FLOATS or b.dtype not in FLOATS:
+        return None
+    return WIDE_FLOAT if is_wide(a) or is_wide(b) else SOME_FLOAT

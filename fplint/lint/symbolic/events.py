@@ -66,6 +66,10 @@ class AutocastCacheCleared(Event):
     """Autocast's cached copies of the weights are dropped by hand."""
 
 
+class HalvesToldApart(Event):
+    """A half dtype is compared with float16 or with bfloat16."""
+
+
 class AutocastEntered(Event):
     caches_weights: bool  # for certain
 
@@ -110,6 +114,10 @@ class HalfStore(Event):
     outlives_call: bool
     precision: DTypeInfo | None
     every_step: bool = False  # a library repeats it, although no loop is in sight
+
+
+class AverageKept(Event):
+    """A library keeps a moving average of a model, in the model's dtype."""
 
 
 class Escape(Event):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -10,9 +10,9 @@ import libcst as cst
 
 from fplint.lint.source import SourceFile, SourceNode
 from fplint.lint.symbolic.callables import Call, LexicalScope, UserClass, UserFunction
-from fplint.lint.symbolic.context import Condition, Context, Root
+from fplint.lint.symbolic.context import Condition, Context, Root, Scenario
 from fplint.lint.symbolic.memory import SymbolicMemory
-from fplint.lint.symbolic.values import Choice, Slots, Value
+from fplint.lint.symbolic.values import Choice, Const, Ref, Slots, Value
 
 
 class Exit(Enum):
@@ -20,6 +20,14 @@ class Exit(Enum):
 
     JUMP = "return, break or continue"
     RAISE = "raise"
+
+
+class Use(Enum):
+    """An imported name is used in one of these ways."""
+
+    CALL = "called"
+    BASE = "inherited from"
+    DTYPE = "passed as a dtype"
 
 
 @dataclass
@@ -32,8 +40,10 @@ class Frame:
 
 
 class Machine(SymbolicMemory, ABC):
-    def __init__(self, file: SourceFile) -> None:
+    def __init__(self, file: SourceFile, options: Mapping[str, object], scenario: Scenario | None) -> None:
         super().__init__()
+        self.options = options  # the values that this run gives options, in place of their defaults
+        self.scenario = scenario
         self.globals = LexicalScope(file, Slots(0), None)
         self.frame = Frame(self.globals)
         self.process = Slots(0)  # process-wide state: the default dtype, command-line options
@@ -68,8 +78,24 @@ class Machine(SymbolicMemory, ABC):
     @abstractmethod
     def assign(self, target: cst.BaseExpression, value: Value, site: SourceNode | None = None) -> None: ...
 
+    @abstractmethod
+    def follow(self, imported: Ref, use: Use, args: Sequence[Value] = ()) -> Value | None:
+        """Returns what another first-party file defines under this name, if that may matter for such a use."""
+
+    @abstractmethod
+    def load_global(self, scope: LexicalScope, name: str) -> Value | None:
+        """Returns a top-level name of a file that is read only as far as it is needed."""
+
     def site(self, node: cst.CSTNode) -> SourceNode:
-        return SourceNode(self.frame.scope.file, node)
+        scope = self.frame.scope
+        return SourceNode(scope.file, node, scope.called_from)
+
+    def option(self, name: str, usual: Value) -> Value:
+        """Returns the value that this run gives an option, or else the usual one, marked as the option's."""
+        value = Const(self.options[name], usual.site) if name in self.options else usual
+        if isinstance(value, Const) or not value.library:
+            value.option = value.option or name
+        return value
 
     def value(self, node: cst.BaseExpression) -> Value:
         value = self.evaluate(node)

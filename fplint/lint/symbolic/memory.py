@@ -5,7 +5,7 @@ from functools import reduce
 from typing import TypeVar
 
 from fplint.lint.source import SourceNode
-from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic import dtypes, switches
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.context import Condition, Context, Root
 from fplint.lint.symbolic.values import UNSET, Choice, Const, DType, Number, Obj, Ref, Seq, Slots, Tensor, Value
@@ -22,6 +22,7 @@ class SymbolicMemory:
         self.context = Context(Root(entry=True), {})
         self.trace: list[Value] = []
         self.clock = 0
+        self.switches = switches.Switches()
         self._journal: list[tuple[Slots, Hashable, Value]] = []
         self._branch_start = 0
         self._merged: dict[tuple[Value, Value], Value] = {}
@@ -96,6 +97,7 @@ class SymbolicMemory:
         if then is otherwise:
             return then
         choice = Choice(test, then, otherwise)
+        self.switches.note_choice(choice)
         return choice if choice.size <= _MAX_CHOICE_SIZE else self.unknown()
 
     def side(self, choice: Choice) -> Value | None:

@@ -47,6 +47,7 @@ class Value:
     number: float | None = None  # these two are set on constants only
     text: str | None = None
     repeats = True  # whether a loop over it is over steps or data: see `Loop`
+    option = ""  # the name of the option, setting or parameter that it is the value of
 
     @property
     def node(self) -> cst.CSTNode | None:
@@ -86,6 +87,7 @@ class Const(Value):
 
     def as_default(self) -> Const:
         softened = Const(self.value, self.site, default=True)
+        softened.option = self.option
         if self.is_scalar:
             softened.op, softened.args = self.op, self.args
         return softened
@@ -112,8 +114,9 @@ class DType(Value):
 class Ref(Value):
     """A reference names something imported, by its dotted name."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, importer: str = "") -> None:
         self.name = name
+        self.importer = importer  # the path of the file that imports it
 
 
 class Seq(Value):

@@ -64,7 +64,7 @@ def _annotation(located: Located) -> str:
     if start.cell is None and start.row == end.row:  # GitHub takes columns on a single line only
         properties |= {"col": start.column, "endColumn": end.column}
     lines = [f"{where(located, finding.start)}:{start.column}: {finding.code} {finding.message}"]
-    lines += [f"{cause.message} at {where(located, cause.start)}" for cause in finding.causes]
+    lines += [f"{cause.message} at {where(located.home_of(cause), cause.start)}" for cause in finding.causes]
     lines += [f"help: {finding.help}"] if finding.help else []
     listed = ",".join(f"{key}={_escaped(str(value), '%:,')}" for key, value in properties.items())
     return f"::error {listed}::{'%0A'.join(_escaped(plain(line), '%') for line in lines)}\n"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fplint.domain.findings import Position
+from fplint.domain.findings import Cause, Position
 from fplint.domain.located import Located
 
 
@@ -21,7 +21,7 @@ def _finding(located: Located) -> dict[str, Any]:
         "filename": located.path if located.path == "-" else str(Path(located.path).absolute()),
         **_span(located, finding.start, finding.end),
         "help": finding.help or None,
-        "causes": [{"message": cause.message, **_span(located, cause.start, cause.end)} for cause in finding.causes],
+        "causes": [_cause(located, cause) for cause in finding.causes],
         "fix": fix
         and {
             "applicability": "safe" if fix.safe else "unsafe",
@@ -29,6 +29,11 @@ def _finding(located: Located) -> dict[str, Any]:
             "edits": [{"content": edit.content, **_span(located, edit.start, edit.end)} for edit in fix.edits],
         },
     }
+
+
+def _cause(located: Located, cause: Cause) -> dict[str, Any]:
+    elsewhere = {"filename": cause.filename} if cause.filename else {}
+    return {"message": cause.message, **elsewhere, **_span(located.home_of(cause), cause.start, cause.end)}
 
 
 def _span(located: Located, start: Position, end: Position) -> dict[str, Any]:

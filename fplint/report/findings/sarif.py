@@ -65,7 +65,11 @@ def _result(located: Located, rule_index: int, fingerprint: str) -> dict[str, An
     }
     if finding.causes:
         result["relatedLocations"] = [
-            {"id": number, "message": _message(cause.message), **_location(located, cause.start, cause.end)}
+            {
+                "id": number,
+                "message": _message(cause.message),
+                **_location(located.home_of(cause), cause.start, cause.end),
+            }
             for number, cause in enumerate(finding.causes, start=1)
         ]
     # SARIF cannot mark a fix as unsafe, and a notebook's edits are not edits of its JSON.

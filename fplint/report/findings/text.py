@@ -55,7 +55,7 @@ def _block(located: Located) -> str:
     if located.line.strip():
         excerpt, marks = _excerpt(located)
         lines += [f"{margin} |", f"{row} | {excerpt}", f"{margin} | {style(marks, fg='red', bold=True)}"]
-    notes = [f"{plain(cause.message)} at {where(located, cause.start)}" for cause in finding.causes]
+    notes = [f"{plain(cause.message)} at {where(located.home_of(cause), cause.start)}" for cause in finding.causes]
     if finding.help:
         notes.append(f"help: {plain(finding.help)}")
     if finding.fix:

@@ -1,0 +1,67 @@
+"""Gives a scenario's dtype to the input of each model that is called without a known one."""
+
+import libcst as cst
+
+from fplint.lint.stubs import modules, scopes, tensors
+from fplint.lint.symbolic import dtypes
+from fplint.lint.symbolic.callables import Call, UserFunction
+from fplint.lint.symbolic.dtypes import DTypeInfo, Seed
+from fplint.lint.symbolic.machine import Machine
+from fplint.lint.symbolic.values import Obj, Tensor, Value, is_opaque
+
+
+def is_annotated_as_tensor(parameter: cst.Param) -> bool:
+    annotation = parameter.annotation.annotation if parameter.annotation else None
+    name = annotation.attr if isinstance(annotation, cst.Attribute) else annotation
+    return isinstance(name, cst.Name) and name.value in ("Tensor", "FloatTensor")
+
+
+def main_input(function: UserFunction) -> cst.Param | None:
+    """Returns the parameter that takes the activations: the first that is annotated as a tensor, or else the first."""
+    given = function.definition.params
+    parameters = [*given.posonly_params, *given.params][1 if function.cls else 0 :]
+    unannotated = [each for each in parameters[:1] if each.annotation is None and each.default is None]
+    return next(iter(unannotated or filter(is_annotated_as_tensor, parameters)), None)
+
+
+def is_processor(function: UserFunction) -> bool:
+    """Returns whether this is the `__call__` of a plain object that is handed a layer, and then the layer's input."""
+    parameters = function.definition.params.params
+    return function.name == "__call__" and len(parameters) > 2 and main_input(function) is parameters[2]
+
+
+def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -> None:
+    """Runs as a function is entered. Only a model's own methods, and what the scenario starts from, are seeded."""
+    scenario, slots, call = m.scenario, m.frame.scope.slots, m.context.call
+    is_start = call is not None and call.site is None and function.name != "__init__"
+    is_forward = isinstance(receiver, Obj) and function.name in ("forward", "__call__")
+    if scenario is None or not (is_forward or (is_start and not function.cls)):
+        return
+    if any(map(scopes.may_cast_inputs, function.decorators)):
+        for name, value in list(slots.items()):
+            if value.half:
+                slots[name] = tensors.make(m, Call("cast", (value,), {}, None), dtypes.WIDE_FLOAT)
+        return
+    weights = modules.weights_of(m, receiver) if isinstance(receiver, Obj) else None
+    precision = m.context.autocast.precision if scenario.under_autocast else weights
+    if (parameter := main_input(function)) is None or not ((precision and precision.seed) or is_start):
+        return
+    if is_start and not scenario.under_autocast and is_processor(function):
+        layer = m.resolve(slots[function.definition.params.params[1].name.value])
+        if isinstance(layer, Obj):
+            modules.seed(m, layer, scenario.dtype)
+    given = m.resolve(slots[parameter.name.value])
+    if isinstance(receiver, Obj) and not scenario.under_autocast and not (weights and weights.seed):
+        return  # kept in float32
+    if _is_unknown(given, scenario.under_autocast):
+        op, args = ("clone", (given,)) if isinstance(given, Tensor) and given.op != "input" else ("input", ())
+        seeded = DTypeInfo(scenario.dtype, seed=Seed("input"))
+        tensor = slots[parameter.name.value] = tensors.make(m, Call(op, args, {}, m.site(parameter)), seeded)
+        tensor.maybe_module = m.unknown() if op == "input" and not is_annotated_as_tensor(parameter) else None
+
+
+def _is_unknown(value: Value, under_autocast: bool) -> bool:
+    if isinstance(value, Tensor):
+        # Under autocast, what is mixed with a value of unknown dtype is as likely to be float32.
+        return value.precision is None or (value.precision is dtypes.SOME_FLOAT and not under_autocast)
+    return is_opaque(value) and not value.is_scalar

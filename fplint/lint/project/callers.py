@@ -1,0 +1,38 @@
+"""Picks the callers of a definition that are worth running."""
+
+from fplint.lint.project.configs import CLASSES
+from fplint.lint.project.graph import Graph
+from fplint.lint.project.neighbours import Caller, Symbol
+from fplint.lint.project.reach import Reach
+
+MAX_CALLERS = 4
+MAX_DEPTH = 3
+
+
+def callers(graph: Graph, reach: Reach, callee: Symbol) -> list[Caller]:
+    """Returns the nearest ones in other files that may bring half precision or a scaler."""
+    found: list[Caller] = []
+    level, seen = [Caller(callee, ())], {callee}
+    for _ in range(MAX_DEPTH):
+        previous, level = level, []
+        for inner in previous:
+            for outer in graph.referrers(inner.entry):
+                if outer in seen or outer.name == CLASSES:
+                    continue
+                seen.add(outer)
+                caller = Caller(outer, (inner.entry, *inner.through))
+                if outer.file != callee.file and _may_bring_half(graph, reach, outer):
+                    found.append(caller)
+                if len(found) == MAX_CALLERS:
+                    return found
+                if not graph.definition(outer).is_module:  # which a scenario starts from
+                    level.append(caller)
+    return found
+
+
+def _may_bring_half(graph: Graph, reach: Reach, symbol: Symbol) -> bool:
+    definition = graph.definition(symbol)
+    if definition.is_module:
+        return definition.mentions_half or bool(reach.evidence(symbol))
+    used = graph.targets(symbol.file, definition.references)
+    return definition.mentions_half or any(graph.definition(each).mentions_half for each in used)

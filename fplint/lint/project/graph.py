@@ -1,0 +1,106 @@
+"""Links a project's definitions by what refers to what.
+
+Every search runs backwards from the definition that is asked about, so that most outlines are never opened.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from pathlib import PurePath
+from typing import NamedTuple
+
+from fplint.lint.project.configs import CLASSES
+from fplint.lint.project.names import EVERYTHING, Names
+from fplint.lint.project.neighbours import Symbol
+from fplint.lint.project.outline import BUILT_BY_NAME, Definition, Outline
+
+_CONFIGS = Symbol("", BUILT_BY_NAME)
+
+
+class Summary(NamedTuple):
+    """A summary tells which outlines are worth opening."""
+
+    words: str  # every name in its references, with spaces between them
+    has_evidence: bool
+
+
+def summary(outline: Outline) -> Summary:
+    references = {each for definition in outline.definitions.values() for each in definition.references}
+    references |= {target for alias, target in outline.imports.items() if not target.endswith(f".{alias}")}
+    words = {word for each in references for word in each.lstrip("@?").split(".")}
+    return Summary(" ".join(sorted(words)), bool(outline.uses or outline.settings))
+
+
+class Graph:
+    def __init__(self, summaries: Mapping[str, Summary], names: Names) -> None:
+        self.summaries = summaries
+        self.outline = names.outline
+        self._names = names
+        self.referrers = cache(self._find_referrers)
+        self.holders = cache(self._find_holders)
+
+    def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
+        return filter(None, (self._target(file, each) for each in references))
+
+    def definition(self, symbol: Symbol) -> Definition:
+        return self.outline(symbol.file).definitions.get(symbol.name) or Definition()
+
+    @cached_property
+    def _files_by_word(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file, each in self.summaries.items():
+            for word in each.words.split():
+                files[word].append(file)
+        return files
+
+    def _find_referrers(self, symbol: Symbol) -> list[Symbol]:
+        path = PurePath(symbol.file)
+        word = symbol.name if symbol.name != EVERYTHING else path.parent.name if path.stem == "__init__" else path.stem
+        words = {word}
+        for file in self._files_by_word.get(word, ()):  # which may import it under another name
+            words.update(alias for alias, target in self.outline(file).imports.items() if target.endswith(f".{word}"))
+        files = dict.fromkeys(file for each in sorted(words) for file in self._files_by_word.get(each, ()))
+        return [
+            Symbol(file, name)
+            for file in files
+            for name, definition in self.outline(file).definitions.items()
+            if (file, name) != symbol
+            and any(
+                self._target(file, each) == symbol for each in definition.references if any(w in each for w in words)
+            )
+        ]
+
+    def _target(self, file: str, reference: str) -> Symbol | None:
+        if reference.startswith("?"):
+            return Symbol("", reference[1:])
+        if reference == BUILT_BY_NAME:
+            return _CONFIGS
+        resolved = self._names.resolve(file, reference.removesuffix("+"))
+        return resolved and resolved.symbol._replace(
+            name=resolved.symbol.name + reference[len(reference.rstrip("+")) :]
+        )
+
+    def _find_holders(self, symbol: Symbol) -> list[Symbol]:
+        """Returns what may build or contain an instance, so that evidence for it is evidence for this too."""
+        if symbol.name == CLASSES:
+            return [_CONFIGS]
+        definition = self.definition(symbol._replace(name=symbol.name.removesuffix("+")))
+        holders = [self._target(symbol.file, f"{base}+") for base in definition.bases]
+        if symbol.name.endswith("+"):
+            return list(filter(None, holders))
+        holders += self.referrers(symbol)
+        if definition.is_callable:
+            holders += [symbol._replace(name=f"{symbol.name}+"), Symbol("", symbol.name)]
+            packages = (str(folder / "__init__.py") for folder in PurePath(symbol.file).parents[:2])
+            holders += [Symbol(file, EVERYTHING) for file in (symbol.file, *packages) if file in self.summaries]
+            holders += (table for each in definition.registries for table in self._tables(symbol.file, each))
+        return list(filter(None, holders))
+
+    def _tables(self, file: str, decorator: str) -> Iterator[Symbol]:
+        """Yields the registry that a decorator belongs to, and the variables that it keeps its entries in."""
+        if registry := self._target(file, decorator):
+            yield registry
+            own = (each for each in self.definition(registry).references if each.startswith("@"))
+            for table in filter(None, (self._target(registry.file, each) for each in own)):
+                if not self.definition(table).is_callable:
+                    yield table

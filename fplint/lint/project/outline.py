@@ -1,0 +1,63 @@
+"""Defines the outline of a file: all that is kept of it while other files are checked.
+
+A reference is a dotted name. One that is imported is written out, as `pkg.models.Net` or `..models.Net`, and one of the
+file's own starts with `@`. `?Net` is a class that a string names, and a final `+` takes in a class's subclasses.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fplint.lint.project.neighbours import Mode, Span
+from fplint.lint.project.settings import Setting
+
+BODY = "<module>"  # the definition that holds a script's own statements
+BUILT_BY_NAME = "<configured>"  # a reference to whichever classes the configs name
+ANY_OPTION = "*"  # in place of the name of a setting, where the code does not show it
+
+References = tuple[str, ...]
+
+
+class Definition(NamedTuple):
+    rows: tuple[tuple[int, int], ...] = ()  # the first and the last of each top-level statement that binds it
+    references: References = ()
+    bases: References = ()
+    registries: References = ()  # the decorators that register it
+    is_callable: bool = False  # a function or a class, and not a variable
+    is_module: bool = False  # a class with a `forward`
+    mentions_half: bool = False
+
+
+class Use(NamedTuple):
+    """A use is a place that casts models, runs them under autocast, or hands them to a framework that may do either."""
+
+    mode: Mode
+    dtypes: tuple[str, ...]  # those that the file itself names for it
+    options: tuple[str, ...]  # the names of settings that may choose one
+    models: References
+    parameters: tuple[str, ...]  # the variables whose model comes from a caller
+    within: tuple[str, ...]  # the top-level definition, and the method
+    span: Span
+    is_framework: bool = False  # the setting decides the mode, if it names one
+
+
+class Outline(NamedTuple):
+    definitions: Mapping[str, Definition] = {}
+    imports: Mapping[str, str] = {}  # what each imported name stands for
+    stars: References = ()  # the modules of `from module import *`
+    uses: tuple[Use, ...] = ()
+    settings: tuple[Setting, ...] = ()
+    built: Mapping[str, References] = {}  # what may have built the value of each variable
+    passed: Mapping[str, References] = {}  # the same for the arguments of each function, by its last name
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Outline":
+        definitions, imports, stars, uses, settings, built, passed = fields
+        return cls(
+            {name: Definition(*each) for name, each in definitions.items()},
+            imports,
+            stars,
+            tuple(Use(Mode(mode), *rest) for mode, *rest in uses),
+            tuple(Setting(key, dtype, mode and Mode(mode), span) for key, dtype, mode, span in settings),
+            built,
+            passed,
+        )

@@ -1,0 +1,114 @@
+"""Ties each use of half precision to the settings that choose its dtype, and to the classes that it reaches."""
+
+from collections import defaultdict
+from functools import cache, cached_property
+from pathlib import PurePath
+
+from fplint.lint.project.graph import Graph
+from fplint.lint.project.neighbours import Clue, Evidence, Mode, Span, Symbol
+from fplint.lint.project.outline import ANY_OPTION, Outline, Use
+from fplint.lint.project.settings import Setting
+
+_MAX_CALLER_DEPTH = 3
+_VERBS = {
+    Mode.CAST: "the model is cast",
+    Mode.LOAD: "the model is loaded",
+    Mode.AUTOCAST: "the model runs under autocast",
+}
+
+
+def _clue(message: str, file: str, span: Span) -> Clue:
+    first_row, first_column, last_row, last_column = span  # a list, if it was stored as JSON
+    return Clue(message, file, (first_row, first_column, last_row, last_column))
+
+
+class Reach:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._settings_for = cache(self._find_settings)
+        self._home = cache(self._find_home)
+        self._folders = cache(lambda file: set(PurePath(file).parents))
+
+    def evidence(self, cls: Symbol) -> list[Evidence]:
+        """Returns the nearest evidence for each mode and dtype."""
+        found: dict[tuple[Mode, str], Evidence] = {}
+        pending, seen = [cls], {cls}
+        for symbol in pending:
+            for each in self._attached.get(symbol, ()):
+                found.setdefault((each.mode, each.dtype), each)
+            if len(found) == 2 * len(Mode):
+                break
+            fresh = [holder for holder in self._graph.holders(symbol) if holder not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return list(found.values())
+
+    @cached_property
+    def _outlines(self) -> dict[str, Outline]:
+        return {file: self._graph.outline(file) for file, each in self._graph.summaries.items() if each.has_evidence}
+
+    @cached_property
+    def _attached(self) -> dict[Symbol, list[Evidence]]:
+        attached: defaultdict[Symbol, list[Evidence]] = defaultdict(list)
+        for file, outline in self._outlines.items():
+            for use in outline.uses:
+                if evidence := self._evidence_of(file, use):
+                    for model in {*self._graph.targets(file, use.models), *self._given(file, use)}:
+                        attached[model] += evidence
+        return attached
+
+    def _given(self, file: str, use: Use) -> list[Symbol]:
+        """Returns the models that the nearest callers give for the use's parameters."""
+        level = {Symbol(file, use.within[0]): use.within} if use.parameters else {}
+        for _ in range(_MAX_CALLER_DEPTH):
+            found: list[Symbol] = []
+            previous, level = level, {}
+            for symbol, names in previous.items():
+                for caller in self._graph.referrers(symbol):
+                    outline = self._graph.outline(caller.file)
+                    alike = [each for name in use.parameters for each in outline.built.get(name, ())]
+                    passed = (each for name in names for each in outline.passed.get(name, ()))
+                    found += self._graph.targets(caller.file, alike or passed)
+                    level[caller] = (caller.name,)
+            if found:
+                return found
+        return []
+
+    def _evidence_of(self, file: str, use: Use) -> list[Evidence]:
+        found: dict[tuple[Mode, str], tuple[Clue, ...]]
+        found = {(use.mode, dtype): (_clue(f"{_VERBS[use.mode]} in {dtype}", file, use.span),) for dtype in use.dtypes}
+        for source, setting in self._settings_for(file, tuple(use.options)):
+            mode = (setting.mode or use.mode) if use.is_framework else use.mode
+            if setting.mode is None or (setting.mode is Mode.AUTOCAST) == (mode is Mode.AUTOCAST):
+                clues = _clue(setting.dtype, source, setting.span), _clue(_VERBS[mode], file, use.span)
+                found.setdefault((mode, setting.dtype), clues)
+        return [Evidence(mode, dtype, clues) for (mode, dtype), clues in found.items()]
+
+    def _find_settings(self, file: str, options: tuple[str, ...]) -> list[tuple[str, Setting]]:
+        """Returns the settings that may give these options their values, nearest first."""
+        keys = self._settings if ANY_OPTION in options else options
+        named = [each for key in keys for each in self._settings.get(key, ()) if self._governs(each[0], file)]
+        return sorted(named, key=lambda each: (each[0] != file, -len(self._folders(file) & self._folders(each[0]))))
+
+    @cached_property
+    def _settings(self) -> dict[str, list[tuple[str, Setting]]]:
+        by_key = defaultdict(list)
+        for file, outline in self._outlines.items():
+            for setting in outline.settings:
+                by_key[setting.key].append((file, setting))
+        return by_key
+
+    def _governs(self, source: str, file: str) -> bool:
+        """Returns False for a setting of one program and the code of another, each in a folder of its own."""
+        theirs, ours = self._home(source), self._home(file)
+        is_library = any(str(folder / "__init__.py") in self._graph.summaries for folder in (theirs, ours))
+        return is_library or ours in self._folders(source) or theirs in self._folders(file)
+
+    def _find_home(self, file: str) -> PurePath:
+        """Returns the nearest folder around a file that has Python code in it."""
+        folders = PurePath(file).parents
+        return next((folder for folder in folders if folder in self._code_folders), folders[-1])
+
+    @cached_property
+    def _code_folders(self) -> set[PurePath]:
+        return {PurePath(file).parent for file in self._graph.summaries if file.endswith(".py")}

@@ -1,0 +1,258 @@
+"""Finds where a Python file puts models into half precision, and the options that it offers for that."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from fplint.lint.project.definitions import FUNCTIONS, PythonFile, dotted
+from fplint.lint.project.neighbours import Mode
+from fplint.lint.project.outline import ANY_OPTION, Outline, Use
+from fplint.lint.project.settings import Setting, setting
+from fplint.lint.project.variables import LOADERS, Models, Scope, Variables
+from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
+
+# Only statements that match are walked, since walking all costs more than parsing.
+_MAY_MATTER = re.compile(
+    r"16|half|amp|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
+)
+_FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
+_MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
+_SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
+_MAX_USES = 200  # in one file
+
+
+def outline_python(text: str, *, with_uses: bool = True) -> Outline:
+    """Returns an empty outline for a file that does not parse."""
+    try:
+        file = PythonFile(text)
+        return _Finder(file).complete(file.outline()) if with_uses else file.outline()
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return Outline()
+
+
+def _keyword(call: ast.Call, *names: str) -> ast.expr | None:
+    return next((each.value for each in call.keywords if each.arg in names), None)
+
+
+def _constants(node: ast.expr | None) -> list[ast.Constant]:
+    """Returns a constant, or those of a list or of `Literal[...]`."""
+    node = node.slice if isinstance(node, ast.Subscript) else node
+    return [each for each in getattr(node, "elts", [node]) if isinstance(each, ast.Constant)]
+
+
+def _option_name(node: ast.AST) -> str:
+    """Returns the last name of `args.precision`, `config["precision"]` or `config.get("precision")`."""
+    if isinstance(node, ast.Subscript | ast.Call):
+        keys = _constants(node.slice if isinstance(node, ast.Subscript) else next(iter(node.args), None))
+        return str(keys[0].value) if keys else ""
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+class _Finder:
+    def __init__(self, file: PythonFile) -> None:
+        self.file = file
+        self.variables = Variables(file)
+        self.uses: list[Use] = []
+        self.settings: list[Setting] = []
+
+    def complete(self, outline: Outline) -> Outline:
+        passed: defaultdict[str, Models] = defaultdict(Models)
+        for scope in self.variables.scopes:
+            for statement in scope.statements:
+                self._statement(statement, scope)
+                call = getattr(statement, "value", None)
+                if isinstance(call, ast.Call) and self._is_first_party(call.func, scope):
+                    for argument in (*call.args, *(each.value for each in call.keywords)):
+                        self.variables.models(argument, scope, passed[_option_name(call.func)])
+        built: defaultdict[str, Models] = defaultdict(Models)
+        for scope in self.variables.scopes:
+            for name, values in scope.values.items():
+                for value, at in values:
+                    if isinstance(value, ast.Call) and self._is_a_module(name):
+                        self.variables.models(value, at, built[name.removeprefix("self.")])
+        return outline._replace(
+            uses=tuple(self.uses[:_MAX_USES]),
+            settings=tuple({each[:3]: each for each in reversed(self.settings)}.values())[::-1],
+            built={name: tuple(each.references) for name, each in built.items() if each.references},
+            passed={name: tuple(each.references) for name, each in passed.items() if each.references},
+        )
+
+    def _is_first_party(self, callee: ast.expr, scope: Scope) -> bool:
+        """Returns whether a function, or a method of an object, may be another file's."""
+        owner = dotted(callee).partition(".")[0]
+        if owner in self.file.imports:
+            return bool(self.file.reference(owner))
+        return isinstance(callee, ast.Attribute) and re.search("train|fit|run", callee.attr) is not None
+
+    def _statement(self, statement: ast.AST, scope: Scope) -> None:
+        if isinstance(statement, ast.With):
+            for item in statement.items:
+                self._region(item.context_expr, statement.body, scope)
+        elif isinstance(statement, FUNCTIONS):
+            for decorator in statement.decorator_list:
+                self._region(decorator, statement.body, scope.methods[statement.name])
+                self._expression(decorator, scope)
+            for parameter in (*statement.args.args, *statement.args.kwonlyargs):
+                self._offer(parameter.arg, _constants(parameter.annotation))
+        elif isinstance(statement, ast.Assign | ast.AnnAssign) and (scope.cls is scope or not scope.parent):
+            target = getattr(statement, "target", None) or getattr(statement, "targets", [statement])[0]
+            for part in ("value", "annotation"):
+                self._offer(_option_name(target), _constants(getattr(statement, part, None)))
+        if expression := getattr(statement, "value", None) or getattr(statement, "test", None):
+            self._expression(expression, scope, is_statement=isinstance(statement, ast.Expr))
+
+    def _expression(self, expression: ast.expr, scope: Scope, is_statement: bool = False) -> None:
+        if not _MAY_MATTER.search("".join(self.file.lines[expression.lineno - 1 : expression.end_lineno])):
+            return
+        for node in ast.walk(expression):
+            if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):
+                self._offer(
+                    _option_name(node.left), [c for c in _constants(node.comparators[0]) if c.value is not True]
+                )
+            elif isinstance(node, ast.Call):
+                self._options(node)
+                self._call(node, scope, is_statement and node is expression)
+
+    def _offer(self, key: str, values: Iterable[ast.Constant]) -> None:
+        self.settings += filter(None, (setting(key, each.value, self.file.span(each)) for each in values))
+
+    def _options(self, call: ast.Call) -> None:
+        flags = [each for argument in call.args for each in _constants(argument) if str(each.value).startswith("--")]
+        if flags:  # of a command line
+            key, action = str(flags[0].value), _constants(_keyword(call, "action"))
+            self._offer(key, _constants(_keyword(call, "default")) + _constants(_keyword(call, "choices")))
+            if _keyword(call, "is_flag") or (action and action[0].value == "store_true"):
+                self.settings += filter(None, [setting(key, True, self.file.span(flags[0]))])
+        for each in call.keywords:
+            if each.arg in _FRAMEWORK_OPTIONS:
+                self._offer(each.arg, _constants(each.value))
+
+    def _call(self, call: ast.Call, scope: Scope, is_statement: bool) -> None:
+        name = _option_name(call.func)
+        receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
+        dtype = _keyword(call, "dtype", "torch_dtype")
+        if name in LOADERS and dtype:
+            self._add(Mode.LOAD, *self._dtypes([dtype], scope), self.variables.models(call, scope), call, scope)
+        elif receiver and name in (*_SHORTHANDS, "to", "type"):
+            given = [dtype] if dtype else [each for each in call.args if "device" not in dotted(each)][-1:]
+            dtypes, options = ((_SHORTHANDS[name],), ()) if name in _SHORTHANDS else self._dtypes(given, scope)
+            models = self.variables.models(receiver, scope) if dtypes or options else Models()
+            is_class = any(re.search(r"(^|[.@])[A-Z]\w*\+?$", each) for each in models.references)
+            if is_statement or is_class or self._is_a_module(dotted(receiver)):
+                self._add(Mode.CAST, dtypes, options, models, call, scope)
+        elif mode := self._framework(call, name, receiver):
+            model = _keyword(call, "model", "model_class") or next(iter(call.args), call)
+            self._add(mode, (), _FRAMEWORK_OPTIONS, self.variables.models(model, scope), call, scope, is_framework=True)
+
+    def _framework(self, call: ast.Call, name: str, receiver: ast.expr | None) -> Mode | None:
+        """Returns what the framework that this call hands a model to does, unless its setting says otherwise."""
+        if name == "initialize" and receiver and self.file.imports.get(dotted(receiver)) == "deepspeed":
+            return Mode.CAST
+        has_framework = re.search("accelerat|lightning|fabric", self.file.text) is not None
+        is_method = name in ("fit", "prepare", "prepare_model", "setup", "setup_module") and has_framework
+        is_trainer = name.endswith("Trainer") and _keyword(call, "model") is not None
+        return Mode.AUTOCAST if is_trainer or name == "LightningCLI" or (is_method and receiver) else None
+
+    def _is_a_module(self, name: str) -> bool:
+        """Returns whether the file uses the variable as only a module is used."""
+        return name == "self" or name in self._modules
+
+    @cached_property
+    def _modules(self) -> set[str]:
+        lines = filter(re.compile(_MODULE_METHODS).search, self.file.lines)
+        return {name for line in lines for name in re.findall(rf"(?<![\w.])([\w.]+){_MODULE_METHODS}", line)}
+
+    def _dtypes(self, expressions: list[ast.expr], scope: Scope) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Returns the half dtypes that the expressions may be, and the names of options that they may come from."""
+        parts = [part for each in expressions for part in self.variables.parts(each, scope)]
+        literals = [each.attr for each in parts if isinstance(each, ast.Attribute) and self._is_torch(each.value)]
+        literals += [each.value for each in parts if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+        names = [_option_name(each).lstrip("_").lower() for each in parts]
+        options = [name for name in names if setting(name, "bf16", (0, 0, 0, 0))]
+        return tuple(dict.fromkeys(filter(None, map(spelled_half, literals)))), tuple(dict.fromkeys(options))
+
+    def _is_torch(self, node: ast.expr) -> bool:
+        return self.file.imports.get(dotted(node)) == "torch"
+
+    def _region(self, manager: ast.expr, body: list[ast.stmt], scope: Scope) -> None:
+        parts = list(self.variables.parts(manager, scope)) if "utocast" in self.file.text else []
+        named = [each for each in parts if isinstance(each, ast.Attribute | ast.Name) and self._is_autocast(each)]
+        if not named:
+            return
+        # The call with the most arguments sets it up, be it to autocast itself or to `partial`.
+        calls = [each for each in parts if isinstance(each, ast.Call) and {each.func, *each.args[:1]} & {*named}]
+        call = max(calls, key=lambda each: len(each.args) + len(each.keywords), default=ast.Call(manager, [], []))
+        flags = [each.value for given in (_keyword(call, "enabled"), *call.args) for each in _constants(given)]
+        if False in flags:
+            return
+        is_torch = self.file.imports.get(dotted(named[-1]).partition(".")[0], "").startswith("torch")
+        given = [each for each in (_keyword(call, "dtype"), *call.args[1:2]) if each and each not in named][:1]
+        dtypes: tuple[str, ...]
+        options: tuple[str, ...]
+        if is_torch and not given and not any(each.arg is None for each in call.keywords):
+            dtypes, options = (BFLOAT16 if "cpu" in flags else FLOAT16,), ()
+        else:
+            dtypes, options = self._dtypes(given or [call], scope)
+            is_fixed = is_torch and given and self._is_torch(getattr(given[0], "value", given[0]))
+            options += () if is_fixed or dtypes else (ANY_OPTION,)
+        self._add(Mode.AUTOCAST, dtypes, options, self._called(body, scope), manager, scope)
+
+    def _is_autocast(self, node: ast.Attribute | ast.Name) -> bool:
+        """Returns whether it is torch's autocast, or a wrapper that is named after it and does not switch it off."""
+        name = _option_name(node).lower()
+        return "autocast" in name and not re.search("disabl|no_|without|off|exclude|dtype|enable|maybe", name)
+
+    def _called(self, body: Iterable[ast.AST], scope: Scope, found: Models | None = None, depth: int = 3) -> Models:
+        """Returns the models that these statements run."""
+        found = found or Models()
+        for call in _calls(body):
+            callee, name = call.func, dotted(call.func)
+            owner = callee.value if isinstance(callee, ast.Attribute) else callee
+            if function := self.variables.function(callee, scope):
+                if depth:
+                    inner = (each for each in function.statements if not hasattr(each, "body"))
+                    self._called(inner, function, found, depth - 1)
+            elif isinstance(callee, ast.Call) or name == "self" or any(self.variables.values_of(name, scope)):
+                self.variables.models(callee, scope, found)
+            elif self._is_a_module(dotted(owner)) or self._is_built(owner, scope):
+                self.variables.models(owner, scope, found)
+            elif reference := self.file.reference(name):
+                found.references[reference] = None
+                for argument in (*call.args, *(each.value for each in call.keywords)):
+                    if self._is_a_module(dotted(argument)):
+                        self.variables.models(argument, scope, found)
+        return found
+
+    def _is_built(self, owner: ast.expr, scope: Scope) -> bool:
+        return dotted(owner).partition(".")[0] not in self.file.imports and bool(
+            self.variables.models(owner, scope).references
+        )
+
+    def _add(
+        self,
+        mode: Mode,
+        dtypes: tuple[str, ...],
+        options: tuple[str, ...],
+        models: Models,
+        at: ast.expr,
+        scope: Scope,
+        is_framework: bool = False,
+    ) -> None:
+        if (dtypes or options) and (models.references or models.parameters):
+            targets = tuple(models.references), tuple(models.parameters)
+            self.uses.append(Use(mode, dtypes, options, *targets, scope.within[:2], self.file.span(at), is_framework))
+
+
+def _calls(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    """Yields the calls in these statements, other than those under a region of their own that autocast is off in."""
+    pending = list(statements)
+    while pending:
+        node = pending.pop()
+        managers = [each.context_expr for each in node.items] if isinstance(node, ast.With) else []
+        flags = (_keyword(each, "enabled") for each in managers if isinstance(each, ast.Call))
+        if not any(each.value is False for flag in flags for each in _constants(flag)):
+            pending += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Call):
+            yield node

@@ -1,0 +1,187 @@
+"""Decides which runs of the interpreter a file needs, and what each one's violations rest on.
+
+The first run is of the file alone. The others cost as much again, so each is made only if the first leaves a question
+open, and the project is asked for evidence or callers only once there is a violation that depends on them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import libcst as cst
+
+from fplint.lint.interpreter.driver import Interpreter, interpret
+from fplint.lint.interpreter.imports import Linker
+from fplint.lint.interpreter.scenarios import interpret_scenario
+from fplint.lint.project.neighbours import Caller, Clue, Mode, Neighbours, Symbol
+from fplint.lint.query.program import Program
+from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
+from fplint.lint.query.training import open_steps
+from fplint.lint.rule import Rule, Sees, Violation
+from fplint.lint.source import SourceFile, SourceNode
+from fplint.lint.symbolic.context import Scenario
+from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16
+from fplint.lint.symbolic.machine import Use
+from fplint.lint.symbolic.switches import Switch
+from fplint.lint.symbolic.values import Obj, Value
+
+MAX_SWITCHES = 4  # that one file, or one caller, is run again with
+MAX_CALLERS = 6  # of one file
+
+
+class Found(NamedTuple):
+    violation: Violation
+    grounds: tuple[Clue | tuple[str, SourceNode | None], ...] = ()  # why the run that found it is one that happens
+
+
+class Runs:
+    def __init__(
+        self,
+        file: SourceFile,
+        rules: Sequence[Rule],
+        imports: Callable[[str], str | None],
+        neighbours: Neighbours,
+        assume: Sequence[str],
+    ) -> None:
+        self._file = file
+        self._rules = rules
+        self._imports = imports
+        self._neighbours = neighbours
+        self._assume = assume
+        self._found: dict[tuple[str, cst.CSTNode], Found] = {}
+        self._wanting_half: dict[str, None] = {}  # the functions that would go wrong on a half input
+
+    def violations(self) -> dict[tuple[str, cst.CSTNode], Found]:
+        """Returns the first violation of each rule at each node of the file."""
+        m = Interpreter(self._file)
+        program = self._program(interpret(m))
+        self._keep(program, Sees.FILE)
+        if program.is_test or not any(rule.sees > Sees.FILE for rule in self._rules):
+            return self._found
+        steps = list(open_steps(program))
+        linker = Linker(self._file, self._neighbours)
+        is_linked = any(linker.target(m, *each) for each in m.unfollowed if steps or each[1] is Use.DTYPE)
+        if is_linked:
+            self._run_linked(self._file, linker)
+        else:
+            self._run_switches(m, None)
+        may_be_half = "def " in self._file.text and (self._assume or self._neighbours.may_have_evidence())
+        if may_be_half and any(rule.sees is Sees.SCENARIOS for rule in self._rules):
+            self._run_scenarios(self._file, None)
+        self._run_callers(dict.fromkeys(name for step in steps for name in _definitions_around(step)))
+        return self._found
+
+    def _program(self, trace: list[Value]) -> Program:
+        return Program(trace, self._file, self._imports)
+
+    def _check(self, program: Program, sees: Sees) -> Iterator[tuple[tuple[str, cst.CSTNode], Violation]]:
+        """Yields the violations in this file that are new."""
+        for rule in self._rules:
+            if rule.sees < sees or (program.is_test and not rule.in_tests):
+                continue
+            for violation in rule.check(program):
+                site = violation.at.site
+                is_new = site is not None and site.file is self._file and (rule.code, site.node) not in self._found
+                if site and is_new and _holds(violation):
+                    yield (rule.code, site.node), violation
+
+    def _keep(self, program: Program, sees: Sees) -> None:
+        for key, violation in self._check(program, sees):
+            self._found[key] = Found(violation)
+
+    def _run_linked(self, entry: SourceFile, linker: Linker) -> None:
+        m = Interpreter(entry, linker)
+        self._keep(self._program(interpret(m)), Sees.PROJECT)
+        self._run_switches(m, linker)
+
+    def _run_switches(self, usual: Interpreter, linker: Linker | None) -> None:
+        entry = usual.globals.file
+        # Those of the entry itself come first.
+        switches = sorted(usual.switches.items(), key=lambda each: each[1] is None or each[1].file is not entry)
+        for switch, site in switches[:MAX_SWITCHES]:
+            program = self._program(interpret(Interpreter(entry, linker, dict(switch))))
+            for key, violation in self._check(program, Sees.PROJECT):
+                if violation.because and violation.because.is_half:
+                    self._found[key] = Found(violation, ((_described(switch), site),))
+
+    def _run_scenarios(self, entry: SourceFile, linker: Linker | None) -> None:
+        for under_autocast in (False, True):
+            for dtype in (FLOAT16, BFLOAT16):
+                is_settled = self._run_scenario(entry, linker, Scenario(dtype, under_autocast))
+                if is_settled:
+                    break
+
+    def _run_scenario(self, entry: SourceFile, linker: Linker | None, scenario: Scenario) -> bool:
+        """Returns whether bfloat16 would show nothing more. Its range is wider, so that is the usual case."""
+        m = Interpreter(entry, linker, scenario=scenario)
+        program = self._program(interpret_scenario(m, scenario, with_functions=linker is None))
+        unconfirmed = set()
+        for key, violation in self._check(program, Sees.SCENARIOS):
+            if not is_seeded_rightly(program, violation.because):
+                continue
+            if not (classes := list(_classes_around(violation.at))):
+                self._wanting_half.update(dict.fromkeys(_definitions_around(violation.at)))
+            elif grounds := self._grounds(classes, violation, scenario):
+                self._found[key] = Found(violation, grounds)
+            else:
+                unconfirmed.add(key)
+        return unconfirmed <= self._found.keys() and not depends_on_format(program)
+
+    def _grounds(
+        self, classes: list[tuple[Symbol, SourceNode]], violation: Violation, scenario: Scenario
+    ) -> tuple[Clue | tuple[str, SourceNode | None], ...]:
+        if scenario.dtype in self._assume:
+            how = "to run under autocast in" if scenario.under_autocast else "to be cast to"
+            return ((f"{classes[0][0].name} is assumed {how} {scenario.dtype}", classes[0][1]),)
+        seed = violation.because and violation.because.seed
+        modes = [Mode.AUTOCAST] if scenario.under_autocast else [Mode.CAST]
+        if not scenario.under_autocast and seed and seed.origin != "buffers":
+            modes.append(Mode.LOAD)
+        found = (each for symbol, _ in classes for each in self._neighbours.evidence(symbol))
+        return next((each.clues for each in found if each.mode in modes and each.dtype == scenario.dtype), ())
+
+    def _run_callers(self, training: Iterable[str]) -> None:
+        wanted = [(name, True) for name in self._wanting_half] + [(name, False) for name in training]
+        callers: dict[Symbol, tuple[Caller, bool]] = {}
+        for name, is_for_tensors in wanted:
+            for caller in self._neighbours.callers(Symbol(self._file.name, name)):
+                known, was_for_tensors = callers.get(caller.entry, (caller, False))
+                merged = Caller(caller.entry, (*known.through, *caller.through))
+                callers[caller.entry] = merged, is_for_tensors or was_for_tensors
+        for caller, is_for_tensors in islice(callers.values(), MAX_CALLERS):
+            linker = Linker(self._file, self._neighbours, caller.through)
+            if entry := linker.part(caller.entry):
+                if is_for_tensors and linker.definition(caller.entry).is_module:
+                    self._run_scenarios(entry, linker)
+                else:
+                    self._run_linked(entry, linker)
+
+
+def _holds(violation: Violation) -> bool:
+    context, because = violation.at.context, violation.because
+    is_contradicted = because is not None and context.guard is not None and because.guard is not context.guard
+    return not context.expects_error and not is_contradicted
+
+
+def _described(switch: Switch) -> str:
+    names = ((option.rpartition("(")[2].rstrip(")").rpartition(".")[2], value) for option, value in switch)
+    return "with " + " and ".join(f"{name} = {value!r}" for name, value in names)
+
+
+def _classes_around(value: Value) -> Iterator[tuple[Symbol, SourceNode]]:
+    """Yields the classes of the objects whose methods led to the value, innermost first, each with its name's node."""
+    call = value.context.call
+    while call:
+        if isinstance(call.receiver, Obj) and call.receiver.cls:
+            for cls in call.receiver.cls.method_order:
+                if cls.site and isinstance(cls.node, cst.ClassDef):
+                    yield Symbol(cls.site.file.name, cls.name), SourceNode(cls.site.file, cls.node.name)
+        call = call.caller
+
+
+def _definitions_around(value: Value) -> Iterator[str]:
+    """Yields the names through which another file could get to the value."""
+    call = value.context.call
+    while call:
+        yield call.receiver.cls.name if isinstance(call.receiver, Obj) and call.receiver.cls else call.name
+        call = call.caller

@@ -1,0 +1,121 @@
+"""Keeps the outline of every source file and config of a project."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from fplint.lint.project import configs
+from fplint.lint.project.graph import Graph, Summary, summary
+from fplint.lint.project.names import Names
+from fplint.lint.project.outline import Outline
+from fplint.lint.project.reach import Reach
+from fplint.lint.project.uses import outline_python
+from fplint.lint.source import is_test
+from fplint.workspace.discovery import project_files
+from fplint.workspace.notices import Uncheckable
+from fplint.workspace.settings import SettingsFinder
+from fplint.workspace.sources import MAX_SOURCE_BYTES, decode, read
+
+MAX_CONFIG_BYTES = 200_000
+MAX_CONFIGS = 5_000
+MAX_SOURCES = 20_000
+
+_TEST_FOLDERS = frozenset({"test", "tests"})
+_MAY_BE_EVIDENCE = re.compile(rb"(?:float|fp|bf|FP|BF|precision.{1,4})16|16-|half|utocast|(?<![a-z])amp|mixed_prec")
+
+
+class Entry(NamedTuple):
+    digest: str  # of the file's contents
+    words: str
+    has_evidence: bool
+    outline: str  # as JSON, which is opened only if it is needed
+
+
+def entry_for(file: tuple[str, bytes]) -> Entry:
+    """Returns an empty outline for a file that cannot be decoded or parsed."""
+    name, data = file
+    try:
+        if name.endswith(".py"):
+            outline = outline_python(decode(Path(name), data).text)
+        else:
+            outline = configs.outline_config(name, data.decode("utf-8-sig", errors="replace"))
+    except Uncheckable:
+        outline = Outline()
+    return Entry(_digest(data), *summary(outline), json.dumps(outline, separators=(",", ":")))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+class Index:
+    """An index sees the files as they are when it first needs them. `entries` holds what earlier ones made."""
+
+    def __init__(
+        self,
+        root: Path,
+        finder: SettingsFinder,
+        entries: dict[str, Entry],
+        unsaved: Mapping[str, bytes],
+        outline_all: Callable[[list[tuple[str, bytes]]], Iterable[tuple[str, Entry]]],
+        module: Callable[[str, str], str | None],
+    ) -> None:
+        self.entries = entries
+        self.is_changed = False
+        self._root, self._finder, self._unsaved = root, finder, unsaved
+        self._outline_all, self._module = outline_all, module
+
+    @cached_property
+    def may_have_evidence(self) -> bool:
+        """Outlines only the files that speak of precision, so that a project in float32 pays next to nothing."""
+        names, stale = self._listing
+        self._update([name for name, data in stale.items() if _MAY_BE_EVIDENCE.search(data)])
+        outlines = (self._outline(name) for name in names if name not in stale and self.entries[name].has_evidence)
+        return any(each.settings or any(use.dtypes for use in each.uses) for each in outlines)
+
+    @cached_property
+    def reach(self) -> Reach:
+        return Reach(self.graph)
+
+    @cached_property
+    def graph(self) -> Graph:
+        names, stale = self._listing
+        self._update(list(stale))
+        summaries = {name: Summary(*self.entries[name][1:3]) for name in names}
+        return Graph(summaries, Names(self._module, cache(self._outline)))
+
+    def _outline(self, name: str) -> Outline:
+        return Outline.from_json(json.loads(self.entries[name].outline)) if name in self.entries else Outline()
+
+    def _update(self, names: list[str]) -> None:
+        _, stale = self._listing
+        self.entries.update(self._outline_all([(name, stale.pop(name)) for name in names]))
+        self.is_changed |= bool(names)
+
+    @cached_property
+    def _listing(self) -> tuple[list[str], dict[str, bytes]]:
+        """Returns the files, and the contents of those that have no entry or an outdated one."""
+        names, stale = [], {}
+        for name, data in self._contents():
+            names.append(name)
+            if name not in self.entries or self.entries[name].digest != _digest(data):
+                stale[name] = data
+        for name in self.entries.keys() - set(names):
+            del self.entries[name]
+        return sorted(names), stale
+
+    def _contents(self) -> Iterator[tuple[str, bytes]]:
+        left = {True: MAX_SOURCES, False: MAX_CONFIGS}
+        for path in project_files(self._root, self._finder, (".py", *configs.SUFFIXES), _TEST_FOLDERS):
+            name, is_source = str(path), path.suffix == ".py"
+            if left[is_source] and name not in self._unsaved and not is_test(path):
+                try:
+                    yield name, read(path, MAX_SOURCE_BYTES if is_source else MAX_CONFIG_BYTES)
+                except Uncheckable:
+                    continue
+                left[is_source] -= 1
+        yield from (each for each in self._unsaved.items() if each[0].endswith(".py") and not is_test(Path(each[0])))
