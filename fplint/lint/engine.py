@@ -1,6 +1,5 @@
 """Lints one file's text."""
 
-import gc
 import re
 import sys
 from collections import defaultdict
@@ -16,7 +15,7 @@ from fplint.lint.locator import NodeLocator
 from fplint.lint.project.neighbours import Alone, Clue, Neighbours
 from fplint.lint.rule import Rule
 from fplint.lint.runs import Found, Runs
-from fplint.lint.source import MAX_DEPTH, SourceFile, SourceNode, TooDeep, parse
+from fplint.lint.source import MAX_DEPTH, SourceFile, SourceNode, TooDeep, parse, without_gc
 
 _FRAMES_PER_LEVEL = 20
 
@@ -43,24 +42,20 @@ def lint_source(
         line_end = re.search(r"\r\n?|\n", text)
         return _findings(file, violations, line_end[0] if line_end else "\n") if violations else []
 
-    with _deep_stack_without_gc():
+    with _deep_stack(), without_gc():
         return lint()  # its tree is garbage by the time that the collector is back
 
 
 @contextmanager
-def _deep_stack_without_gc() -> Iterator[None]:
-    """Raises the recursion limit and pauses the collector, which would rescan the growing tree and free nothing."""
-    limit, collecting = sys.getrecursionlimit(), gc.isenabled()
+def _deep_stack() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _FRAMES_PER_LEVEL * MAX_DEPTH))
-    gc.disable()
     try:
         yield
     except RecursionError:
         raise TooDeep(1) from None
     finally:
         sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()
 
 
 def _causes(found: Found) -> dict[SourceNode | Clue, str]:

@@ -65,7 +65,7 @@ class Runs:
             self._run_linked(self._file, linker)
         else:
             self._run_switches(m, None)
-        may_be_half = "def " in self._file.text and (self._assume or self._neighbours.may_have_evidence())
+        may_be_half = "torch" in self._file.text and (self._assume or self._neighbours.may_have_evidence())
         if may_be_half and any(rule.sees is Sees.SCENARIOS for rule in self._rules):
             self._run_scenarios(self._file, None)
         self._run_callers(dict.fromkeys(name for step in steps for name in _definitions_around(step)))

@@ -1,6 +1,9 @@
 """Parses text into a libcst tree, within limits that keep libcst's parser from crashing."""
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -54,6 +57,18 @@ class SourceNode:
     file: SourceFile
     node: cst.CSTNode
     called_from: "SourceNode | None" = None  # the call, in another file, through which this one was entered
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Pauses the collector, which would rescan a growing tree and free nothing."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def is_test(path: PurePath) -> bool:

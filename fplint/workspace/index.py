@@ -14,7 +14,7 @@ from fplint.lint.project.names import Names
 from fplint.lint.project.outline import Outline
 from fplint.lint.project.reach import Reach
 from fplint.lint.project.uses import outline_python
-from fplint.lint.source import is_test
+from fplint.lint.source import is_test, without_gc
 from fplint.workspace.discovery import project_files
 from fplint.workspace.notices import Uncheckable
 from fplint.workspace.settings import SettingsFinder
@@ -40,7 +40,8 @@ def entry_for(file: tuple[str, bytes]) -> Entry:
     name, data = file
     try:
         if name.endswith(".py"):
-            outline = outline_python(decode(Path(name), data).text)
+            with without_gc():
+                outline = outline_python(decode(Path(name), data).text)
         else:
             outline = configs.outline_config(name, data.decode("utf-8-sig", errors="replace"))
     except Uncheckable:

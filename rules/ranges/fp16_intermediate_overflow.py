@@ -38,13 +38,14 @@ from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import is_unbounded_total, only_feeds_backward, widens_a_total
 from fplint.lint.query.graph import MOVES, consumers, origin, squared
+from fplint.lint.query.seeds import is_seeded_without_data
 from fplint.lint.symbolic.dtypes import FLOAT16
 
 
 def check(program: Program) -> Iterator[Violation]:
     for at in program.find("pow", "square", "mul", "prod", "sum"):
         is_watched = at.dtype == FLOAT16 and at.library == "torch" and not only_feeds_backward(program, at)
-        if is_watched and (message := _overflow(program, at)):
+        if is_watched and (message := _overflow(program, at)) and not is_seeded_without_data(at):
             yield Violation(at, message, "cast the operands to float32 first", because=at.precision)
 
 

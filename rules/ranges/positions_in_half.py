@@ -41,7 +41,9 @@ from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import upcast_operands
 from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin
+from fplint.lint.query.seeds import is_seeded
 from fplint.lint.stubs.table import MATMULS
+from fplint.lint.symbolic.dtypes import FLOAT32
 from fplint.lint.symbolic.values import Tensor
 
 _INTO_ANGLES = MOVES | (MATMULS - {"linear"}) | {"mul", "div", "add", "sub", "neg", "outer", "cat", "stack"}
@@ -86,7 +88,9 @@ def _narrows(step: Value) -> bool:
     if not step.half or not isinstance(step, Tensor):
         return False
     if step.op in MATMULS:
-        return step.mixed is not None and not any(arg.half for arg in step.args) and not upcast_operands(step)
+        may_be_double = is_seeded(step) and not any(arg.dtype == FLOAT32 for arg in step.args)
+        is_narrowed = step.mixed is not None and not any(arg.half for arg in step.args)
+        return is_narrowed and not may_be_double and not upcast_operands(step)
     is_downcast = step.op in ("cast", "buffer") and bool(step.args) and not step.args[0].half
     return is_downcast or step.op in ("randint", *_RANGES)
 

@@ -7,6 +7,7 @@ from fplint.lint.interpreter.assignments import rebind
 from fplint.lint.interpreter.attributes import placeholder
 from fplint.lint.stubs import dispatch, external, layers, modules
 from fplint.lint.symbolic.callables import Call, Partial, Super, UserClass, UserFunction
+from fplint.lint.symbolic.dtypes import BOOL, INT
 from fplint.lint.symbolic.machine import Machine, Use
 from fplint.lint.symbolic.values import OTHERS, Choice, DType, Map, Obj, Ref, Seq, Tensor, Value
 
@@ -95,7 +96,7 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
     if isinstance(callee, Ref):
         known = dispatch.call_function(m, callee.name, request)
         if known is None and (defined := m.follow(callee, Use.CALL, (*request.args, *request.kwargs.values()))):
-            return call(m, defined, given)
+            return _call_imported(m, defined, given)
     elif isinstance(callee, Obj):
         known = dispatch.call_object(m, callee, request)
     elif isinstance(callee, DType) and request.args:  # numpy.float32(x)
@@ -103,6 +104,22 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
             m, "numpy.asarray", Call("asarray", request.args, {"dtype": callee}, request.site)
         )
     return known or external.call(m, callee, request)
+
+
+def _call_imported(m: Machine, callee: Value, request: Call) -> Value:
+    start = len(m.trace)
+    result = call(m, callee, request)
+    # It may have widened the weights of a model that it was given, in a way that could not be followed.
+    if any(_may_widen_weights(each) for each in m.trace[start:]):
+        for argument in (*request.args, *request.kwargs.values()):
+            external.lose_track_of_weights(m, m.resolve(argument))
+    return result
+
+
+def _may_widen_weights(step: Value) -> bool:
+    if step.op != "cast" or step.half or step.dtype in (INT, BOOL):
+        return False
+    return step.args[0].op == "parameter" or isinstance(step.args[0], Obj)
 
 
 def call_method(m: Machine, receiver: Value, request: Call) -> Value:

@@ -42,6 +42,8 @@ def invoke(m: Machine, function: UserFunction, call: Call) -> Value:
     if m.call_counts[node] >= _MAX_CALLS or len(m.active) >= _MAX_CALL_DEPTH:
         m.emit(events.SkippedCall(), call.site)
         return external.call(m, function, call)
+    if m.scenario and (earlier := seeds.earlier_result(m, function, call)):
+        return earlier
     m.call_counts[node] += 1
     m.callers[node].add(m.context.root)
     return _run(m, function, call)

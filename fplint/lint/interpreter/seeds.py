@@ -2,12 +2,12 @@
 
 import libcst as cst
 
-from fplint.lint.stubs import modules, scopes, tensors
+from fplint.lint.stubs import layers, modules, scopes, tensors
 from fplint.lint.symbolic import dtypes
 from fplint.lint.symbolic.callables import Call, UserFunction
 from fplint.lint.symbolic.dtypes import DTypeInfo, Seed
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Obj, Tensor, Value, is_opaque
+from fplint.lint.symbolic.values import NONE, Obj, Tensor, Value, is_opaque
 
 
 def is_annotated_as_tensor(parameter: cst.Param) -> bool:
@@ -65,3 +65,20 @@ def _is_unknown(value: Value, under_autocast: bool) -> bool:
         # Under autocast, what is mixed with a value of unknown dtype is as likely to be float32.
         return value.precision is None or (value.precision is dtypes.SOME_FLOAT and not under_autocast)
     return is_opaque(value) and not value.is_scalar
+
+
+def earlier_result(m: Machine, function: UserFunction, call: Call) -> Value | None:
+    """Returns a result for a module that another model of the file has already built or run on such an input.
+
+    Many files put several heads on one body, and a scenario would find nothing new in it.
+    """
+    if function.name not in ("__init__", "forward") or call.site is None or not call.args:
+        return None
+    module, *given = map(m.resolve, call.args[:2])
+    if not isinstance(module, Obj) or module.cls is not function.cls:
+        return None
+    dtype = given[0].dtype if given else None
+    first = m.first_runs.setdefault((function.definition, dtype, m.context.autocast.enabled), m.context.root)
+    if first is m.context.root or not first.live:
+        return None
+    return layers.run(m, module, Call("forward", given, {}, call.site)) if function.name == "forward" else NONE

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from fplint.lint.project.neighbours import Span
 from fplint.lint.project.outline import BODY, BUILT_BY_NAME, Definition, Outline
-from fplint.lint.project.settings import MENTIONS_HALF
+from fplint.lint.project.settings import HALF_WORDS
 from fplint.lint.source import code_only, with_line_feeds
 
 NOT_FIRST_PARTY = sys.stdlib_module_names | {"torch", "numpy", "builtins"}
@@ -19,8 +19,9 @@ _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.\w+)*")
 # These name a class or a registry without building anything.
-_NOT_A_USE = re.compile(r"\b(?:isinstance|issubclass)\((?:[^()]|\([^()]*\))*\)|^[ \t]*@[\w.]*(?i:regist)[\w.]*", re.M)
-_BY_NAME = re.compile(r"\b(?:import_module|__import__|instantiate|locate|load_hyperpyyaml|LightningCLI)\(")
+_TYPE_TEST = re.compile(r"is(?:instance|subclass)\((?:[^()]++|\([^()]*+\))*+\)")
+_REGISTRATION = re.compile(r"@[\w.]*(?i:regist)[\w.]*")
+_BUILD_BY_NAME = {"import_module", "__import__", "instantiate", "locate", "load_hyperpyyaml", "LightningCLI"}
 _CLASS_NAME = re.compile(r"""["']([A-Z]\w*[a-z]\w*)["']""")
 
 
@@ -32,9 +33,10 @@ def dotted(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def inner_statements(statement: ast.AST) -> Iterator[ast.AST]:
-    for field in ("body", "orelse", "handlers", "finalbody", "cases"):
-        yield from getattr(statement, field, ())
+def inner_statements(statement: ast.AST) -> list[ast.AST]:
+    if not hasattr(statement, "body"):
+        return getattr(statement, "cases", [])
+    return [each for field in ("body", "orelse", "handlers", "finalbody") for each in getattr(statement, field, ())]
 
 
 class PythonFile:
@@ -109,7 +111,7 @@ class PythonFile:
         return f"@{name}" if self.stars and first not in ("", "self") else ""
 
     def references(self, names: Iterable[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, map(self.reference, dict.fromkeys(names)))))
+        return tuple(dict.fromkeys(filter(None, map(self.reference, names))))
 
     @cached_property
     def _code(self) -> list[str]:
@@ -122,13 +124,16 @@ class PythonFile:
     def _definition(self, name: str, bound: list[tuple[ast.stmt, ast.AST]]) -> Definition:
         nodes = [node for _, node in bound]
         own_rows = [_rows(node) for node in nodes]
-        code, text = ("\n".join(_between(lines, own_rows)) for lines in (self._code, self.lines))
-        references = self.references(_NAME.findall(_NOT_A_USE.sub("", code)))
-        if _BY_NAME.search(code):
+        code = _between(self._code, own_rows)
+        names = dict.fromkeys(_NAME.findall(_REGISTRATION.sub("", _TYPE_TEST.sub("", code))))
+        references = self.references(names)
+        if any(each.rpartition(".")[2] in _BUILD_BY_NAME for each in names):
             references += (BUILT_BY_NAME,)
         last = nodes[-1]
         if not isinstance(last, _DEFINITIONS) and name not in (BODY, "__all__"):  # a table of models, perhaps
-            references += tuple(dict.fromkeys(f"?{each}" for each in _CLASS_NAME.findall(text)))
+            references += tuple(
+                dict.fromkeys(f"?{each}" for each in _CLASS_NAME.findall(_between(self.lines, own_rows)))
+            )
         decorators = [dotted(getattr(each, "func", each)) for each in getattr(last, "decorator_list", ())]
         members = last.body if isinstance(last, ast.ClassDef) else []
         return Definition(
@@ -138,7 +143,7 @@ class PythonFile:
             self.references(each for each in decorators if "regist" in each.lower()),
             isinstance(last, _DEFINITIONS),
             any(isinstance(member, FUNCTIONS) and member.name == "forward" for member in members),
-            MENTIONS_HALF.search(code) is not None,
+            any(each in code for each in HALF_WORDS),
         )
 
 
@@ -147,5 +152,5 @@ def _rows(node: ast.AST) -> tuple[int, int]:
     return first, getattr(node, "end_lineno", first)
 
 
-def _between(lines: list[str], rows: Iterable[tuple[int, int]]) -> Iterator[str]:
-    return (line for first, last in rows for line in lines[first - 1 : last])
+def _between(lines: list[str], rows: Iterable[tuple[int, int]]) -> str:
+    return "\n".join("\n".join(lines[first - 1 : last]) for first, last in rows)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from fplint.lint.project.neighbours import Mode, Span
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
 
-# Text that has none of these says nothing about half precision or loss scaling.
-MENTIONS_HALF = re.compile(r"float16|[fF][pP]16|[bB][fF]16|\.half\b|[aA]utocast|16-(?:mixed|true)|GradScaler")
+# Code that has none of these says nothing about half precision or loss scaling.
+HALF_WORDS = ("float16", "fp16", "FP16", "bf16", "BF16", ".half", "utocast", "GradScaler")
 
 _SWITCH = re.compile(
     r"(?:(?:use|enable|is|with|full|pure)_)?(fp16|bf16|bfloat16|half|amp|autocast|mixed_precision)"

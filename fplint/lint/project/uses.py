@@ -15,9 +15,10 @@ from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
 
 # Only statements that match are walked, since walking all costs more than parsing.
 _MAY_MATTER = re.compile(
-    r"16|half|amp|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
+    r"16|half|amp\b|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
 )
 _FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
+_HAND_OVER = ("fit", "prepare", "prepare_model", "setup", "setup_module")
 _MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
 _SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
 _MAX_USES = 200  # in one file
@@ -150,8 +151,7 @@ class _Finder:
         """Returns what the framework that this call hands a model to does, unless its setting says otherwise."""
         if name == "initialize" and receiver and self.file.imports.get(dotted(receiver)) == "deepspeed":
             return Mode.CAST
-        has_framework = re.search("accelerat|lightning|fabric", self.file.text) is not None
-        is_method = name in ("fit", "prepare", "prepare_model", "setup", "setup_module") and has_framework
+        is_method = name in _HAND_OVER and any(each in self.file.text for each in ("accelerat", "lightning", "fabric"))
         is_trainer = name.endswith("Trainer") and _keyword(call, "model") is not None
         return Mode.AUTOCAST if is_trainer or name == "LightningCLI" or (is_method and receiver) else None
 

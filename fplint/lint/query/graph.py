@@ -68,9 +68,14 @@ def same_value(a: Value, b: Value, depth: int = 5) -> bool:
     if isinstance(a, Const) and isinstance(b, Const):
         return bool(a.value == b.value)
     left, right = (a.items, b.items) if isinstance(a, Seq) and isinstance(b, Seq) else (a.args, b.args)
-    if not depth or a.op != b.op or len(left) != len(right) or not left or isinstance(a, Obj) or "rand" in a.op:
+    if not depth or a.op != b.op or len(left) != len(right) or not left or isinstance(a, Obj) or _is_distinct(a):
         return False
     return all(same_value(x, y, depth - 1) for x, y in zip(left, right, strict=True))
+
+
+def _is_distinct(value: Value) -> bool:
+    """Returns whether writing the same expression again gives other numbers."""
+    return "rand" in value.op or value.op in ("parameter", "empty")
 
 
 def selecting_test(value: Value) -> tuple[str, float] | None:

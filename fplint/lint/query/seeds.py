@@ -1,11 +1,12 @@
 """Checks what a scenario has assumed against what the code does with it."""
 
-from fplint.lint.query.graph import MOVES, consumers, origin
+from fplint.lint.query.graph import MOVES, ancestors, consumers, origin
 from fplint.lint.query.program import Program
 from fplint.lint.symbolic.dtypes import INT, DTypeInfo
 from fplint.lint.symbolic.events import HalvesToldApart
 from fplint.lint.symbolic.values import Value, items_of
 
+_SOURCES = frozenset({"parameter", "buffer", "call", "forward", "attribute"})
 _SIZED = frozenset({"arange", "zeros", "ones", "empty", "rand", "randn", "eye", "linspace"})
 _ON_INTEGERS = frozenset({"embedding", "one_hot", "bincount", "bitwise_and", "bitwise_or", "bitwise_not", "mod"})
 _INDEX_OPERAND = {"index": 1, "masked_fill": 1, "masked_select": 1, "gather": 2, "index_select": 2, "scatter": 2}
@@ -33,3 +34,14 @@ def depends_on_format(program: Program) -> bool:
     counts = program.find("arange", "linspace", "randint")
     counts += (each for each in program.find("cast") if origin(each.args[0]).dtype == INT)
     return program.has(HalvesToldApart) or any(each.half for each in counts)
+
+
+def is_seeded(value: Value) -> bool:
+    return value.precision is not None and value.precision.seed is not None
+
+
+def is_seeded_without_data(value: Value) -> bool:
+    """Returns whether only a scenario makes it half, and it is computed from weights alone, which stay moderate."""
+    steps = ancestors(value, lambda each: each.op not in ("parameter", "buffer"))
+    sources = {each.op for each in steps if not each.is_scalar and (each.op in _SOURCES or not each.args)}
+    return is_seeded(value) and "parameter" in sources and sources <= {"parameter", "buffer", "const", "slice"}

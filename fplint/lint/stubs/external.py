@@ -39,6 +39,14 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
     return result
 
 
+def lose_track_of_weights(m: Machine, value: Value) -> None:
+    for each in items_of(value)[:16] or [value]:
+        each = m.resolve(each)
+        obj = (each.owner if isinstance(each, Tensor) else None) or modules.as_module(each)
+        if obj and modules.weights_of(m, obj):
+            m.store(obj.slots, ESCAPED, Const(True))
+
+
 def _escape(m: Machine, value: Value, result: Obj, depth: int = 1) -> None:
     if isinstance(value, Seq | Map):
         for item in items_of(value)[: 16 * depth]:
@@ -47,7 +55,7 @@ def _escape(m: Machine, value: Value, result: Obj, depth: int = 1) -> None:
         if obj.role in ("optimizer", "scaler"):
             m.emit(events.Escape(obj, result), result.site)
         elif modules.weights_of(m, obj) and isinstance(result.args[0], Ref | UserFunction):
-            m.store(obj.slots, ESCAPED, Const(True))
+            lose_track_of_weights(m, obj)
         elif obj.cls and depth:
             for member in list(obj.slots.values()):
                 if isinstance(member, Obj) and member.role == "scaler":

@@ -3,7 +3,7 @@
 import builtins
 import math
 
-from fplint.lint.stubs import arithmetic, layers, tensors
+from fplint.lint.stubs import arithmetic, layers, modules, tensors
 from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, note_lookup, remove_entry
 from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes
@@ -65,6 +65,8 @@ def _predicate(m: Machine, call: Call) -> Value:
         given = call.args[0]
         if kind.name == "builtins.str" and (given.text is not None or given.op == "dtype"):
             return Const(given.text is not None)
+        if kind.name in ("builtins.list", "builtins.tuple") and modules.is_module(given):
+            return Const(False)
         if kind.name == "torch.Tensor" and given.library:
             return Const(given.library == "torch", default=True)
     return Number(call.op, call.args)

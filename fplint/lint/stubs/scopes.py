@@ -69,6 +69,11 @@ def _is_enabled(m: Machine, call: Call) -> Value:
     return Const(True) if m.context.autocast.enabled else Number()
 
 
+@function("torch", "is_scripting is_tracing is_in_onnx_export")
+def _is_exporting(m: Machine, call: Call) -> Value:
+    return Const(False)
+
+
 @function("torch", "get_autocast_dtype get_autocast_gpu_dtype")
 def _autocast_dtype(m: Machine, call: Call) -> Value:
     return DType(m.context.autocast.precision)

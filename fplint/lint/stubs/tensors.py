@@ -118,6 +118,8 @@ def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequ
     if result is Result.MATCH:
         floats = [each.precision for each in operands if each.precision and each.dtype in FLOATS]
         whole = operands[-1].precision if all(each.dtype in (INT, BOOL) for each in operands) else None
+        if any(each.seed for each in floats):  # a scenario is wrong where the code says float32
+            floats = [each for each in floats if dtypes.is_wide(each) and not each.assumed] or floats
         return min(floats, key=lambda each: (each.assumed, each.dtype == dtypes.FLOAT), default=whole)
     precision = _promote(m, operands, tensor.library)
     if result is Result.SUM and precision and precision.dtype == BOOL:

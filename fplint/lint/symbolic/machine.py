@@ -50,6 +50,7 @@ class Machine(SymbolicMemory, ABC):
         self.definitions: dict[cst.CSTNode, UserFunction | UserClass] = {}
         self.callers: defaultdict[cst.CSTNode, set[Root]] = defaultdict(set)
         self.trial_runs: dict[cst.CSTNode, Root] = {}  # of definitions, on made-up arguments
+        self.first_runs: dict[Hashable, Root] = {}  # of modules in a scenario
         self.launched: set[cst.CSTNode] = set()
         self.active: list[cst.CSTNode] = []
         self.call_counts: Counter[cst.CSTNode] = Counter()
