@@ -37,8 +37,8 @@ def findings(clone, commit, file, options):
     return [finding for finding in json.loads(result.stdout) if finding["code"] != "FP101"]
 
 
-def rows_of(finding):
-    spans = [finding, *finding["causes"]]
+def rows_of(finding, file):
+    spans = [each for each in (finding, *finding["causes"]) if each.get("filename", finding["filename"]).endswith(file)]
     return {row for each in spans for row in range(each["location"]["row"], each["end_location"]["row"] + 1)}
 
 
@@ -49,7 +49,7 @@ def lines_in(text):
 
 def caught_by(clone, fix, options):
     before = findings(clone, f"{fix['fix']}^", fix["file"], options)
-    codes = {finding["code"] for finding in before if rows_of(finding) & lines_in(fix["lines"])}
+    codes = {finding["code"] for finding in before if rows_of(finding, fix["file"]) & lines_in(fix["lines"])}
     after = findings(clone, fix["fix"], fix["file"], options) if codes else []
     return sorted(
         code for code in codes if sum(f["code"] == code for f in after) < sum(f["code"] == code for f in before)
@@ -59,9 +59,10 @@ def caught_by(clone, fix, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("clones", type=Path)
+    parser.add_argument("--table", type=Path, default=Path(__file__).with_suffix(".tsv"))
     parser.add_argument("options", nargs="*", help="for fplint check")
-    args = parser.parse_args()
-    with Path(__file__).with_suffix(".tsv").open() as table:
+    args = parser.parse_intermixed_args()
+    with args.table.open() as table:
         fixes = list(csv.DictReader(table, delimiter="\t"))
     results = []
     for fix in fixes:

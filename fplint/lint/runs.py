@@ -16,17 +16,18 @@ from fplint.lint.interpreter.scenarios import interpret_scenario
 from fplint.lint.project.neighbours import Caller, Clue, Mode, Neighbours, Symbol
 from fplint.lint.query.program import Program
 from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
-from fplint.lint.query.training import open_steps
+from fplint.lint.query.training import depends_on_caller, is_only_for_training, training_steps
 from fplint.lint.rule import Rule, Sees, Violation
 from fplint.lint.source import SourceFile, SourceNode
+from fplint.lint.symbolic import events
 from fplint.lint.symbolic.context import Scenario
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16
 from fplint.lint.symbolic.machine import Use
 from fplint.lint.symbolic.switches import Switch
 from fplint.lint.symbolic.values import Obj, Value
 
-MAX_SWITCHES = 4  # that one file, or one caller, is run again with
-MAX_CALLERS = 6  # of one file
+MAX_SWITCHES = 3  # that one file, or one caller, is run again with
+MAX_CALLERS = 4  # of one file
 
 
 class Found(NamedTuple):
@@ -58,17 +59,19 @@ class Runs:
         self._keep(program, Sees.FILE)
         if program.is_test or not any(rule.sees > Sees.FILE for rule in self._rules):
             return self._found
-        steps = list(open_steps(program))
+        steps = list(training_steps(program))
         linker = Linker(self._file, self._neighbours)
-        is_linked = any(linker.target(m, *each) for each in m.unfollowed if steps or each[1] is Use.DTYPE)
-        if is_linked:
+        # A half model may be handed to a Trainer, through a base class of another file.
+        uses = set(Use) if steps else {Use.DTYPE, Use.BASE} if program.has(events.ReducedLoad) else {Use.DTYPE}
+        if any(linker.target(m, imported, use, args) for imported, use, args in m.unfollowed if use in uses):
             self._run_linked(self._file, linker)
         else:
-            self._run_switches(m, None)
+            self._run_switches(m, program, None)
         may_be_half = "torch" in self._file.text and (self._assume or self._neighbours.may_have_evidence())
         if may_be_half and any(rule.sees is Sees.SCENARIOS for rule in self._rules):
             self._run_scenarios(self._file, None)
-        self._run_callers(dict.fromkeys(name for step in steps for name in _definitions_around(step)))
+        given = (step for step in steps if depends_on_caller(program, step))
+        self._run_callers(dict.fromkeys(name for step in given for name in _definitions_around(step)))
         return self._found
 
     def _program(self, trace: list[Value]) -> Program:
@@ -80,10 +83,12 @@ class Runs:
             if rule.sees < sees or (program.is_test and not rule.in_tests):
                 continue
             for violation in rule.check(program):
-                site = violation.at.site
-                is_new = site is not None and site.file is self._file and (rule.code, site.node) not in self._found
-                if site and is_new and _holds(violation):
-                    yield (rule.code, site.node), violation
+                node = violation.at.node
+                if node and self._is_here(violation.at) and (rule.code, node) not in self._found and _holds(violation):
+                    yield (rule.code, node), violation
+
+    def _is_here(self, value: Value) -> bool:
+        return value.site is not None and value.site.file is self._file
 
     def _keep(self, program: Program, sees: Sees) -> None:
         for key, violation in self._check(program, sees):
@@ -91,14 +96,21 @@ class Runs:
 
     def _run_linked(self, entry: SourceFile, linker: Linker) -> None:
         m = Interpreter(entry, linker)
-        self._keep(self._program(interpret(m)), Sees.PROJECT)
-        self._run_switches(m, linker)
+        program = self._program(interpret(m))
+        self._keep(program, Sees.PROJECT)
+        self._run_switches(m, program, linker)
 
-    def _run_switches(self, usual: Interpreter, linker: Linker | None) -> None:
+    def _run_switches(self, usual: Interpreter, program: Program, linker: Linker | None) -> None:
         entry = usual.globals.file
-        # Those of the entry itself come first.
-        switches = sorted(usual.switches.items(), key=lambda each: each[1] is None or each[1].file is not entry)
-        for switch, site in switches[:MAX_SWITCHES]:
+        steps = (*training_steps(program), *program.find(events.Backward))
+        # Short of training, float16 shows nearly all that bfloat16 would.
+        count = MAX_SWITCHES if any(map(self._is_here, steps)) else any(map(self._is_here, program.trace))
+
+        def rank(switch: tuple[Switch, SourceNode | None]) -> tuple[bool, bool]:
+            options, site = switch
+            return site is None or site.file is not entry, count == 1 and "bf" in str(options)
+
+        for switch, site in sorted(usual.switches.items(), key=rank)[:count]:
             program = self._program(interpret(Interpreter(entry, linker, dict(switch))))
             for key, violation in self._check(program, Sees.PROJECT):
                 if violation.because and violation.because.is_half:
@@ -138,6 +150,8 @@ class Runs:
         if not scenario.under_autocast and seed and seed.origin != "buffers":
             modes.append(Mode.LOAD)
         found = (each for symbol, _ in classes for each in self._neighbours.evidence(symbol))
+        if is_only_for_training(violation.at):
+            found = (each for each in found if each.is_for_training)
         return next((each.clues for each in found if each.mode in modes and each.dtype == scenario.dtype), ())
 
     def _run_callers(self, training: Iterable[str]) -> None:

@@ -33,6 +33,7 @@ class Evidence(NamedTuple):
 
     mode: Mode
     dtype: str
+    is_for_training: bool
     clues: tuple[Clue, ...]
 
 

@@ -37,7 +37,8 @@ class Use(NamedTuple):
     parameters: tuple[str, ...]  # the variables whose model comes from a caller
     within: tuple[str, ...]  # the top-level definition, and the method
     span: Span
-    is_framework: bool = False  # the setting decides the mode, if it names one
+    is_framework: bool  # the setting decides the mode, if it names one
+    is_for_training: bool  # as far as the code around it shows
 
 
 class Outline(NamedTuple):

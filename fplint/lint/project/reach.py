@@ -31,13 +31,11 @@ class Reach:
 
     def evidence(self, cls: Symbol) -> list[Evidence]:
         """Returns the nearest evidence for each mode and dtype."""
-        found: dict[tuple[Mode, str], Evidence] = {}
+        found: dict[tuple[Mode, str, bool], Evidence] = {}
         pending, seen = [cls], {cls}
         for symbol in pending:
             for each in self._attached.get(symbol, ()):
-                found.setdefault((each.mode, each.dtype), each)
-            if len(found) == 2 * len(Mode):
-                break
+                found.setdefault(each[:3], each)
             fresh = [holder for holder in self._graph.holders(symbol) if holder not in seen]
             seen.update(fresh)
             pending += fresh
@@ -76,13 +74,18 @@ class Reach:
 
     def _evidence_of(self, file: str, use: Use) -> list[Evidence]:
         found: dict[tuple[Mode, str], tuple[Clue, ...]]
-        found = {(use.mode, dtype): (_clue(f"{_VERBS[use.mode]} in {dtype}", file, use.span),) for dtype in use.dtypes}
+        found = {
+            (use.mode, dtype): (
+                _clue(f"{_VERBS[use.mode]} {'to' if use.mode is Mode.CAST else 'in'} {dtype}", file, use.span),
+            )
+            for dtype in use.dtypes
+        }
         for source, setting in self._settings_for(file, tuple(use.options)):
             mode = (setting.mode or use.mode) if use.is_framework else use.mode
             if setting.mode is None or (setting.mode is Mode.AUTOCAST) == (mode is Mode.AUTOCAST):
                 clues = _clue(setting.dtype, source, setting.span), _clue(_VERBS[mode], file, use.span)
                 found.setdefault((mode, setting.dtype), clues)
-        return [Evidence(mode, dtype, clues) for (mode, dtype), clues in found.items()]
+        return [Evidence(mode, dtype, use.is_for_training, clues) for (mode, dtype), clues in found.items()]
 
     def _find_settings(self, file: str, options: tuple[str, ...]) -> list[tuple[str, Setting]]:
         """Returns the settings that may give these options their values, nearest first."""

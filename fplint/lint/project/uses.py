@@ -242,7 +242,13 @@ class _Finder:
     ) -> None:
         if (dtypes or options) and (models.references or models.parameters):
             targets = tuple(models.references), tuple(models.parameters)
-            self.uses.append(Use(mode, dtypes, options, *targets, scope.within[:2], self.file.span(at), is_framework))
+            trains = is_framework or mode is Mode.AUTOCAST or self._trains
+            span = self.file.span(at)
+            self.uses.append(Use(mode, dtypes, options, *targets, scope.within[:2], span, is_framework, trains))
+
+    @cached_property
+    def _trains(self) -> bool:
+        return any(each in self.file.text for each in ("backward(", "optimizer", "Trainer"))
 
 
 def _calls(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:

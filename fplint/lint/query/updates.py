@@ -11,7 +11,7 @@ from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import FLOAT32, DTypeInfo
 from fplint.lint.symbolic.events import BACKWARDS, HalfStore
-from fplint.lint.symbolic.values import Const, Tensor, Value, storage
+from fplint.lint.symbolic.values import Const, Tensor, Value, items_of, storage
 
 _COPIES = frozenset({"cast", "clone", "detach", "view", "index"})
 _LINEAR = frozenset({"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"})
@@ -53,13 +53,24 @@ def _classify(store: HalfStore, *, is_rerun: bool) -> Update | None:
     if kept != 1 and not learns:
         is_stored = is_weight or store.outlives_call
         is_slow = is_stored and _is_blend(new) if math.isnan(kept) else 0.9 < kept < 1
-        return Update(store, "average", store.precision, start, kept) if repeats and is_slow else None
+        return (
+            Update(store, "average", store.precision, start, kept)
+            if repeats and is_slow and not _is_a_slice(old)
+            else None
+        )
     if is_weight or (learns and _is_scaled(new, added) and start.op != "zeros"):
         perturbs = is_rerun and store.outlives_call and any(comes_from(term, "randn", "normal") for term in added)
         is_step = learns or perturbs or (repeats and _is_descent(new, added))
         return Update(store, "step", store.precision, start) if is_step else None
     is_total = kept == 1 and repeats and start.op in INITIALISERS and not _is_short(store, start)
     return Update(store, "total", store.precision, start) if is_total else None
+
+
+def _is_a_slice(old: Value) -> bool:
+    """Returns whether the loop moves along the tensor, as to blend two tiles, so that no element is updated twice."""
+    return old.op == "index" and any(
+        each.op == "counter" for index in old.args[1:] for each in items_of(index) or [index]
+    )
 
 
 def _is_old(value: Value, old: Value) -> bool:

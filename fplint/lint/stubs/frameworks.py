@@ -261,7 +261,7 @@ def _step_trainer(m: Machine, trainer: Obj, settings: Obj, call: Call) -> None:
 def _averaged(m: Machine, call: Call) -> Value | None:
     """Returns a copy of the model, in its dtype, that keeps a moving average of it."""
     average = layers.deep_copy(m, Call("deepcopy", [call.argument(0, "model") or m.unknown()], {}, call.site))
-    m.emit(events.AverageKept(), call.site)
+    m.emit(events.AverageKept(average or NONE), call.site)
     averaging = call.kwargs.get("multi_avg_fn") or call.kwargs.get("avg_fn")
     decay = call.argument(1, "decay") or Const(0.9999)
     if call.op == "AveragedModel":

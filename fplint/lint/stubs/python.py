@@ -127,7 +127,9 @@ def _range(m: Machine, call: Call) -> Value:
     is_short = all(
         isinstance(arg, Const) and not arg.default and abs(arg.number or 0) <= _SHORT_LOOP for arg in call.args
     )
-    return Seq([Number(integral=True)], exact=False, repeats=True, op="short range" if is_short else "sequence")
+    return Seq(
+        [Number("counter", integral=True)], exact=False, repeats=True, op="short range" if is_short else "sequence"
+    )
 
 
 @function("builtins tqdm itertools", "list tuple set iter reversed sorted tqdm cycle islice")

@@ -119,6 +119,8 @@ class HalfStore(Event):
 class AverageKept(Event):
     """A library keeps a moving average of a model, in the model's dtype."""
 
+    model: Value
+
 
 class Escape(Event):
     """An optimizer or a scaler is passed to code that the interpreter cannot see."""
