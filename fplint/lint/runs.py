@@ -62,14 +62,20 @@ class Runs:
         steps = list(training_steps(program))
         linker = Linker(self._file, self._neighbours)
         # A half model may be handed to a Trainer, through a base class of another file.
-        uses = set(Use) if steps else {Use.DTYPE, Use.BASE} if program.has(events.ReducedLoad) else {Use.DTYPE}
+        uses = (
+            set(Use) - {Use.NUMBER}
+            if steps
+            else {Use.DTYPE, Use.BASE}
+            if program.has(events.ReducedLoad)
+            else {Use.DTYPE}
+        )
         if any(linker.target(m, imported, use, args) for imported, use, args in m.unfollowed if use in uses):
             self._run_linked(self._file, linker)
         else:
             self._run_switches(m, program, None)
         may_be_half = "torch" in self._file.text and (self._assume or self._neighbours.may_have_evidence())
         if may_be_half and any(rule.sees is Sees.SCENARIOS for rule in self._rules):
-            self._run_scenarios(self._file, None)
+            self._run_scenarios(self._file, linker)
         given = (step for step in steps if depends_on_caller(program, step))
         self._run_callers(dict.fromkeys(name for step in given for name in _definitions_around(step)))
         return self._found
@@ -116,17 +122,17 @@ class Runs:
                 if violation.because and violation.because.is_half:
                     self._found[key] = Found(violation, ((_described(switch), site),))
 
-    def _run_scenarios(self, entry: SourceFile, linker: Linker | None) -> None:
+    def _run_scenarios(self, entry: SourceFile, linker: Linker) -> None:
         for under_autocast in (False, True):
             for dtype in (FLOAT16, BFLOAT16):
                 is_settled = self._run_scenario(entry, linker, Scenario(dtype, under_autocast))
                 if is_settled:
                     break
 
-    def _run_scenario(self, entry: SourceFile, linker: Linker | None, scenario: Scenario) -> bool:
+    def _run_scenario(self, entry: SourceFile, linker: Linker, scenario: Scenario) -> bool:
         """Returns whether bfloat16 would show nothing more. Its range is wider, so that is the usual case."""
         m = Interpreter(entry, linker, scenario=scenario)
-        program = self._program(interpret_scenario(m, scenario, with_functions=linker is None))
+        program = self._program(interpret_scenario(m, scenario, with_functions=entry is self._file))
         unconfirmed = set()
         for key, violation in self._check(program, Sees.SCENARIOS):
             if not is_seeded_rightly(program, violation.because):

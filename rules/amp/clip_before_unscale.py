@@ -108,12 +108,21 @@ def check(program: Program) -> Iterator[Violation]:
 
 
 def _step_shows_scaling(
-    program: Program, clip: Value, step: Value, around: Sequence[Value], backward: Value | None
+    program: Program, clip: events.Clip, step: Value, around: Sequence[Value], backward: Value | None
 ) -> bool:
     """Returns whether the step, which needs scaled gradients, is sure to take those that were clipped."""
     if backward is None and program.has(events.ScalerUnscale):
         return False  # a hook or another method may run first
-    return clip.context.nests_with(step.context) and not first(around, *events.BACKWARDS, events.OptimizerStep)
+    around = [each for each in around if each.context.may_accompany(step.context)]
+    # That there is a limit to clip to says nothing of whether the scaler is in use.
+    path = {test: outcome for test, outcome in clip.context.path.items() if not _is_about(test, clip.limit)}
+    return clip.context._replace(path=path).nests_with(step.context) and not first(
+        around, *events.BACKWARDS, events.OptimizerStep
+    )
+
+
+def _is_about(test: object, value: Value) -> bool:
+    return test is value or (isinstance(test, tuple) and test[0] in ("is", "gt", "eq") and test[1] is value)
 
 
 def _is_unscaled(between: Sequence[Value], clip: events.Clip) -> bool:

@@ -96,7 +96,9 @@ def _of_import(m: Machine, module: Ref, name: str, site: SourceNode | None) -> V
         return dtype
     separator = "" if module.name.endswith(".") else "."
     full = f"{_RENAMED.get(module.name, module.name)}{separator}{name}"
-    return flags.read(m, full, site) or Ref(full, module.importer)
+    if full.startswith("torch."):
+        return flags.read(m, full, site) or Ref(full, module.importer)
+    return m.option(name, Ref(full, module.importer))  # it may be a project's module of settings
 
 
 def put(m: Machine, target: Value, name: str, value: Value, site: SourceNode | None) -> None:

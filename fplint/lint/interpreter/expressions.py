@@ -181,6 +181,8 @@ def _conditional(m: Machine, node: cst.IfExp) -> Value:
     otherwise, other_writes = run_assuming(m, negation(test), lambda: m.evaluate(node.orelse))
     m.tested.add(test.key)
     m.join(test, then_writes, other_writes)
+    if test.outcome is None and (switched := [side for side in (then, otherwise) if side.option in m.options]):
+        return switched[0]  # the path on which the option that this run sets takes effect
     return m.choose(test, then, otherwise)
 
 

@@ -109,6 +109,8 @@ def _bind(m: Machine, function: UserFunction, call: Call) -> None:
         elif param.default is not None and not call.is_open:
             value = _in_scope_of(m, function, param.default).as_default()
             if call.site is None and isinstance(value, Const):
+                if value.value is None and (role := _role_of(m, function, param)):
+                    value.placeholder = m.unknown(role)
                 value = m.option(f"{function.name}({name})", value)
         else:
             value = m.option(f"{function.name}({name})", _unknown_argument(m, function, param))
@@ -128,6 +130,17 @@ def _in_scope_of(m: Machine, function: UserFunction, expression: cst.BaseExpress
     value = m.value(expression)
     m.frame = frame
     return value
+
+
+def _role_of(m: Machine, function: UserFunction, param: cst.Param) -> str:
+    """Returns the role that an annotation such as `GradScaler | None` gives."""
+    annotation = param.annotation.annotation if param.annotation else None
+    if isinstance(annotation, cst.Subscript) and isinstance(inner := annotation.slice[0].slice, cst.Index):
+        annotation = inner.value
+    elif isinstance(annotation, cst.BinaryOperation):
+        annotation = annotation.left
+    declared = _in_scope_of(m, function, annotation) if isinstance(annotation, cst.Name | cst.Attribute) else None
+    return dispatch.role_of_base(declared.name) if isinstance(declared, Ref) else ""
 
 
 def _unknown_argument(m: Machine, function: UserFunction, param: cst.Param) -> Value:

@@ -12,7 +12,7 @@ from fplint.lint.stubs import modules
 from fplint.lint.symbolic.callables import LexicalScope, Partial, UserClass, UserFunction
 from fplint.lint.symbolic.context import Context, Root
 from fplint.lint.symbolic.machine import Frame, Machine, Use
-from fplint.lint.symbolic.values import DType, Obj, Ref, Slots, Value, named_dtype
+from fplint.lint.symbolic.values import Const, DType, Obj, Ref, Slots, Value, named_dtype
 
 MAX_LINES = 5000  # of other files, in one run
 
@@ -65,10 +65,14 @@ class Linker:
 
     def target(self, m: Machine, imported: Ref, use: Use, args: Sequence[Value]) -> Resolved | None:
         """Returns the definition if it leads to the subject, or half precision or training may pass through it."""
+        if m.scenario and not self._wanted and use is not Use.NUMBER:
+            return None  # a file's own models are run without what they import, which would cost many times as much
         found = self.names.resolve(imported.importer, imported.name)
         if found is None or found.symbol.name == EVERYTHING:
             return None
         symbol = found.symbol
+        if use is Use.NUMBER:
+            return None if self.definition(symbol).is_callable else found
         if use is Use.BASE or symbol.file == self.subject.name or symbol in self._wanted:
             return found
         if use is Use.CALL and any(_matters(m, each) for each in args):
@@ -106,7 +110,7 @@ class ImportedFiles:
             return None
         for name in found.attributes:
             value = self._m.attribute(self._m.resolve(value), name, None)
-        kinds = DType if use is Use.DTYPE else UserClass | UserFunction | Partial
+        kinds = {Use.DTYPE: DType, Use.NUMBER: Const}.get(use, UserClass | UserFunction | Partial)
         return value if isinstance(self._m.resolve(value), kinds) else None
 
     def _global(self, symbol: Symbol) -> Value | None:

@@ -23,6 +23,10 @@ def interpret_scenario(m: Interpreter, scenario: Scenario, *, with_functions: bo
             for method in _entries(cls):
                 if not was_called(m, method):
                     _run(m, scenario, method, _instance(m, scenario, cls))
+    if not scenario.under_autocast:  # which covers `forward` alone, where a cast reaches every method
+        for cls in own:
+            if isinstance(cls, UserClass) and cls.find("forward") and _entries(cls):
+                _run_other_methods(m, scenario, cls)
     for function in own:
         if not with_functions or not isinstance(function, UserFunction):
             continue
@@ -46,6 +50,13 @@ def _entries(cls: UserClass) -> list[UserFunction]:
         for each in found
         if isinstance(each, UserFunction) and (seeds.is_processor(each) if each.name == "__call__" else is_module)
     ]
+
+
+def _run_other_methods(m: Interpreter, scenario: Scenario, cls: UserClass) -> None:
+    for method in list(cls.slots.values()):
+        is_public = isinstance(method, UserFunction) and not method.binding and not method.name.startswith("_")
+        if is_public and isinstance(method, UserFunction) and not was_called(m, method):
+            _run(m, scenario, method, _instance(m, scenario, cls))
 
 
 def _instance(m: Interpreter, scenario: Scenario, cls: UserClass) -> Obj:

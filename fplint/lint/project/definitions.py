@@ -106,6 +106,8 @@ class PythonFile:
         first, dot, rest = name.partition(".")
         if first in self.bindings:
             return f"@{name}"
+        if name.rpartition(".")[2] in _BUILD_BY_NAME:
+            return BUILT_BY_NAME
         if imported := self.imports.get(first):
             return "" if imported.partition(".")[0] in NOT_FIRST_PARTY else imported + dot + rest
         return f"@{name}" if self.stars and first not in ("", "self") else ""
@@ -125,10 +127,7 @@ class PythonFile:
         nodes = [node for _, node in bound]
         own_rows = [_rows(node) for node in nodes]
         code = _between(self._code, own_rows)
-        names = dict.fromkeys(_NAME.findall(_REGISTRATION.sub("", _TYPE_TEST.sub("", code))))
-        references = self.references(names)
-        if any(each.rpartition(".")[2] in _BUILD_BY_NAME for each in names):
-            references += (BUILT_BY_NAME,)
+        references = self.references(dict.fromkeys(_NAME.findall(_REGISTRATION.sub("", _TYPE_TEST.sub("", code)))))
         last = nodes[-1]
         if not isinstance(last, _DEFINITIONS) and name not in (BODY, "__all__"):  # a table of models, perhaps
             references += tuple(

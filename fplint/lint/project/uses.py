@@ -63,7 +63,11 @@ class _Finder:
         for scope in self.variables.scopes:
             for statement in scope.statements:
                 self._statement(statement, scope)
-                call = getattr(statement, "value", None)
+                call = (
+                    statement.items[0].context_expr
+                    if isinstance(statement, ast.With)
+                    else getattr(statement, "value", None)
+                )
                 if isinstance(call, ast.Call) and self._is_first_party(call.func, scope):
                     for argument in (*call.args, *(each.value for each in call.keywords)):
                         self.variables.models(argument, scope, passed[_option_name(call.func)])
@@ -71,7 +75,7 @@ class _Finder:
         for scope in self.variables.scopes:
             for name, values in scope.values.items():
                 for value, at in values:
-                    if isinstance(value, ast.Call) and self._is_a_module(name):
+                    if isinstance(value, ast.Call) and (name.startswith("self.") or self._is_a_module(name)):
                         self.variables.models(value, at, built[name.removeprefix("self.")])
         return outline._replace(
             uses=tuple(self.uses[:_MAX_USES]),
@@ -134,7 +138,7 @@ class _Finder:
         name = _option_name(call.func)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
         dtype = _keyword(call, "dtype", "torch_dtype")
-        if name in LOADERS and dtype:
+        if dtype and (name in LOADERS or (name[:1].isupper() and self.file.reference(dotted(call.func)))):
             self._add(Mode.LOAD, *self._dtypes([dtype], scope), self.variables.models(call, scope), call, scope)
         elif receiver and name in (*_SHORTHANDS, "to", "type"):
             given = [dtype] if dtype else [each for each in call.args if "device" not in dotted(each)][-1:]

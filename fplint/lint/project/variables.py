@@ -84,18 +84,18 @@ class Variables:
             self._anywhere[name.removeprefix("self.")].append((value, scope))
 
     def values_of(self, name: str, scope: Scope) -> tuple[list[tuple[ast.expr, Scope]], bool]:
-        """Returns what is assigned to a variable, and whether it may come from another file instead."""
+        """Returns what is assigned to a variable, and whether a caller may give it instead."""
         owner = scope.cls if name.startswith("self.") else scope
         while owner and name not in owner.values and name not in owner.parameters:
             owner = owner.parent
-        if owner is None and not name.startswith("self."):
+        if owner is None and not (name.startswith("self.") and name.count(".") == 1):
             return [], False
         values = owner.values.get(name, []) if owner else []
         if owner and name not in owner.parameters:
             return values, False
         # People pass a model on under the name that it has.
         others = [each for each in self._anywhere.get(name.removeprefix("self."), ()) if each[1] is not owner]
-        return values + others, not others
+        return values + others, True
 
     def parts(self, expression: ast.expr, scope: Scope) -> Iterator[ast.AST]:
         """Yields every piece of syntax that the value may be made from, other than conditions."""
@@ -162,9 +162,14 @@ class Variables:
             return [(callee.value, scope)]
         if _wraps(call):
             return [(each, scope) for each in (*call.args[:1], *(each.value for each in call.keywords[:1]))]
-        if function := self.function(callee, scope):
-            return function.values.get("<result>", [])
-        if isinstance(callee, ast.Subscript | ast.Call):  # a class from a table
+        function = self.function(callee, scope)
+        if function and "<result>" in function.values:
+            return function.values["<result>"]
+        if re.fullmatch(r"self\.\w*(build|create|make|init|load|get)\w*", dotted(callee)) and scope.cls:
+            return [(ast.Name("self"), scope)]  # a subclass or a base class builds it
+        if isinstance(callee, ast.Subscript | ast.Call):  # a class from a table, unless it is one of a model's layers
+            if dotted(getattr(callee, "value", callee)).partition(".")[0] == "self":
+                return []
             return [(each, scope) for each in (callee, *getattr(callee, "args", [])[:1])]
         owner, _, last = (name := dotted(callee)).rpartition(".")
         loads = last in LOADERS

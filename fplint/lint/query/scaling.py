@@ -53,7 +53,8 @@ def has_unseen_code(sequence: Sequence[Value]) -> bool:
 
 def rescales_by_hand(program: Program, near: Value) -> bool:
     in_place = (each for each in program.near(near, "div", "mul") if isinstance(each, Tensor) and each.in_place)
-    return bool(program.near(near, events.GradAssigned)) or any(origin(each.args[0]).op == "grad" for each in in_place)
+    assigned = (each for each in program.near(near, events.GradAssigned) if each.args[0].op != "add")
+    return any(assigned) or any(origin(each.args[0]).op == "grad" for each in in_place)
 
 
 def may_be_scaled(program: Program, loss: Value) -> bool:

@@ -53,6 +53,8 @@ def as_number(value: Value) -> None:
 
 
 def binary(m: Machine, op: str, a: Value, b: Value, site: SourceNode | None) -> Value:
+    if a.half or b.half:
+        a, b = m.operand(a), m.operand(b)
     if op == "pow" and b.number == -0.5:
         as_number(a)  # a tensor would use rsqrt; this is the attention scale
     if op in ("mul", "div"):
@@ -90,6 +92,7 @@ def _of_sequences(m: Machine, op: str, a: Value, b: Value) -> Value:
 
 
 def unary(m: Machine, op: str, operand: Value, site: SourceNode | None) -> Value:
+    operand = m.operand(operand)
     if operand.is_scalar:
         return fold(op, _FOLDS[op], (operand,), site)
     return tensors.apply(m, Call(op, (operand,), {}, site))

@@ -44,7 +44,7 @@ def _parameters(m: Machine, module: Obj, call: Call) -> Value:
     return Seq([Seq([m.unknown(), tensor]) if call.op.startswith("named") else tensor], exact=False)
 
 
-@method("module", "state_dict")
+@method("module ?", "state_dict")
 def _state_dict(m: Machine, module: Obj, call: Call) -> Value:
     state = Map(module.order)
     state.slots[OTHERS] = modules.parameter_of(m, module, call.site)

@@ -25,6 +25,7 @@ from fplint.lint.symbolic.values import (
 
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
 _ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result.DIVIDE)
+_TAKE_CONSTANTS = frozenset({"masked_fill", "setitem", "fill", "clamp"})
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
 
 
@@ -61,6 +62,8 @@ def apply(m: Machine, call: Call, library: str = "") -> Value:
         op = "nonzero"
     if not args:
         return m.unknown()
+    if op in _TAKE_CONSTANTS and args[0].half:
+        args, kwargs = tuple(map(m.operand, args)), {name: m.operand(each) for name, each in kwargs.items()}
     tensor = m.record(Tensor(), op, args, call.site, kwargs)
     library = "numpy" if op == "numpy" else library
     result, first = table.RESULTS.get(op), args[0]

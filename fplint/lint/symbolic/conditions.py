@@ -145,6 +145,8 @@ def _compare_dtypes(a: DType, b: DType) -> Value:
 def _mentions_dtype(value: Value, depth: int = 4) -> bool:
     if isinstance(value, DType):
         return True
+    if value.op == "eq" and all(isinstance(arg, DType) and arg.args for arg in value.args):
+        return False  # whether two tensors agree says nothing of what they are
     return bool(depth) and value.op in _PURE and any(_mentions_dtype(arg, depth - 1) for arg in value.args)
 
 
@@ -156,7 +158,8 @@ def _may_change_dtypes(m: Machine, test: Condition) -> bool:
         return False
     # Turning on an option that nothing has consulted yet changes nothing that came before.
     subject = test.subject.args[0] if test.subject.op == "is" else test.subject
-    return test.key in m.tested or not (isinstance(subject, Const) and subject.op == "const" and not subject.value)
+    is_off = isinstance(subject, Const) and subject.op == "const" and not subject.value
+    return test.key in m.tested or not (is_off or (m.scenario and not _mentions_dtype(test.subject)))
 
 
 def _implied_by_choice(m: Machine, choice: Choice, outcome: bool) -> list[Condition]:

@@ -28,6 +28,7 @@ class Use(Enum):
     CALL = "called"
     BASE = "inherited from"
     DTYPE = "passed as a dtype"
+    NUMBER = "used in arithmetic"
 
 
 @dataclass
@@ -90,6 +91,10 @@ class Machine(SymbolicMemory, ABC):
     def site(self, node: cst.CSTNode) -> SourceNode:
         scope = self.frame.scope
         return SourceNode(scope.file, node, scope.called_from)
+
+    def operand(self, value: Value) -> Value:
+        """Returns the number that an imported constant stands for, and anything else as it is."""
+        return (self.follow(value, Use.NUMBER) or value) if type(value) is Ref else value
 
     def option(self, name: str, usual: Value) -> Value:
         """Returns the value that this run gives an option, or else the usual one, marked as the option's."""

@@ -140,6 +140,8 @@ class SymbolicMemory:
             return a
         if isinstance(a, Ref) and isinstance(b, Ref) and a.name == b.name:
             return a
+        if isinstance(a, Obj) and isinstance(b, Obj) and a.cls and a.cls is b.cls and not a.role:
+            return a  # a helper that is built in either of two ways, of which this is one that can happen
         if a.is_scalar and b.is_scalar:
             return Number("either", (a, b))
         if isinstance(a, DType) or isinstance(b, DType):
