@@ -39,6 +39,8 @@ def lint_source(
     def lint() -> list[Finding]:
         file = parse(text, filename)
         violations = Runs(file, rules, imports, neighbours or Alone(), assume).violations()
+        deferred = {(rule.code, node) for rule in rules for code, node in violations if code in rule.defers_to}
+        violations = {key: found for key, found in violations.items() if key not in deferred}
         line_end = re.search(r"\r\n?|\n", text)
         return _findings(file, violations, line_end[0] if line_end else "\n") if violations else []
 

@@ -37,3 +37,4 @@ class Rule:
     default: bool = True
     in_tests: bool = True  # False for a pattern that tests use on purpose
     sees: Sees = Sees.FILE
+    defers_to: tuple[str, ...] = ()  # the codes of rules that say it better, where they report the same node
