@@ -115,6 +115,8 @@ def compare(m: Machine, op: str, a: Value, b: Value) -> Value | None:
     if op in ("is", "eq") and is_none(b) and _is_not_none(a):
         return Const(False)
     if isinstance(a, DType) and isinstance(b, DType):
+        if a.named and a.named.is_half:
+            m.emit(events.HalfTested(), None)
         if a.named and b.named and a.named.is_half and b.named.is_half:
             m.emit(events.HalvesToldApart(), None)
         return _compare_dtypes(a, b)

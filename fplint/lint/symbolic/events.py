@@ -66,6 +66,10 @@ class AutocastCacheCleared(Event):
     """Autocast's cached copies of the weights are dropped by hand."""
 
 
+class HalfTested(Event):
+    """A half dtype is compared with another dtype, so the code may adapt to it."""
+
+
 class HalvesToldApart(Event):
     """A half dtype is compared with float16 or with bfloat16."""
 
