@@ -37,7 +37,8 @@ def invoke(m: Machine, function: UserFunction, call: Call) -> Value:
         return m.unknown()
     if call.site and (wrapper := _decorated(m, function)):
         return m.call(wrapper, call)
-    if (trial := m.trial_runs.get(node)) and trial is not m.context.root:
+    # A method that builds another instance of its class must not supersede the run that built its own.
+    if (trial := m.trial_runs.get(node)) and trial not in (m.context.root, m.context.root.owner):
         trial.superseded = True
     if m.call_counts[node] >= _MAX_CALLS or len(m.active) >= _MAX_CALL_DEPTH:
         m.emit(events.SkippedCall(), call.site)
