@@ -40,6 +40,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.formulas import handles_zero
 from fplint.lint.query.graph import MOVES, comes_from, origin, squared
+from fplint.lint.query.patterns import is_fourier_transform
 
 _KEEP_ZERO = MOVES | {"sum", "mean", "sqrt"}
 
@@ -63,17 +64,12 @@ def _source_of_zero(value: Value) -> tuple[Value, str] | None:
     floor = value.argument(1, "min") if value.op == "clamp" else None
     if value.op == "relu" or (floor is not None and floor.number == 0):
         return value, "a value that is cut off at 0"
-    if value.op in ("abs", "norm") and _is_spectrum(origin(value.args[0])):
+    if value.op in ("abs", "norm") and is_fourier_transform(origin(value.args[0])):
         return value, "a spectrum's magnitude"
     if base := squared(value):
         is_shifted = origin(base, _KEEP_ZERO).op in ("sub", "add", "clamp", "maximum", "exp", "softplus")
         return None if is_shifted or comes_from(base, "parameter") else (value, "an energy")
     return _source_of_zero(value.args[0]) if value.op == "pow" and not value.args[0].is_scalar else None
-
-
-def _is_spectrum(value: Value) -> bool:
-    callee = getattr(value.args[0], "name", "") if value.op == "call" else ""
-    return callee == "torch.stft" or callee.startswith("torch.fft.")
 
 
 RULE = Rule("FP508", "log-of-zero", __doc__, check, in_tests=False)

@@ -17,7 +17,7 @@ _MERGES = {"maximum", "minimum", "clamp", "where", "masked_fill", "cat", "stack"
 COMBINES = MATMULS | CONVOLUTIONS | {"add", "sub", "mul", "div", "pow", "sum", "mean", "cumsum", "prod", "cumprod"}
 COMBINES |= {"var", "std", "norm", "vector_norm", "outer", "square", "sqrt", "lerp", "cdist", "index_add"}
 COMBINES |= {"dot", "mse_loss", "l1_loss"}
-_ALWAYS_ROUND = GROUPS[Result.FLOATING] | LOSSES
+_ALWAYS_ROUND = GROUPS[Result.FLOATING] | LOSSES | {"fft"}
 _ALWAYS_ROUND = (_ALWAYS_ROUND | {"linspace", "linalg", "cosine_similarity", "scaled_dot_product_attention"}) - COMBINES
 _ALWAYS_ROUND -= {"interpolate", "log2", "exp2"}  # often exact
 UNCHANGED = frozenset({"clone", "detach", "contiguous", "cast", "cpu", "numpy", "item", "copy", "dropout"})
@@ -66,7 +66,7 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     if value.op in ("arange", "linspace"):
         return has_inexact_steps(value)
     if value.op in _ALWAYS_ROUND or value.op == "forward":
-        if value.args and value.op != "linalg" and literals(value.args[0]) == [0]:
+        if value.args and value.op not in ("linalg", "fft") and literals(value.args[0]) == [0]:
             return False  # exp(0), or the softmax of zeros
         return value.op != "forward" or any(_is_real(arg, depth - 1) for arg in value.args[1:])
     if value.op not in COMBINES:

@@ -49,7 +49,8 @@ def call_function(m: Machine, name: str, call: Call) -> Value | None:
             return python.call_math(m, call)
         return tensors.apply(m, call, _TENSOR_NAMESPACES[namespace])
     if namespace.endswith((".linalg", ".fft")) and package in ("torch", "numpy") and call.op != "matrix_rank":
-        return tensors.make(m, Call("linalg", call.args, {}, call.site), None, package)
+        is_transform = call.op in ("fft", "fft2", "fftn", "rfft", "rfft2", "rfftn")
+        return tensors.make(m, Call("fft" if is_transform else "linalg", call.args, {}, call.site), None, package)
     if (namespace, call.op) == ("torch", "polar"):
         return tensors.make(m, call, None)
     if optimizers.rounds_to_nearest(m, package, call):
