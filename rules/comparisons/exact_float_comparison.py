@@ -4,10 +4,10 @@
 
 Finds `==`, `!=`, `torch.equal`, `array_equal` and `assertEqual` between a computed float and a non-zero literal or a
 different computation, or any value when the match is used as an index; `.item()` against a literal that float32
-cannot hold; and any comparison with NaN.
+cannot hold; a check that Python's `sum` of some shares is exactly 1; and any comparison with NaN.
 
-Masks, labels, settings, zero, infinities, `x != x`, a value against its own maximum, and tests that run the same
-computation twice are left alone. So is a module from elsewhere against a formula, which may be the module's own.
+Masks, labels, counts, settings, zero, infinities, `x != x`, a value against its own maximum, and tests that run the
+same computation twice are left alone. So is a module from elsewhere against a formula, which may be the module's own.
 
 ## Why it matters
 
@@ -44,7 +44,10 @@ from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query import comparisons, graph
+from fplint.lint.query.patterns import library_function
 from fplint.lint.stubs.factories import RANDOM
+from fplint.lint.symbolic.events import Assertion
+from fplint.lint.symbolic.values import Seq
 
 _TOLERANCE = "compare with a tolerance: torch.isclose, torch.testing.assert_close or math.isclose"
 
@@ -65,6 +68,9 @@ def _check_side(program: Program, comparison: Value, index: int) -> Violation | 
     if tensor and not graph.may_be_double(program, tensor) and not graph.is_whole(tensor):
         message = f"no float32 value is exactly {other.number}, so .item() never equals it"
         found = Violation(comparison, message, _TOLERANCE)
+    elif value.op == "total" and other.number == 1 and _sums_shares(program, comparison, value.args[0], other):
+        message = "shares that add up to 1 on paper need not as floats: sum([0.57, 0.35, 0.08]) is 0.9999999999999999"
+        found = Violation(comparison, message, "compare with a tolerance: math.isclose(sum(shares), 1)")
     elif _depends_on_rounding(program, comparison, value, other):
         message = "a computed float is compared exactly: rounding in the last bit decides the outcome"
         source = graph.origin(value)
@@ -73,6 +79,20 @@ def _check_side(program: Program, comparison: Value, index: int) -> Violation | 
     else:
         return None
     return None if comparisons.expects_difference(program, comparison) else found
+
+
+def _sums_shares(program: Program, comparison: Value, items: Value, one: Value) -> bool:
+    """Returns whether what Python's `sum` adds up are fractions, and not flags or counts."""
+    if isinstance(items, Seq):
+        return len(items.items) > 1 and any(comparisons.is_inexact(item.number) for item in items.items)
+    if isinstance(one.number, float):
+        return not graph.is_whole(items) and not program.is_test
+    # Flags are nearly always listed where they are counted. A whole list that is handed in and checked holds shares.
+    while (callee := library_function(items)) and len(items.args) == 2 and not callee.startswith("builtins."):
+        items = items.args[1]  # as in `to_list(shares)`
+    is_given = bool(items.option) or items.op == "attribute"
+    is_check = comparison.op == "ne" or any(isinstance(user, Assertion) for user in program.users(comparison))
+    return is_given and is_check and not program.is_test
 
 
 def _depends_on_rounding(program: Program, comparison: Value, value: Value, other: Value) -> bool:

@@ -2,6 +2,9 @@
 
 import builtins
 import math
+import re
+
+import libcst as cst
 
 from fplint.lint.stubs import arithmetic, layers, modules, tensors
 from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, note_lookup, remove_entry
@@ -88,7 +91,18 @@ def _sum(m: Machine, call: Call) -> Value:
         return tensors.apply(m, Call("add", (term, m.unknown() if not term.library else term), {}, call.site))
     total = m.unknown()
     total.mixed = term.mixed
+    if call.args and not _is_declared_whole(m, call.args[0]):
+        total.op, total.args = "total", (call.args[0],)
     return total
+
+
+def _is_declared_whole(m: Machine, items: Value) -> bool:
+    """Returns whether this is a parameter of the running function that is annotated as holding flags or counts."""
+    for parameter in m.frame.function.definition.params.params if m.frame.function else ():
+        if parameter.annotation and m.frame.scope.slots.get(parameter.name.value) is items:
+            words = set(re.findall(r"\w+", cst.Module([]).code_for_node(parameter.annotation.annotation)))
+            return "float" not in words and not words.isdisjoint(("bool", "int"))
+    return False
 
 
 @function("math", "sqrt log log2 log10 exp pow sin cos tan floor ceil isnan")
