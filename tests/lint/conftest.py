@@ -55,9 +55,18 @@ def programs():
 
 @pytest.fixture(scope="session")
 def lint():
-    """Lints with every rule but FP107, which would fire beside FP101 on most scripts."""
-    rules = [rule for rule in all_rules() if rule.code != "FP107"]
-    return lambda text, filename="program.py", **options: lint_source(text, rules, filename=filename, **options)
+    """Lints with every rule but FP107, which would fire beside FP101 on most scripts, and the suspects.
+
+    A program gets the suspects too if it marks one, and is taken to run in half precision if it says `# assume ...`.
+    """
+
+    def run(text, filename="program.py", **options):
+        left_out = ("FP107",) if "# FP7" in text or "# suspects" in text else ("FP107", "FP7")
+        rules = [rule for rule in all_rules() if not rule.code.startswith(left_out)]
+        options.setdefault("assume", re.findall(r"# assume (b?float16)", text))
+        return lint_source(text, rules, filename=filename, **options)
+
+    return run
 
 
 @pytest.fixture(scope="session")
