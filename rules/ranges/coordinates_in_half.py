@@ -44,7 +44,7 @@ from fplint.lint.query.graph import MOVES, ancestors, consumers
 from fplint.lint.query.patterns import is_factor
 
 _RANGES = ("arange", "linspace")
-_CONSTANTS = (*_RANGES, "zeros", "ones", "full", "tensor")
+_NOT_OFFSETS = (*_RANGES, "zeros")
 _BUILDS_GRID = (MOVES - {"buffer"}) | {"stack", "cat", "add", "sub", "mul", "div", "either"}
 _FEW_POINTS = 64
 
@@ -116,7 +116,7 @@ def _is_pixel_grid(value: Value) -> bool:
 def _is_data(value: Value) -> bool:
     if value.op == "index" and not value.library:  # a slice of an argument
         return True
-    return value.library == "torch" and not any(each.op in _CONSTANTS for each in _sources(value))
+    return value.library == "torch" and not any(each.op in _NOT_OFFSETS for each in _sources(value))
 
 
 RULE = Rule("FP408", "coordinates-in-half", __doc__, check, in_tests=False, sees=Sees.SCENARIOS, defers_to=("FP404",))

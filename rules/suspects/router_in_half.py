@@ -79,8 +79,8 @@ def _picks_experts(program: Program, topk: Value) -> bool:
         return False
     results = [each for each in program.users(topk.args[0]) if each.site is topk.site]  # the values and the indices
     users = (user for each in results for user in consumers(program, each, MOVES | {"div", "scatter", *_GATES}))
-    # Indices into a flattened map are taken apart again.
-    return not any(user.op in ("multinomial", "floor_divide") for user in users)
+    # Indices into a flattened map are taken apart again, and a classifier's best guesses leave torch.
+    return not any(user.op in ("multinomial", "floor_divide", "numpy") for user in users)
 
 
 RULE = Rule("FP703", "router-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)

@@ -10,7 +10,7 @@ infinities.
 ## Why it matters
 
 The derivative of `sqrt` is infinite at 0, and the chain rule multiplies that by 0. Padding, silence, a flat patch or a
-row of dead units is enough, and one NaN reaches every weight in a step.
+pair of equal points is enough, and one NaN reaches every weight in a step.
 
 Only the values can settle it. Run this on a batch that has such zeros, and see whether the gradient is finite:
 
@@ -70,7 +70,7 @@ def check(program: Program) -> Iterator[Violation]:
 
 def _source_of_zero(value: Value, depth: int = 4) -> Value | None:
     """Returns an operation that makes zeros of ordinary data, if nothing after it lifts them."""
-    if selecting_test(value) or not depth:
+    if value.is_scalar or selecting_test(value) or not depth:
         return None
     value = origin(value, _KEEP_ZERO)
     if parts := scaled(value):

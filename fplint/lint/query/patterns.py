@@ -34,7 +34,8 @@ def square_roots(program: Program, *, inverse: bool = False) -> Iterator[Value]:
 
 def library_function(value: Value) -> str:
     """Returns the dotted name of the function that made this value, if it is imported and has no stub."""
-    return value.args[0].name if value.op == "call" and isinstance(value.args[0], Ref) else ""
+    callee = value.argument(0) if value.op == "call" else None
+    return callee.name if isinstance(callee, Ref) else ""
 
 
 def is_fourier_transform(value: Value) -> bool:
