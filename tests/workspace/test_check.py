@@ -67,7 +67,7 @@ def test_standard_input_takes_the_settings_of_its_filename(project):
         ["--diff", "--output-format", "json"],
         ["--write-baseline", "b.json", "--diff"],
         ["--jobs", "0"],
-        ["--select", "FP7"],
+        ["--select", "FP8"],
         ["--ignore", "E501"],
     ],
 )
