@@ -30,9 +30,13 @@ MAX_SWITCHES = 3  # that one file, or one caller, is run again with
 MAX_CALLERS = 4  # of one file
 
 
+Grounds = tuple[Clue | tuple[str, SourceNode | None], ...]
+_Owner = tuple[Symbol, SourceNode | None]  # a class or a function, and its name in its definition
+
+
 class Found(NamedTuple):
     violation: Violation
-    grounds: tuple[Clue | tuple[str, SourceNode | None], ...] = ()  # why the run that found it is one that happens
+    grounds: Grounds = ()  # why the run that found it is one that happens
 
 
 class Runs:
@@ -49,6 +53,7 @@ class Runs:
         self._imports = imports
         self._neighbours = neighbours
         self._assume = assume
+        self._guessing = {rule.code for rule in rules if rule.sees is Sees.GUESSES}
         self._found: dict[tuple[str, cst.CSTNode], Found] = {}
         self._wanting_half: dict[str, None] = {}  # the functions that would go wrong on a half input
 
@@ -74,7 +79,7 @@ class Runs:
         else:
             self._run_switches(m, program, None)
         may_be_half = "torch" in self._file.text and (self._assume or self._neighbours.may_have_evidence())
-        if may_be_half and any(rule.sees is Sees.SCENARIOS for rule in self._rules):
+        if may_be_half and any(rule.sees >= Sees.SCENARIOS for rule in self._rules):
             self._run_scenarios(self._file, linker)
         given = (step for step in steps if depends_on_caller(program, step))
         self._run_callers(dict.fromkeys(name for step in given for name in _definitions_around(step)))
@@ -137,26 +142,29 @@ class Runs:
         for key, violation in self._check(program, Sees.SCENARIOS):
             if not is_seeded_rightly(program, violation.because):
                 continue
-            if not (classes := list(_classes_around(violation.at))):
-                self._wanting_half.update(dict.fromkeys(_definitions_around(violation.at)))
-            elif grounds := self._grounds(classes, violation, scenario):
+            owners = list(_classes_around(violation.at))
+            if not owners:
+                if key[0] not in self._guessing:
+                    self._wanting_half.update(dict.fromkeys(_definitions_around(violation.at)))
+                    continue
+                owners = [(Symbol(self._file.name, name), None) for name in _definitions_around(violation.at)]
+            if grounds := self._grounds(program, owners, violation, scenario):
                 self._found[key] = Found(violation, grounds)
             else:
                 unconfirmed.add(key)
         return unconfirmed <= self._found.keys() and not depends_on_format(program)
 
-    def _grounds(
-        self, classes: list[tuple[Symbol, SourceNode]], violation: Violation, scenario: Scenario
-    ) -> tuple[Clue | tuple[str, SourceNode | None], ...]:
-        if scenario.dtype in self._assume:
+    def _grounds(self, program: Program, owners: list[_Owner], violation: Violation, scenario: Scenario) -> Grounds:
+        if owners and scenario.dtype in self._assume:
             how = "to run under autocast in" if scenario.under_autocast else "to be cast to"
-            return ((f"{classes[0][0].name} is assumed {how} {scenario.dtype}", classes[0][1]),)
+            symbol, site = owners[0]
+            return ((f"{symbol.name} is assumed {how} {scenario.dtype}", site or violation.at.site),)
         seed = violation.because and violation.because.seed
         modes = [Mode.AUTOCAST] if scenario.under_autocast else [Mode.CAST]
         if not scenario.under_autocast and seed and seed.origin != "buffers":
             modes.append(Mode.LOAD)
-        found = (each for symbol, _ in classes for each in self._neighbours.evidence(symbol))
-        if is_only_for_training(violation.at):
+        found = (each for symbol, _ in owners for each in self._neighbours.evidence(symbol))
+        if is_only_for_training(program, violation.at):
             found = (each for each in found if each.is_for_training)
         return next((each.clues for each in found if each.mode in modes and each.dtype == scenario.dtype), ())
 
@@ -188,7 +196,7 @@ def _described(switch: Switch) -> str:
     return "with " + " and ".join(f"{name} = {value!r}" for name, value in names)
 
 
-def _classes_around(value: Value) -> Iterator[tuple[Symbol, SourceNode]]:
+def _classes_around(value: Value) -> Iterator[_Owner]:
     """Yields the classes of the objects whose methods led to the value, innermost first, each with its name's node."""
     call = value.context.call
     while call:

@@ -66,6 +66,6 @@ RULE = Rule(
     check,
     default=False,
     in_tests=False,
-    sees=Sees.SCENARIOS,
+    sees=Sees.GUESSES,
     defers_to=("FP205", "FP409"),
 )

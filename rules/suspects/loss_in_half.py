@@ -79,4 +79,4 @@ def _is_part_of_a_loss(program: Program, at: Value) -> bool:
     return any(user.op in ends for user in consumers(program, at, _TERMWISE))
 
 
-RULE = Rule("FP702", "loss-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)
+RULE = Rule("FP702", "loss-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES)

@@ -84,5 +84,5 @@ def _normalises(program: Program, root: Value) -> bool:
 
 
 RULE = Rule(
-    "FP705", "norm-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS, defers_to=("FP406",)
+    "FP705", "norm-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES, defers_to=("FP406",)
 )

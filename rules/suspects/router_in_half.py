@@ -83,4 +83,4 @@ def _picks_experts(program: Program, topk: Value) -> bool:
     return not any(user.op in ("multinomial", "floor_divide", "numpy") for user in users)
 
 
-RULE = Rule("FP703", "router-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)
+RULE = Rule("FP703", "router-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES)

@@ -85,4 +85,4 @@ def _may_be_large(product: Value) -> bool:
     return not all(bounds(side).magnitude <= 8 for side in sides)
 
 
-RULE = Rule("FP701", "scores-scaled-late", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)
+RULE = Rule("FP701", "scores-scaled-late", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES)

@@ -81,4 +81,4 @@ def _keeps_spectrum(step: Value) -> bool:
     return step.op in _KEEP_SPECTRUM or library_function(step) == "torch.view_as_real"
 
 
-RULE = Rule("FP704", "spectrum-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)
+RULE = Rule("FP704", "spectrum-in-half", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES)

@@ -75,4 +75,4 @@ def _estimates_kl(program: Program, exp: Value) -> bool:
     return any(user.op == "sub" and same_value(user.args[1], exp.args[0]) for user in users)
 
 
-RULE = Rule("FP707", "unbounded-exp", __doc__, check, default=False, in_tests=False, sees=Sees.SCENARIOS)
+RULE = Rule("FP707", "unbounded-exp", __doc__, check, default=False, in_tests=False, sees=Sees.GUESSES)

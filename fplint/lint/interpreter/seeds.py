@@ -51,13 +51,21 @@ def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -
         if isinstance(layer, Obj):
             modules.seed(m, layer, scenario.dtype)
     given = m.resolve(slots[parameter.name.value])
-    if isinstance(receiver, Obj) and not scenario.under_autocast and not (weights and weights.seed):
-        return  # kept in float32
+    if isinstance(receiver, Obj) and not _takes_half(m, receiver, scenario.under_autocast):
+        return
     if _is_unknown(given, scenario.under_autocast):
         op, args = ("clone", (given,)) if isinstance(given, Tensor) and given.op != "input" else ("input", ())
         seeded = DTypeInfo(scenario.dtype, seed=Seed("input"))
         tensor = slots[parameter.name.value] = tensors.make(m, Call(op, args, {}, m.site(parameter)), seeded)
         tensor.maybe_module = m.unknown() if op == "input" and not is_annotated_as_tensor(parameter) else None
+
+
+def _takes_half(m: Machine, module: Obj, under_autocast: bool) -> bool:
+    """Under autocast a norm or a loss gets what a layer has made, but a module with layers may as well get data."""
+    if under_autocast:
+        return not any(map(layers.is_narrowed_by_autocast, modules.parts(m, module)))
+    weights = modules.weights_of(m, module)
+    return weights is not None and weights.seed is not None
 
 
 def _is_unknown(value: Value, under_autocast: bool) -> bool:

@@ -14,8 +14,6 @@ from fplint.lint.project.names import EVERYTHING, Names
 from fplint.lint.project.neighbours import Symbol
 from fplint.lint.project.outline import BUILT_BY_NAME, Definition, Outline
 
-_CONFIGS = Symbol("", BUILT_BY_NAME)
-
 
 class Summary(NamedTuple):
     """A summary tells which outlines are worth opening."""
@@ -38,6 +36,8 @@ class Graph:
         self._names = names
         self.referrers = cache(self._find_referrers)
         self.holders = cache(self._find_holders)
+        self.folders = cache(lambda file: set(PurePath(file).parents))
+        self._home = cache(self._find_home)
 
     def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
         return filter(None, (self._target(file, each) for each in references))
@@ -54,6 +54,9 @@ class Graph:
         return files
 
     def _find_referrers(self, symbol: Symbol) -> list[Symbol]:
+        if symbol.name == BUILT_BY_NAME:
+            definitions = self.outline(symbol.file).definitions.items()
+            return [Symbol(symbol.file, name) for name, each in definitions if BUILT_BY_NAME in each.references]
         path = PurePath(symbol.file)
         word = symbol.name if symbol.name != EVERYTHING else path.parent.name if path.stem == "__init__" else path.stem
         words = {word}
@@ -74,7 +77,7 @@ class Graph:
         if reference.startswith("?"):
             return Symbol("", reference[1:])
         if reference == BUILT_BY_NAME:
-            return _CONFIGS
+            return Symbol(file, BUILT_BY_NAME)
         resolved = self._names.resolve(file, reference.removesuffix("+"))
         return resolved and resolved.symbol._replace(
             name=resolved.symbol.name + reference[len(reference.rstrip("+")) :]
@@ -83,7 +86,8 @@ class Graph:
     def _find_holders(self, symbol: Symbol) -> list[Symbol]:
         """Returns what may build or contain an instance, so that evidence for it is evidence for this too."""
         if symbol.name == CLASSES:
-            return [_CONFIGS]
+            builders = self._files_by_word.get(BUILT_BY_NAME, ())
+            return [Symbol(file, BUILT_BY_NAME) for file in builders if self.governs(symbol.file, file)]
         definition = self.definition(symbol._replace(name=symbol.name.removesuffix("+")))
         holders = [self._target(symbol.file, f"{base}+") for base in definition.bases]
         if symbol.name.endswith("+"):
@@ -104,3 +108,18 @@ class Graph:
             for table in filter(None, (self._target(registry.file, each) for each in own)):
                 if not self.definition(table).is_callable:
                     yield table
+
+    def governs(self, source: str, file: str) -> bool:
+        """Returns False for a config of one program and the code of another, each in a folder of its own."""
+        theirs, ours = self._home(source), self._home(file)
+        is_library = any(str(folder / "__init__.py") in self.summaries for folder in (theirs, ours))
+        return is_library or ours in self.folders(source) or theirs in self.folders(file)
+
+    def _find_home(self, file: str) -> PurePath:
+        """Returns the nearest folder around a file that has Python code in it."""
+        folders = PurePath(file).parents
+        return next((folder for folder in folders if folder in self._code_folders), folders[-1])
+
+    @cached_property
+    def _code_folders(self) -> set[PurePath]:
+        return {PurePath(file).parent for file in self.summaries if file.endswith(".py")}

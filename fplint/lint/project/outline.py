@@ -58,7 +58,7 @@ class Outline(NamedTuple):
             imports,
             stars,
             tuple(Use(Mode(mode), *rest) for mode, *rest in uses),
-            tuple(Setting(key, dtype, mode and Mode(mode), span) for key, dtype, mode, span in settings),
+            tuple(Setting(key, dtype, mode and Mode(mode), *rest) for key, dtype, mode, *rest in settings),
             built,
             passed,
         )

@@ -5,6 +5,7 @@ from functools import cache, cached_property
 from pathlib import PurePath
 
 from fplint.lint.project.graph import Graph
+from fplint.lint.project.names import EVERYTHING
 from fplint.lint.project.neighbours import Clue, Evidence, Mode, Span, Symbol
 from fplint.lint.project.outline import ANY_OPTION, Outline, Use
 from fplint.lint.project.settings import Setting
@@ -26,8 +27,6 @@ class Reach:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._settings_for = cache(self._find_settings)
-        self._home = cache(self._find_home)
-        self._folders = cache(lambda file: set(PurePath(file).parents))
 
     def evidence(self, cls: Symbol) -> list[Evidence]:
         """Returns the nearest evidence for each mode and dtype."""
@@ -70,6 +69,10 @@ class Reach:
                     level[caller] = (caller.name,)
             if found:
                 return found
+        # A library's trainer, which only its users call, is there for the library's own models.
+        is_public = use.parameters and not self._graph.referrers(Symbol(file, use.within[0]))
+        if is_public and use.is_for_training and not use.models and use.mode is Mode.AUTOCAST:
+            return [Symbol(str(PurePath(file).with_name("__init__.py")), EVERYTHING)]
         return []
 
     def _evidence_of(self, file: str, use: Use) -> list[Evidence]:
@@ -90,8 +93,13 @@ class Reach:
     def _find_settings(self, file: str, options: tuple[str, ...]) -> list[tuple[str, Setting]]:
         """Returns the settings that may give these options their values, nearest first."""
         keys = self._settings if ANY_OPTION in options else options
-        named = [each for key in keys for each in self._settings.get(key, ()) if self._governs(each[0], file)]
-        return sorted(named, key=lambda each: (each[0] != file, -len(self._folders(file) & self._folders(each[0]))))
+        named = [each for key in keys for each in self._settings.get(key, ()) if self._applies(*each, file)]
+        return sorted(
+            named, key=lambda each: (each[0] != file, -len(self._graph.folders(file) & self._graph.folders(each[0])))
+        )
+
+    def _applies(self, source: str, setting: Setting, file: str) -> bool:
+        return source == file or (not setting.is_local and self._graph.governs(source, file))
 
     @cached_property
     def _settings(self) -> dict[str, list[tuple[str, Setting]]]:
@@ -100,18 +108,3 @@ class Reach:
             for setting in outline.settings:
                 by_key[setting.key].append((file, setting))
         return by_key
-
-    def _governs(self, source: str, file: str) -> bool:
-        """Returns False for a setting of one program and the code of another, each in a folder of its own."""
-        theirs, ours = self._home(source), self._home(file)
-        is_library = any(str(folder / "__init__.py") in self._graph.summaries for folder in (theirs, ours))
-        return is_library or ours in self._folders(source) or theirs in self._folders(file)
-
-    def _find_home(self, file: str) -> PurePath:
-        """Returns the nearest folder around a file that has Python code in it."""
-        folders = PurePath(file).parents
-        return next((folder for folder in folders if folder in self._code_folders), folders[-1])
-
-    @cached_property
-    def _code_folders(self) -> set[PurePath]:
-        return {PurePath(file).parent for file in self._graph.summaries if file.endswith(".py")}

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
     dtype: str
     mode: Mode | None  # None if the code that reads the option decides
     span: Span
+    is_local: bool = False  # the code only tests for it, which says nothing of other files
 
 
 def setting(key: str, value: object, span: Span) -> Setting | None:

@@ -18,7 +18,6 @@ _MAY_MATTER = re.compile(
     r"16|half|amp\b|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
 )
 _FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
-_HAND_OVER = ("fit", "prepare", "prepare_model", "setup", "setup_module")
 _MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
 _SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
 _MAX_USES = 200  # in one file
@@ -38,9 +37,10 @@ def _keyword(call: ast.Call, *names: str) -> ast.expr | None:
 
 
 def _constants(node: ast.expr | None) -> list[ast.Constant]:
-    """Returns a constant, or those of a list or of `Literal[...]`."""
+    """Returns a constant, or those of a list, of `a if c else b` or of `Literal[...]`."""
     node = node.slice if isinstance(node, ast.Subscript) else node
-    return [each for each in getattr(node, "elts", [node]) if isinstance(each, ast.Constant)]
+    options = [node.body, node.orelse] if isinstance(node, ast.IfExp) else getattr(node, "elts", [node])
+    return [each for each in options if isinstance(each, ast.Constant)]
 
 
 def _option_name(node: ast.AST) -> str:
@@ -79,7 +79,7 @@ class _Finder:
                         self.variables.models(value, at, built[name.removeprefix("self.")])
         return outline._replace(
             uses=tuple(self.uses[:_MAX_USES]),
-            settings=tuple({each[:3]: each for each in reversed(self.settings)}.values())[::-1],
+            settings=tuple({(*each[:3], each.is_local): each for each in reversed(self.settings)}.values())[::-1],
             built={name: tuple(each.references) for name, each in built.items() if each.references},
             passed={name: tuple(each.references) for name, each in passed.items() if each.references},
         )
@@ -87,7 +87,7 @@ class _Finder:
     def _is_first_party(self, callee: ast.expr, scope: Scope) -> bool:
         """Returns whether a function, or a method of an object, may be another file's."""
         owner = dotted(callee).partition(".")[0]
-        if owner in self.file.imports:
+        if owner in self.file.imports or (self.file.stars and isinstance(callee, ast.Name)):
             return bool(self.file.reference(owner))
         return isinstance(callee, ast.Attribute) and re.search("train|fit|run", callee.attr) is not None
 
@@ -113,15 +113,15 @@ class _Finder:
             return
         for node in ast.walk(expression):
             if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):
-                self._offer(
-                    _option_name(node.left), [c for c in _constants(node.comparators[0]) if c.value is not True]
-                )
+                tested = [each for each in _constants(node.comparators[0]) if each.value is not True]
+                self._offer(_option_name(node.left), tested, is_local=True)
             elif isinstance(node, ast.Call):
                 self._options(node)
                 self._call(node, scope, is_statement and node is expression)
 
-    def _offer(self, key: str, values: Iterable[ast.Constant]) -> None:
-        self.settings += filter(None, (setting(key, each.value, self.file.span(each)) for each in values))
+    def _offer(self, key: str, values: Iterable[ast.Constant], is_local: bool = False) -> None:
+        found = filter(None, (setting(key, each.value, self.file.span(each)) for each in values))
+        self.settings += (each._replace(is_local=is_local) for each in found)
 
     def _options(self, call: ast.Call) -> None:
         flags = [each for argument in call.args for each in _constants(argument) if str(each.value).startswith("--")]
@@ -147,17 +147,24 @@ class _Finder:
             is_class = any(re.search(r"(^|[.@])[A-Z]\w*\+?$", each) for each in models.references)
             if is_statement or is_class or self._is_a_module(dotted(receiver)):
                 self._add(Mode.CAST, dtypes, options, models, call, scope)
-        elif mode := self._framework(call, name, receiver):
+        elif framework := self._framework(call, name, receiver):
             model = _keyword(call, "model", "model_class") or next(iter(call.args), call)
-            self._add(mode, (), _FRAMEWORK_OPTIONS, self.variables.models(model, scope), call, scope, is_framework=True)
+            self._add(
+                framework[0], (), framework[1], self.variables.models(model, scope), call, scope, is_framework=True
+            )
 
-    def _framework(self, call: ast.Call, name: str, receiver: ast.expr | None) -> Mode | None:
-        """Returns what the framework that this call hands a model to does, unless its setting says otherwise."""
+    def _framework(self, call: ast.Call, name: str, receiver: ast.expr | None) -> tuple[Mode, tuple[str, ...]] | None:
+        """Returns what a framework that is handed a model does unless it is told otherwise, and its options."""
         if name == "initialize" and receiver and self.file.imports.get(dotted(receiver)) == "deepspeed":
-            return Mode.CAST
-        is_method = name in _HAND_OVER and any(each in self.file.text for each in ("accelerat", "lightning", "fabric"))
-        is_trainer = name.endswith("Trainer") and _keyword(call, "model") is not None
-        return Mode.AUTOCAST if is_trainer or name == "LightningCLI" or (is_method and receiver) else None
+            return Mode.CAST, ("fp16", "bf16")
+        if name.endswith("Trainer") and _keyword(call, "model"):
+            return Mode.AUTOCAST, _FRAMEWORK_OPTIONS
+        if receiver and name in ("prepare", "prepare_model") and "accelerat" in self.file.text:
+            return Mode.AUTOCAST, ("mixed_precision", "fp16", "bf16")
+        is_lightning = (receiver and name in ("fit", "setup", "setup_module")) or name == "LightningCLI"
+        return (
+            (Mode.AUTOCAST, ("precision",)) if is_lightning and re.search("ightning|fabric", self.file.text) else None
+        )
 
     def _is_a_module(self, name: str) -> bool:
         """Returns whether the file uses the variable as only a module is used."""
@@ -246,13 +253,13 @@ class _Finder:
     ) -> None:
         if (dtypes or options) and (models.references or models.parameters):
             targets = tuple(models.references), tuple(models.parameters)
-            trains = is_framework or mode is Mode.AUTOCAST or self._trains
+            trains = is_framework or self._trains
             span = self.file.span(at)
             self.uses.append(Use(mode, dtypes, options, *targets, scope.within[:2], span, is_framework, trains))
 
     @cached_property
     def _trains(self) -> bool:
-        return any(each in self.file.text for each in ("backward(", "optimizer", "Trainer"))
+        return any(each in self.file.text for each in ("backward(", "optimizer", "Trainer", "loss"))
 
 
 def _calls(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:

@@ -161,7 +161,7 @@ class Variables:
         if isinstance(callee, ast.Attribute) and callee.attr in _RETURN_SELF:
             return [(callee.value, scope)]
         if _wraps(call):
-            return [(each, scope) for each in (*call.args[:1], *(each.value for each in call.keywords[:1]))]
+            return [(each, scope) for each in call.args[:1] or [each.value for each in call.keywords[:1]]]
         function = self.function(callee, scope)
         if function and "<result>" in function.values:
             return function.values["<result>"]

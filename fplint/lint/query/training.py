@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from fplint.lint.query.graph import ancestors, origin
+from fplint.lint.query.graph import MOVES, ancestors, consumers, origin
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.table import LOSSES
+from fplint.lint.stubs.tensors import reduces_all
 from fplint.lint.symbolic import events
 from fplint.lint.symbolic.values import Obj, Tensor, Value, items_of, storage
 
@@ -32,9 +33,11 @@ def depends_on_caller(program: Program, step: Value) -> bool:
     return False
 
 
-def is_only_for_training(value: Value) -> bool:
+def is_only_for_training(program: Program, value: Value) -> bool:
     """Returns whether it is part of a loss, or is computed only while a module is in training mode."""
     flags = (
         outcome for test, outcome in value.context.path.items() if isinstance(test, Obj) and test.name == "training"
     )
-    return any(flags) or any(each.op in LOSSES for each in ancestors(value))
+    later = (value, *consumers(program, value, MOVES | {"add", "sub", "mul", "div", "neg", "log", "log_softmax"}))
+    is_averaged = any(each.op == "mean" and reduces_all(each) for each in later)
+    return any(flags) or is_averaged or any(each.op in LOSSES for each in (*later, *ancestors(value)))

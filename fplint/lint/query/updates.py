@@ -34,9 +34,18 @@ def half_updates(program: Program) -> Iterator[Update]:
     for store in stores:
         if _place(store) in compensated or first_stores[store.new] is not store:  # or only copied on
             continue
-        update = _classify(store, is_rerun=runs[store.node] > 1)
+        update = _decayed_first(program, store) or _classify(store, is_rerun=runs[store.node] > 1)
         if update and not _copies_a_master(store) and not _is_a_loss(program, store):
             yield update
+
+
+def _decayed_first(program: Program, store: HalfStore) -> Update | None:
+    """Returns the average of `weight.mul_(decay)`, followed by `weight.add_(new, alpha=1 - decay)`."""
+    products = (each for each in program.users(store.old) if each.op == "mul" and storage(each) is storage(store.old))
+    decay = next((_number(each.args[-1]) for each in products if each.order < store.order), math.nan)
+    if store.precision and 0.9 < decay < 1 and math.isclose(decay + _number(store.new.kwargs.get("alpha")), 1):
+        return Update(store, "average", store.precision, initial_value(store.old), decay)
+    return None
 
 
 def _classify(store: HalfStore, *, is_rerun: bool) -> Update | None:

@@ -76,6 +76,10 @@ def is_convolutional(layer: Value) -> bool:
     return isinstance(layer, Obj) and _WEIGHTED.get(layer.kind) in table.CONVOLUTIONS
 
 
+def is_narrowed_by_autocast(layer: Obj) -> bool:
+    return _WEIGHTED.get(layer.kind) in (*table.AUTOCAST_NARROWS, "embedding", "")
+
+
 def build(m: Machine, call: Call, into: Obj | None = None) -> Obj:
     layer = into or m.record(m.unknown("module"), "layer", call.args, call.site, call.kwargs)
     layer.kind = call.op
