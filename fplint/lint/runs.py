@@ -5,7 +5,7 @@ open, and the project is asked for evidence or callers only once there is a viol
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 import libcst as cst
@@ -13,7 +13,7 @@ import libcst as cst
 from fplint.lint.interpreter.driver import Interpreter, interpret
 from fplint.lint.interpreter.imports import Linker
 from fplint.lint.interpreter.scenarios import interpret_scenario
-from fplint.lint.project.neighbours import Caller, Clue, Mode, Neighbours, Symbol
+from fplint.lint.project.neighbours import Clue, Mode, Neighbours, Symbol
 from fplint.lint.query.program import Program
 from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
 from fplint.lint.query.training import depends_on_caller, is_only_for_training, training_steps
@@ -27,7 +27,8 @@ from fplint.lint.symbolic.switches import Switch
 from fplint.lint.symbolic.values import Obj, Value
 
 MAX_SWITCHES = 3  # that one file, or one caller, is run again with
-MAX_CALLERS = 4  # of one file
+MAX_CALLERS = 12  # of one file
+MAX_CALLER_LINES = 1000  # after which no more of them are started
 
 
 Grounds = tuple[Clue | tuple[str, SourceNode | None], ...]
@@ -169,20 +170,23 @@ class Runs:
         return next((each.clues for each in found if each.mode in modes and each.dtype == scenario.dtype), ())
 
     def _run_callers(self, training: Iterable[str]) -> None:
-        wanted = [(name, True) for name in self._wanting_half] + [(name, False) for name in training]
-        callers: dict[Symbol, tuple[Caller, bool]] = {}
-        for name, is_for_tensors in wanted:
-            for caller in self._neighbours.callers(Symbol(self._file.name, name)):
-                known, was_for_tensors = callers.get(caller.entry, (caller, False))
-                merged = Caller(caller.entry, (*known.through, *caller.through))
-                callers[caller.entry] = merged, is_for_tensors or was_for_tensors
-        for caller, is_for_tensors in islice(callers.values(), MAX_CALLERS):
-            linker = Linker(self._file, self._neighbours, caller.through)
-            if entry := linker.part(caller.entry):
-                if is_for_tensors and linker.definition(caller.entry).is_module:
-                    self._run_scenarios(entry, linker)
-                else:
-                    self._run_linked(entry, linker)
+        names = dict.fromkeys((*self._wanting_half, *training))
+        found = (self._neighbours.callers(Symbol(self._file.name, name)) for name in names)
+        entries: dict[Symbol, set[Symbol]] = {}
+        for caller in filter(None, chain.from_iterable(zip_longest(*found))):  # each name's nearest comes first
+            entries.setdefault(caller.entry, set()).update(caller.through)
+        lines_left = MAX_CALLER_LINES
+        for symbol, through in islice(entries.items(), MAX_CALLERS):
+            linker = Linker(self._file, self._neighbours, through)
+            if lines_left <= 0 or (entry := linker.part(symbol)) is None:
+                continue
+            lines_left -= sum(
+                linker.definition(each).length for each in {symbol, *through} if each.file != self._file.name
+            )
+            if linker.definition(symbol).is_module and any(each.name in self._wanting_half for each in through):
+                self._run_scenarios(entry, linker)
+            else:
+                self._run_linked(entry, linker)
 
 
 def _holds(violation: Violation) -> bool:

@@ -48,7 +48,7 @@ from fplint.lint.query.updates import half_updates
 
 def check(program: Program) -> Iterator[Violation]:
     for update in half_updates(program):
-        if update.kind == "average":
+        if update.kind == "average" and not (update.precision.seed and math.isnan(update.decay)):
             precision = update.precision
             decay = "" if math.isnan(update.decay) else f" with decay {update.decay:.6g}"
             yield Violation(
@@ -60,4 +60,4 @@ def check(program: Program) -> Iterator[Violation]:
             )
 
 
-RULE = Rule("FP204", "half-ema", __doc__, check, sees=Sees.PROJECT)
+RULE = Rule("FP204", "half-ema", __doc__, check, sees=Sees.SCENARIOS)

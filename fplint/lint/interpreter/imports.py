@@ -31,10 +31,6 @@ def _parse_part(path: str, text: str, rows_above: int) -> SourceFile | None:
     return SourceFile(path, file.text, file.module, rows_above)
 
 
-def _length(definition: Definition) -> int:
-    return sum(last - first + 1 for first, last in definition.rows)
-
-
 class Linker:
     """The linker decides which imports are worth following, while `subject` is the file that is checked."""
 
@@ -56,7 +52,7 @@ class Linker:
     def part(self, symbol: Symbol) -> SourceFile | None:
         """Returns the statements that define a name, with empty lines in place of what is between them."""
         definition = self.definition(symbol)
-        if not 0 < _length(definition) <= MAX_LINES:
+        if not 0 < definition.length <= MAX_LINES:
             return None
         lines, (start, _) = with_line_feeds(self._text(symbol.file)).split("\n"), definition.rows[0]
         kept = {row: lines[row - 1] for first, last in definition.rows for row in range(first, last + 1)}
@@ -136,7 +132,7 @@ class ImportedFiles:
         found = self._linker.names.resolve(path, f"@{name}")
         if found is None or found.symbol != (path, name):
             return found and self._global(found.symbol)
-        self._lines_left -= _length(outline.definitions[name])
+        self._lines_left -= outline.definitions[name].length
         scope.slots[name] = self._m.unknown()  # for a definition that refers to itself as it runs
         if self._lines_left >= 0 and (part := self._linker.part(found.symbol)):
             self._run(part, scope)

@@ -1,6 +1,8 @@
 """Lists a Python file's imports and top-level definitions, and what each of those refers to."""
 
 import ast
+import builtins
+import keyword
 import re
 import sys
 import warnings
@@ -17,6 +19,7 @@ NOT_FIRST_PARTY = sys.stdlib_module_names | {"torch", "numpy", "builtins"}
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 
+_NEVER_IMPORTED = frozenset({"", "self", *keyword.kwlist, *vars(builtins)})
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.\w+)*")
 # These name a class or a registry without building anything.
 _TYPE_TEST = re.compile(r"is(?:instance|subclass)\((?:[^()]++|\([^()]*+\))*+\)")
@@ -110,7 +113,7 @@ class PythonFile:
             return BUILT_BY_NAME
         if imported := self.imports.get(first):
             return "" if imported.partition(".")[0] in NOT_FIRST_PARTY else imported + dot + rest
-        return f"@{name}" if self.stars and first not in ("", "self") else ""
+        return f"@{name}" if self.stars and first not in _NEVER_IMPORTED else ""
 
     def references(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, map(self.reference, names))))

@@ -26,6 +26,10 @@ class Definition(NamedTuple):
     is_module: bool = False  # a class with a `forward`
     mentions_half: bool = False
 
+    @property
+    def length(self) -> int:
+        return sum(last - first + 1 for first, last in self.rows)
+
 
 class Use(NamedTuple):
     """A use is a place that casts models, runs them under autocast, or hands them to a framework that may do either."""

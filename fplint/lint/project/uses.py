@@ -105,6 +105,8 @@ class _Finder:
             target = getattr(statement, "target", None) or getattr(statement, "targets", [statement])[0]
             for part in ("value", "annotation"):
                 self._offer(_option_name(target), _constants(getattr(statement, part, None)))
+        elif isinstance(statement, ast.Assign) and not isinstance(target := statement.targets[0], ast.Name):
+            self._offer(_option_name(target), _constants(statement.value))  # as in `config.dtype = "float16"`
         if expression := getattr(statement, "value", None) or getattr(statement, "test", None):
             self._expression(expression, scope, is_statement=isinstance(statement, ast.Expr))
 

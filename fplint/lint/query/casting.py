@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.graph import ancestors, consumers, origin, squared
 from fplint.lint.query.program import Program
+from fplint.lint.query.seeds import is_seeded_without_data
 from fplint.lint.stubs.table import MATMULS, VIEWS
 from fplint.lint.stubs.tensors import reduces_all
 from fplint.lint.symbolic.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT
@@ -50,7 +51,8 @@ def widens_a_total(program: Program, cast: Value) -> bool:
         return False
     total = cast.args[0]
     is_large = total.op == "sum" and (is_unbounded_total(total) or bounds(total.args[0]).magnitude > 8)
-    return is_large and squared(origin(total.args[0])) is None and not only_feeds_backward(program, cast)
+    is_harmless = only_feeds_backward(program, cast) or is_seeded_without_data(total)
+    return is_large and squared(origin(total.args[0])) is None and not is_harmless
 
 
 def is_unbounded_total(total: Value) -> bool:
