@@ -26,7 +26,7 @@ class Sees(IntEnum):
     FILE = 0  # the file alone, with its options at their defaults
     PROJECT = 1  # with imports followed, from its callers, and with each option that switches half precision on
     SCENARIOS = 2  # with its models in half precision, where the project shows that they run so
-    GUESSES = 3  # with a half input to any function that such a model refers to, whatever the real call passes
+    GUESSES = 3  # with a half input to any function near such a model, whatever the real call passes
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import libcst as cst
 
 from fplint.lint.interpreter.driver import Interpreter, interpret
 from fplint.lint.interpreter.imports import Linker
-from fplint.lint.interpreter.scenarios import interpret_scenario
-from fplint.lint.project.neighbours import Clue, Mode, Neighbours, Symbol
+from fplint.lint.interpreter.scenarios import interpret_scenario, probe_functions
+from fplint.lint.project.neighbours import LIBRARY_MODELS, Clue, Mode, Neighbours, Symbol
 from fplint.lint.query.program import Program
 from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
 from fplint.lint.query.training import depends_on_caller, is_only_for_training, training_steps
@@ -138,17 +138,24 @@ class Runs:
     def _run_scenario(self, entry: SourceFile, linker: Linker, scenario: Scenario) -> bool:
         """Returns whether bfloat16 would show nothing more. Its range is wider, so that is the usual case."""
         m = Interpreter(entry, linker, scenario=scenario)
-        program = self._program(interpret_scenario(m, scenario, with_functions=entry is self._file))
+        interpret_scenario(m, scenario)
+        if entry is self._file:
+            probe_functions(m, scenario, with_methods=bool(self._guessing))
+        program = self._program(m.live_trace)
         unconfirmed = set()
         for key, violation in self._check(program, Sees.SCENARIOS):
             if not is_seeded_rightly(program, violation.because):
                 continue
             owners = list(_classes_around(violation.at))
-            if not owners:
+            if violation.at.context.root.is_probe:
+                names = dict.fromkeys(_definitions_around(violation.at))
                 if key[0] not in self._guessing:
-                    self._wanting_half.update(dict.fromkeys(_definitions_around(violation.at)))
+                    if not owners:  # methods are probed only when a rule guesses, which must not change the others
+                        self._wanting_half.update(names)
                     continue
-                owners = [(Symbol(self._file.name, name), None) for name in _definitions_around(violation.at)]
+                owners = [
+                    (symbol, None) for symbol in (*(Symbol(self._file.name, name) for name in names), LIBRARY_MODELS)
+                ]
             if grounds := self._grounds(program, owners, violation, scenario):
                 self._found[key] = Found(violation, grounds)
             else:

@@ -19,7 +19,9 @@ def is_annotated_as_tensor(parameter: cst.Param) -> bool:
 def main_input(function: UserFunction) -> cst.Param | None:
     """Returns the parameter that takes the activations: the first that is annotated as a tensor, or else the first."""
     given = function.definition.params
-    parameters = [*given.posonly_params, *given.params][1 if function.cls else 0 :]
+    parameters = [*given.posonly_params, *given.params][
+        1 if function.cls and function.binding != "staticmethod" else 0 :
+    ]
     unannotated = [each for each in parameters[:1] if each.annotation is None and each.default is None]
     return next(iter(unannotated or filter(is_annotated_as_tensor, parameters)), None)
 
@@ -35,7 +37,8 @@ def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -
     scenario, slots, call = m.scenario, m.frame.scope.slots, m.context.call
     is_start = call is not None and call.site is None and function.name != "__init__"
     is_forward = isinstance(receiver, Obj) and function.name in ("forward", "__call__")
-    if scenario is None or not (is_forward or (is_start and not function.cls)):
+    is_probed = is_start and m.context.root.is_probe
+    if scenario is None or not (is_forward or is_probed):
         return
     if any(map(scopes.may_cast_inputs, function.decorators)):
         for name, value in list(slots.items()):
@@ -51,11 +54,11 @@ def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -
         if isinstance(layer, Obj):
             modules.seed(m, layer, scenario.dtype)
     given = m.resolve(slots[parameter.name.value])
-    if isinstance(receiver, Obj) and not _takes_half(m, receiver, scenario.under_autocast):
+    if isinstance(receiver, Obj) and not is_probed and not _takes_half(m, receiver, scenario.under_autocast):
         return
     if _is_unknown(given, scenario.under_autocast):
         op, args = ("clone", (given,)) if isinstance(given, Tensor) and given.op != "input" else ("input", ())
-        seeded = DTypeInfo(scenario.dtype, seed=Seed("input"))
+        seeded = DTypeInfo(scenario.dtype, seed=Seed("input", scenario.under_autocast))
         tensor = slots[parameter.name.value] = tensors.make(m, Call(op, args, {}, m.site(parameter)), seeded)
         tensor.maybe_module = m.unknown() if op == "input" and not is_annotated_as_tensor(parameter) else None
 

@@ -22,6 +22,9 @@ class Symbol(NamedTuple):
     name: str
 
 
+LIBRARY_MODELS = Symbol("", "<library>")  # stands for every model whose class the project does not define
+
+
 class Clue(NamedTuple):
     message: str
     file: str

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from fplint.lint.project.graph import Graph
 from fplint.lint.project.names import EVERYTHING
-from fplint.lint.project.neighbours import Clue, Evidence, Mode, Span, Symbol
+from fplint.lint.project.neighbours import LIBRARY_MODELS, Clue, Evidence, Mode, Span, Symbol
 from fplint.lint.project.outline import ANY_OPTION, Outline, Use
 from fplint.lint.project.settings import Setting
 
@@ -50,7 +50,7 @@ class Reach:
         for file, outline in self._outlines.items():
             for use in outline.uses:
                 if evidence := self._evidence_of(file, use):
-                    for model in {*self._graph.targets(file, use.models), *self._given(file, use)}:
+                    for model in {*self._graph.targets(file, use.models), *self._given(file, use)} or [LIBRARY_MODELS]:
                         attached[model] += evidence
         return attached
 

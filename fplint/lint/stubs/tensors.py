@@ -7,7 +7,7 @@ from fplint.lint.stubs import table
 from fplint.lint.stubs.table import Result
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
-from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, DTypeInfo
+from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, DTypeInfo, Seed
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import (
     Const,
@@ -206,6 +206,9 @@ def attribute(m: Machine, value: Tensor | Obj, name: str, site: SourceNode | Non
         return make(m, Call("grad", (value,), {}, site), value.precision)
     if name == "device":
         return m.unknown(kind="device")
+    if name == "logits" and m.scenario and m.context.root.is_probe and not value.precision:
+        seeded = DTypeInfo(m.scenario.dtype, seed=Seed("weights"))  # of a model from Transformers
+        return make(m, Call("forward", (value,), {}, site), seeded)
     if isinstance(value, Obj):
         return None
     if name in ("data", "values"):

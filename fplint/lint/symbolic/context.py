@@ -22,6 +22,7 @@ class Root:
     owner: Root | None = None  # the run that built the instance whose method this is
     entry: bool = False  # the module's body, or a function that it hands to a launcher
     superseded: bool = False  # a real call turned up later, and a call site's values win
+    is_probe: bool = False  # its input is half precision only to see what would follow
     result: Value | None = None
 
     @property

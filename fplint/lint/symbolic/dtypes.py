@@ -53,6 +53,7 @@ class Seed:
     """A seed marks a dtype that no line of code decides, and that a scenario assumes."""
 
     origin: Literal["weights", "buffers", "input", "autocast"]
+    under_autocast: bool = False
 
 
 class DTypeInfo(NamedTuple):
