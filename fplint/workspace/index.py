@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property
@@ -25,13 +26,14 @@ MAX_CONFIGS = 5_000
 MAX_SOURCES = 20_000
 
 _TEST_FOLDERS = frozenset({"test", "tests"})
-_MAY_BE_EVIDENCE = re.compile(rb"(?:float|fp|bf|FP|BF|precision.{1,4})16|16-|half|utocast|(?<![a-z])amp|mixed_prec")
+_MAY_BE_EVIDENCE = re.compile(rb"(?:float|f|fp)16|16-|half|autocast|(?<![a-z])amp|(?<!matmul_)precision")
 
 
 class Entry(NamedTuple):
     digest: str  # of the file's contents
     words: str
     has_evidence: bool
+    may_bring_half: bool  # to a model or to a function of another file
     outline: str  # as JSON, which is opened only if it is needed
 
 
@@ -46,7 +48,9 @@ def entry_for(file: tuple[str, bytes]) -> Entry:
             outline = configs.outline_config(name, data.decode("utf-8-sig", errors="replace"))
     except Uncheckable:
         outline = Outline()
-    return Entry(_digest(data), *summary(outline), json.dumps(outline, separators=(",", ":")))
+    may_bring_half = bool(outline.settings) or any(use.dtypes for use in outline.uses)
+    may_bring_half |= any(each.mentions_half and each.references for each in outline.definitions.values())
+    return Entry(_digest(data), *summary(outline), may_bring_half, json.dumps(outline, separators=(",", ":")))
 
 
 def _digest(data: bytes) -> str:
@@ -74,9 +78,8 @@ class Index:
     def may_have_evidence(self) -> bool:
         """Outlines only the files that speak of precision, so that a project in float32 pays next to nothing."""
         names, stale = self._listing
-        self._update([name for name, data in stale.items() if _MAY_BE_EVIDENCE.search(data)])
-        outlines = (self._outline(name) for name in names if name not in stale and self.entries[name].has_evidence)
-        return any(each.settings or any(use.dtypes for use in each.uses) for each in outlines)
+        self._update([name for name, data in stale.items() if _MAY_BE_EVIDENCE.search(data.lower())])
+        return any(self.entries[name].may_bring_half for name in names if name not in stale)
 
     @cached_property
     def reach(self) -> Reach:
@@ -113,10 +116,13 @@ class Index:
         left = {True: MAX_SOURCES, False: MAX_CONFIGS}
         for path in project_files(self._root, self._finder, (".py", *configs.SUFFIXES), _TEST_FOLDERS):
             name, is_source = str(path), path.suffix == ".py"
-            if left[is_source] and name not in self._unsaved and not is_test(path):
+            if left[is_source] and not is_test(path):
                 try:
-                    yield name, read(path, MAX_SOURCE_BYTES if is_source else MAX_CONFIG_BYTES)
+                    limit = MAX_SOURCE_BYTES if is_source else MAX_CONFIG_BYTES
+                    yield name, self._unsaved[name] if name in self._unsaved else read(path, limit)
                 except Uncheckable:
                     continue
                 left[is_source] -= 1
-        yield from (each for each in self._unsaved.items() if each[0].endswith(".py") and not is_test(Path(each[0])))
+        for name, data in self._unsaved.items():  # a file that is on disk counts only if its saved contents would
+            if name.endswith(".py") and not is_test(Path(name)) and not os.path.lexists(name):
+                yield name, data

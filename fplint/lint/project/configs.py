@@ -9,16 +9,22 @@ from pathlib import PurePath
 
 from fplint.lint.project.neighbours import Mode, Span
 from fplint.lint.project.outline import Definition, Outline
-from fplint.lint.project.settings import setting
+from fplint.lint.project.settings import Setting, setting
+from fplint.lint.source import with_line_feeds
 
-SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".sh", ".bash", ".slurm", ".sbatch")
+_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch")
+SUFFIXES = (".yaml", ".yml", ".json", ".toml", *_SCRIPTS)
 CLASSES = "<classes>"  # the definition that refers to every class that a config names
 
 _WORTH_PARSING = re.compile(r"(?i)16|half|amp|autocast|precision|\w\.[A-Z]")
 _DOTTED_CLASS = re.compile(r"(?:[A-Za-z_]\w*\.)+[A-Z]\w*$")
 # `--key value`, `key=value` or a bare `--key`.
-_ARGUMENT = re.compile(r"""(?<![\w$./-])(--[\w.-]+|[\w.+]+(?= *=))(?:(?: *= *| +)["']?(\w[\w.-]*))?""")
+_ARGUMENT = re.compile(r"""(?<![\w$./+-])(--[\w.-]++|[\w.+]++(?= *=))(?:(?: *= *| +)["']?(\w[\w.-]*))?""")
+_PROGRAM = re.compile(r"(?<![\w-])[\w-]+\.py\b")
+_NOT_OF_MODELS = re.compile(r"(?i)data(set|loader)?s?|export|onnx|quantization(_config)?|(kv_)?cache")
 _MAX_NESTING = 100
+_MAX_VALUE = 200  # characters
+_MAX_PROGRAMS = 4  # in one command
 
 _Entry = tuple[tuple[str, ...], str, Span]  # the keys from the top, the value, and where it is
 
@@ -32,20 +38,34 @@ class _Level:
 
 def outline_config(name: str, text: str) -> Outline:
     """Returns an empty outline for a file that does not parse."""
+    text = with_line_feeds(text)
     try:
         entries = list(_entries(PurePath(name).suffix.lower(), text)) if _WORTH_PARSING.search(text) else []
     except (ValueError, RecursionError):
         entries = []
-    settings = []
-    for keys, value, span in entries:
-        if keys[-1] == "enabled" and len(keys) > 1:  # as in DeepSpeed, which casts the model
-            found = setting(keys[-2], value, span)
-            settings.append(found and found._replace(mode=found.mode or Mode.CAST))
-        else:
-            settings.append(setting(keys[-1], value, span))
-    classes = {match[0]: None for _, value, _ in entries if len(value) < 200 and (match := _DOTTED_CLASS.search(value))}
+    settings = [each for entry in entries if (each := _setting(*entry))]
+    if settings and name.lower().endswith(_SCRIPTS):
+        programs = list(_programs_by_row(text))
+        settings = [each._replace(programs=programs[each.span[0] - 1]) for each in settings]
+    classes = {
+        match[0]: None for _, value, _ in entries if len(value) <= _MAX_VALUE and (match := _DOTTED_CLASS.search(value))
+    }
     definitions = {CLASSES: Definition(references=tuple(classes))} if classes else {}
-    return Outline(definitions, settings=tuple(filter(None, settings)))
+    return Outline(definitions, settings=tuple(settings))
+
+
+def _setting(keys: tuple[str, ...], value: str, span: Span) -> Setting | None:
+    if len(value) > _MAX_VALUE or (len(keys) > 1 and _NOT_OF_MODELS.fullmatch(keys[-2])):
+        return None
+    if len(keys) > 1 and keys[-1] == "enabled":  # as in DeepSpeed, which casts the model
+        found = setting(keys[-2], value, span)
+        return found and found._replace(mode=found.mode or Mode.CAST)
+    return setting(keys[-1], value, span)
+
+
+def _programs_by_row(script: str) -> Iterator[tuple[str, ...]]:
+    for command in re.split(r"(?<!\\)\n", script):
+        yield from [tuple(_PROGRAM.findall(command)[:_MAX_PROGRAMS])] * (command.count("\n") + 1)
 
 
 def _entries(suffix: str, text: str) -> Iterator[_Entry]:
@@ -67,10 +87,11 @@ def _of_lines(text: str) -> Iterator[_Entry]:
 
 
 def _of_yaml(text: str) -> Iterator[_Entry]:
-    """Reads the parser's events, so that no tag is constructed and no alias is expanded."""
+    """Reads the parser's events, so that no tag is constructed and only an alias of a scalar is expanded."""
     import yaml  # slow to import, and most runs read no config
 
     levels = [_Level(is_mapping=False)]
+    anchors: dict[str | None, str] = {}
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             level = levels[-1]
@@ -81,10 +102,14 @@ def _of_yaml(text: str) -> Iterator[_Entry]:
                 level.expects_key = not is_key
                 keys = tuple(each.key for each in levels if each.is_mapping)
                 start, end = event.start_mark, event.end_mark
+                if isinstance(event, yaml.AliasEvent):
+                    value = anchors.get(event.anchor, "")
+                else:  # a tag may name a class or a dtype, as in `!new:models.Net`
+                    value = getattr(event, "value", "") or (getattr(event, "tag", None) or "").rpartition(":")[2]
+                    anchors[event.anchor] = value
                 if is_key:
                     level.key = getattr(event, "value", "")
                 elif keys and start and end:
-                    value = getattr(event, "tag", None) or getattr(event, "value", "")
                     yield keys, value, (start.line + 1, start.column + 1, end.line + 1, end.column + 1)
                 if isinstance(event, yaml.CollectionStartEvent):
                     levels.append(_Level(isinstance(event, yaml.MappingStartEvent)))

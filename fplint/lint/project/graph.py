@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fplint.lint.project.configs import CLASSES
 from fplint.lint.project.names import EVERYTHING, Names
 from fplint.lint.project.neighbours import Symbol
-from fplint.lint.project.outline import BUILT_BY_NAME, Definition, Outline
+from fplint.lint.project.outline import BUILT_BY_NAME, PART, Definition, Outline
 
 
 class Summary(NamedTuple):
@@ -40,7 +40,13 @@ class Graph:
         self._home = cache(self._find_home)
 
     def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
-        return filter(None, (self._target(file, each) for each in references))
+        for reference in references:
+            whole, _, attribute = reference.partition(PART)
+            if (target := self._target(file, whole)) and attribute:
+                built = self.outline(target.file).built.get(attribute, ())
+                yield from self.targets(target.file, (each for each in built if PART not in each))
+            elif target:
+                yield target
 
     def definition(self, symbol: Symbol) -> Definition:
         return self.outline(symbol.file).definitions.get(symbol.name) or Definition()

@@ -2,6 +2,7 @@
 
 A reference is a dotted name. One that is imported is written out, as `pkg.models.Net` or `..models.Net`, and one of the
 file's own starts with `@`. `?Net` is a class that a string names, and a final `+` takes in a class's subclasses.
+`Net:encoder` is whatever the class keeps in that attribute.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from fplint.lint.project.settings import Setting
 
 BODY = "<module>"  # the definition that holds a script's own statements
 BUILT_BY_NAME = "<configured>"  # a reference to whichever classes the configs name
+PART = ":"
 ANY_OPTION = "*"  # in place of the name of a setting, where the code does not show it
 
 References = tuple[str, ...]
@@ -32,7 +34,10 @@ class Definition(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A use is a place that casts models, runs them under autocast, or hands them to a framework that may do either."""
+    """A use is a place that casts models, runs them under autocast, or hands them to a framework that may do either.
+
+    One with neither dtypes nor options does the opposite: it keeps a part of a model in float32.
+    """
 
     mode: Mode
     dtypes: tuple[str, ...]  # those that the file itself names for it
@@ -43,6 +48,8 @@ class Use(NamedTuple):
     span: Span
     is_framework: bool  # the setting decides the mode, if it names one
     is_for_training: bool  # as far as the code around it shows
+    is_in_script: bool  # a file that is run, and not imported
+    is_pinned: bool = False  # the file gives the framework a constant, which no config overrules
 
 
 class Outline(NamedTuple):
@@ -52,7 +59,7 @@ class Outline(NamedTuple):
     uses: tuple[Use, ...] = ()
     settings: tuple[Setting, ...] = ()
     built: Mapping[str, References] = {}  # what may have built the value of each variable
-    passed: Mapping[str, References] = {}  # the same for the arguments of each function, by its last name
+    passed: Mapping[str, References] = {}  # the same for the arguments of each function, by its last name and by slot
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Outline":

@@ -1,13 +1,15 @@
 """Ties each use of half precision to the settings that choose its dtype, and to the classes that it reaches."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache, cached_property
+from itertools import product
 from pathlib import PurePath
 
 from fplint.lint.project.graph import Graph
 from fplint.lint.project.names import EVERYTHING
 from fplint.lint.project.neighbours import LIBRARY_MODELS, Clue, Evidence, Mode, Span, Symbol
-from fplint.lint.project.outline import ANY_OPTION, Outline, Use
+from fplint.lint.project.outline import ANY_OPTION, PART, Outline, Use
 from fplint.lint.project.settings import Setting
 
 _MAX_CALLER_DEPTH = 3
@@ -31,11 +33,16 @@ class Reach:
     def evidence(self, cls: Symbol) -> list[Evidence]:
         """Returns the nearest evidence for each mode and dtype."""
         found: dict[tuple[Mode, str, bool], Evidence] = {}
-        pending, seen = [cls], {cls}
-        for symbol in pending:
+        pending = [(cls, frozenset(Mode))]  # each holder, and the modes that pass from it to the class
+        seen = set(pending)
+        for symbol, modes in pending:
             for each in self._attached.get(symbol, ()):
-                found.setdefault(each[:3], each)
-            fresh = [holder for holder in self._graph.holders(symbol) if holder not in seen]
+                if each.mode in modes:
+                    found.setdefault(each[:3], each)
+            holders = (
+                (each, modes - self._spared.get((symbol, each.file), set())) for each in self._graph.holders(symbol)
+            )
+            fresh = [holder for holder in holders if holder not in seen]
             seen.update(fresh)
             pending += fresh
         return list(found.values())
@@ -54,6 +61,20 @@ class Reach:
                         attached[model] += evidence
         return attached
 
+    @cached_property
+    def _spared(self) -> dict[tuple[Symbol, str], set[Mode]]:
+        """Returns the modes that a part is kept out of, by the part and the file of the model that holds it."""
+        spared: defaultdict[tuple[Symbol, str], set[Mode]] = defaultdict(set)
+        for file, outline in self._outlines.items():
+            for use in (each for each in outline.uses if not each.dtypes and not each.options):
+                wholes = self._graph.targets(file, (each.partition(PART)[0] for each in use.models if PART in each))
+                for home, part in product(
+                    {each.file for each in wholes} or [file], self._graph.targets(file, use.models)
+                ):
+                    if part.file != home:  # within a file, the interpreter tells the instances apart
+                        spared[part, home] |= {use.mode} if use.mode is Mode.AUTOCAST else {Mode.CAST, Mode.LOAD}
+        return spared
+
     def _given(self, file: str, use: Use) -> list[Symbol]:
         """Returns the models that the nearest callers give for the use's parameters."""
         level = {Symbol(file, use.within[0]): use.within} if use.parameters else {}
@@ -63,9 +84,10 @@ class Reach:
             for symbol, names in previous.items():
                 for caller in self._graph.referrers(symbol):
                     outline = self._graph.outline(caller.file)
+                    exact = [each for slot in use.parameters for each in outline.passed.get(slot, ()) if ":" in slot]
                     alike = [each for name in use.parameters for each in outline.built.get(name, ())]
                     passed = (each for name in names for each in outline.passed.get(name, ()))
-                    found += self._graph.targets(caller.file, alike or passed)
+                    found += self._graph.targets(caller.file, exact or alike or passed)
                     level[caller] = (caller.name,)
             if found:
                 return found
@@ -83,23 +105,38 @@ class Reach:
             )
             for dtype in use.dtypes
         }
-        for source, setting in self._settings_for(file, tuple(use.options)):
+        for source, setting in self._settings_for(file, tuple(use.options), use.is_in_script):
+            if use.is_pinned and source != file:
+                continue
             mode = (setting.mode or use.mode) if use.is_framework else use.mode
             if setting.mode is None or (setting.mode is Mode.AUTOCAST) == (mode is Mode.AUTOCAST):
                 clues = _clue(setting.dtype, source, setting.span), _clue(_VERBS[mode], file, use.span)
                 found.setdefault((mode, setting.dtype), clues)
         return [Evidence(mode, dtype, use.is_for_training, clues) for (mode, dtype), clues in found.items()]
 
-    def _find_settings(self, file: str, options: tuple[str, ...]) -> list[tuple[str, Setting]]:
+    def _find_settings(self, file: str, options: tuple[str, ...], is_script: bool) -> list[tuple[str, Setting]]:
         """Returns the settings that may give these options their values, nearest first."""
-        keys = self._settings if ANY_OPTION in options else options
-        named = [each for key in keys for each in self._settings.get(key, ()) if self._applies(*each, file)]
+
+        def with_keys(keys: Iterable[str]) -> list[tuple[str, Setting]]:
+            found = (each for key in keys for each in self._settings.get(key, ()) if self._applies(*each, file))
+            return [each for each in found if not (is_script and self._is_for_another_script(*each, file))]
+
+        named = with_keys(options) or with_keys(self._settings if ANY_OPTION in options else ())
         return sorted(
             named, key=lambda each: (each[0] != file, -len(self._graph.folders(file) & self._graph.folders(each[0])))
         )
 
     def _applies(self, source: str, setting: Setting, file: str) -> bool:
         return source == file or (not setting.is_local and self._graph.governs(source, file))
+
+    def _is_for_another_script(self, source: str, setting: Setting, script: str) -> bool:
+        if setting.programs:
+            return PurePath(script).name not in setting.programs
+        is_rival = source != script and any(each.is_in_script for each in self._outlines[source].uses)
+        imported = self._graph.targets(
+            script, (*self._outlines[script].imports.values(), *self._outlines[script].stars)
+        )
+        return is_rival and all(each.file != source for each in imported)
 
     @cached_property
     def _settings(self) -> dict[str, list[tuple[str, Setting]]]:

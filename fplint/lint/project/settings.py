@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     mode: Mode | None  # None if the code that reads the option decides
     span: Span
     is_local: bool = False  # the code only tests for it, which says nothing of other files
+    programs: tuple[str, ...] = ()  # the Python files that a launch script names in the same command
 
 
 def setting(key: str, value: object, span: Span) -> Setting | None:

@@ -3,21 +3,23 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from fplint.lint.project.definitions import FUNCTIONS, PythonFile, dotted
 from fplint.lint.project.neighbours import Mode
-from fplint.lint.project.outline import ANY_OPTION, Outline, Use
+from fplint.lint.project.outline import ANY_OPTION, BODY, PART, Outline, Use
 from fplint.lint.project.settings import Setting, setting
-from fplint.lint.project.variables import LOADERS, Models, Scope, Variables
+from fplint.lint.project.variables import LOADERS, Models, Scope, Variables, arguments, main_call
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
 
 # Only statements that match are walked, since walking all costs more than parsing.
 _MAY_MATTER = re.compile(
     r"16|half|amp\b|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
+    r"|\.float\(\)$"
 )
 _FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
+_FRAMEWORKS = ("Trainer", "Fabric", "Accelerator")
 _MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
 _SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
 _MAX_USES = 200  # in one file
@@ -57,20 +59,19 @@ class _Finder:
         self.variables = Variables(file)
         self.uses: list[Use] = []
         self.settings: list[Setting] = []
+        self._is_pinned = False
+        self._dead_rows: set[int] = set()
 
     def complete(self, outline: Outline) -> Outline:
         passed: defaultdict[str, Models] = defaultdict(Models)
         for scope in self.variables.scopes:
             for statement in scope.statements:
                 self._statement(statement, scope)
-                call = (
-                    statement.items[0].context_expr
-                    if isinstance(statement, ast.With)
-                    else getattr(statement, "value", None)
-                )
-                if isinstance(call, ast.Call) and self._is_first_party(call.func, scope):
-                    for argument in (*call.args, *(each.value for each in call.keywords)):
-                        self.variables.models(argument, scope, passed[_option_name(call.func)])
+                if (call := main_call(statement)) and self._is_first_party(call.func, scope):
+                    for slot, argument in arguments(call):
+                        models = self.variables.models(argument, scope)
+                        for key in (slot, _option_name(call.func)):
+                            passed[key].references |= models.references
         built: defaultdict[str, Models] = defaultdict(Models)
         for scope in self.variables.scopes:
             for name, values in scope.values.items():
@@ -78,7 +79,9 @@ class _Finder:
                     if isinstance(value, ast.Call) and (name.startswith("self.") or self._is_a_module(name)):
                         self.variables.models(value, at, built[name.removeprefix("self.")])
         return outline._replace(
-            uses=tuple(self.uses[:_MAX_USES]),
+            uses=tuple(
+                each._replace(is_pinned=each.is_framework and self._is_pinned) for each in self.uses[:_MAX_USES]
+            ),
             settings=tuple({(*each[:3], each.is_local): each for each in reversed(self.settings)}.values())[::-1],
             built={name: tuple(each.references) for name, each in built.items() if each.references},
             passed={name: tuple(each.references) for name, each in passed.items() if each.references},
@@ -95,6 +98,8 @@ class _Finder:
         if isinstance(statement, ast.With):
             for item in statement.items:
                 self._region(item.context_expr, statement.body, scope)
+        elif isinstance(statement, ast.If) and self.variables.is_false(statement.test, scope):
+            self._dead_rows.update(range(statement.body[0].lineno, (statement.body[-1].end_lineno or 0) + 1))
         elif isinstance(statement, FUNCTIONS):
             for decorator in statement.decorator_list:
                 self._region(decorator, statement.body, scope.methods[statement.name])
@@ -135,6 +140,8 @@ class _Finder:
         for each in call.keywords:
             if each.arg in _FRAMEWORK_OPTIONS:
                 self._offer(each.arg, _constants(each.value))
+            if each.arg in ("precision", "mixed_precision") and _option_name(call.func) in _FRAMEWORKS:
+                self._is_pinned |= isinstance(each.value, ast.Constant) and each.value.value is not None
 
     def _call(self, call: ast.Call, scope: Scope, is_statement: bool) -> None:
         name = _option_name(call.func)
@@ -142,6 +149,9 @@ class _Finder:
         dtype = _keyword(call, "dtype", "torch_dtype")
         if dtype and (name in LOADERS or (name[:1].isupper() and self.file.reference(dotted(call.func)))):
             self._add(Mode.LOAD, *self._dtypes([dtype], scope), self.variables.models(call, scope), call, scope)
+        elif receiver and (name == "float" or (name == "to" and any(map(self._is_float32, (dtype, *call.args))))):
+            parts = self.variables.models(receiver, scope).references if is_statement else ()
+            self._spare(Mode.CAST, Models({each: None for each in parts if PART in each}), call, scope)
         elif receiver and name in (*_SHORTHANDS, "to", "type"):
             given = [dtype] if dtype else [each for each in call.args if "device" not in dotted(each)][-1:]
             dtypes, options = ((_SHORTHANDS[name],), ()) if name in _SHORTHANDS else self._dtypes(given, scope)
@@ -150,16 +160,17 @@ class _Finder:
             if is_statement or is_class or self._is_a_module(dotted(receiver)):
                 self._add(Mode.CAST, dtypes, options, models, call, scope)
         elif framework := self._framework(call, name, receiver):
-            model = _keyword(call, "model", "model_class") or next(iter(call.args), call)
-            self._add(
-                framework[0], (), framework[1], self.variables.models(model, scope), call, scope, is_framework=True
-            )
+            first = _keyword(call, "model", "model_class") or next(iter(call.args), call)
+            given = [first, *(each for each in call.args[1:] if self._is_a_module(dotted(each)))]
+            models = self.variables.models(ast.Tuple(given), scope)
+            self._add(framework[0], (), framework[1], models, call, scope, is_framework=True)
 
     def _framework(self, call: ast.Call, name: str, receiver: ast.expr | None) -> tuple[Mode, tuple[str, ...]] | None:
         """Returns what a framework that is handed a model does unless it is told otherwise, and its options."""
         if name == "initialize" and receiver and self.file.imports.get(dotted(receiver)) == "deepspeed":
             return Mode.CAST, ("fp16", "bf16")
-        if name.endswith("Trainer") and _keyword(call, "model"):
+        is_hugging_face = self.file.imports.get(name, "").startswith(("transformers.", "trl."))
+        if name.endswith("Trainer") and (_keyword(call, "model") or (call.args and is_hugging_face)):
             return Mode.AUTOCAST, _FRAMEWORK_OPTIONS
         if receiver and name in ("prepare", "prepare_model") and "accelerat" in self.file.text:
             return Mode.AUTOCAST, ("mixed_precision", "fp16", "bf16")
@@ -189,6 +200,14 @@ class _Finder:
     def _is_torch(self, node: ast.expr) -> bool:
         return self.file.imports.get(dotted(node)) == "torch"
 
+    def _is_float32(self, node: ast.expr | None) -> bool:
+        return isinstance(node, ast.Attribute) and node.attr in ("float", "float32") and self._is_torch(node.value)
+
+    def _is_off(self, manager: ast.expr, scope: Scope) -> bool:
+        if not isinstance(manager, ast.Call) or "autocast" not in _option_name(manager.func):
+            return False
+        return any(self.variables.is_false(each, scope) for each in (_keyword(manager, "enabled"), *manager.args))
+
     def _region(self, manager: ast.expr, body: list[ast.stmt], scope: Scope) -> None:
         parts = list(self.variables.parts(manager, scope)) if "utocast" in self.file.text else []
         named = [each for each in parts if isinstance(each, ast.Attribute | ast.Name) and self._is_autocast(each)]
@@ -197,7 +216,11 @@ class _Finder:
         # The call with the most arguments sets it up, be it to autocast itself or to `partial`.
         calls = [each for each in parts if isinstance(each, ast.Call) and {each.func, *each.args[:1]} & {*named}]
         call = max(calls, key=lambda each: len(each.args) + len(each.keywords), default=ast.Call(manager, [], []))
-        flags = [each.value for given in (_keyword(call, "enabled"), *call.args) for each in _constants(given)]
+        if self._is_off(call, scope):
+            self._spare(Mode.AUTOCAST, self._called(body, scope), manager, scope)
+            return
+        options_given = (*call.args, _keyword(call, "enabled"), _keyword(call, "device_type"))
+        flags = [each.value for given in options_given for each in _constants(given)]
         if False in flags:
             return
         is_torch = self.file.imports.get(dotted(named[-1]).partition(".")[0], "").startswith("torch")
@@ -220,7 +243,7 @@ class _Finder:
     def _called(self, body: Iterable[ast.AST], scope: Scope, found: Models | None = None, depth: int = 3) -> Models:
         """Returns the models that these statements run."""
         found = found or Models()
-        for call in _calls(body):
+        for call in _calls(body, lambda manager: self._is_off(manager, scope)):
             callee, name = call.func, dotted(call.func)
             owner = callee.value if isinstance(callee, ast.Attribute) else callee
             if function := self.variables.function(callee, scope):
@@ -254,24 +277,34 @@ class _Finder:
         is_framework: bool = False,
     ) -> None:
         if (dtypes or options) and (models.references or models.parameters):
-            targets = tuple(models.references), tuple(models.parameters)
-            trains = is_framework or self._trains
-            span = self.file.span(at)
-            self.uses.append(Use(mode, dtypes, options, *targets, scope.within[:2], span, is_framework, trains))
+            self._keep(self._use(mode, models, at, scope, is_framework)._replace(dtypes=dtypes, options=options))
+
+    def _spare(self, mode: Mode, models: Models, at: ast.expr, scope: Scope) -> None:
+        if models.references:
+            self._keep(self._use(mode, models, at, scope, is_framework=False))
+
+    def _keep(self, use: Use) -> None:
+        if use.span[0] not in self._dead_rows:
+            self.uses.append(use)
+
+    def _use(self, mode: Mode, models: Models, at: ast.expr, scope: Scope, is_framework: bool) -> Use:
+        targets = tuple(models.references), tuple(models.parameters)
+        trains = is_framework or self._trains
+        is_in_script = scope.within[0] == BODY or "__main__" in self.file.text
+        return Use(mode, (), (), *targets, scope.within[:2], self.file.span(at), is_framework, trains, is_in_script)
 
     @cached_property
     def _trains(self) -> bool:
         return any(each in self.file.text for each in ("backward(", "optimizer", "Trainer", "loss"))
 
 
-def _calls(statements: Iterable[ast.AST]) -> Iterator[ast.Call]:
+def _calls(statements: Iterable[ast.AST], is_off: Callable[[ast.expr], bool]) -> Iterator[ast.Call]:
     """Yields the calls in these statements, other than those under a region of their own that autocast is off in."""
     pending = list(statements)
     while pending:
         node = pending.pop()
         managers = [each.context_expr for each in node.items] if isinstance(node, ast.With) else []
-        flags = (_keyword(each, "enabled") for each in managers if isinstance(each, ast.Call))
-        if not any(each.value is False for flag in flags for each in _constants(flag)):
+        if not any(map(is_off, managers)):
             pending += ast.iter_child_nodes(node)
         if isinstance(node, ast.Call):
             yield node

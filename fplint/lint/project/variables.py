@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from fplint.lint.project.definitions import FUNCTIONS, PythonFile, dotted, inner_statements
-from fplint.lint.project.outline import BODY
+from fplint.lint.project.outline import BODY, PART
 
 LOADERS = ("from_pretrained", "from_config", "from_single_file", "load_from_checkpoint")
 _RETURN_SELF = {"to", "cuda", "cpu", "eval", "train", "half", "bfloat16", "float", "requires_grad_", "type", "to_empty"}
@@ -27,13 +28,31 @@ class Scope:
     statements: list[ast.AST] = field(default_factory=list)
     methods: dict[str, "Scope"] = field(default_factory=dict)
 
+    def slots(self, parameter: str) -> list[str]:
+        """Returns the keys that `arguments` may give a parameter of this function, such as `train:0`."""
+        names = [each for each in self.parameters if each not in ("self", "cls")]
+        callee = self.within[0] if self.within[-1] == "__init__" else self.within[-1]
+        return [f"{callee}:{parameter}", f"{callee}:{names.index(parameter)}"] if parameter in names else []
+
+
+def arguments(call: ast.Call) -> Iterator[tuple[str, ast.expr]]:
+    """Yields each argument under the callee's last name, and its position or its keyword."""
+    positional = takewhile(lambda each: not isinstance(each, ast.Starred), call.args)
+    for slot, value in (*enumerate(positional), *((each.arg, each.value) for each in call.keywords)):
+        yield f"{dotted(call.func).rpartition('.')[2]}:{slot}", value
+
+
+def main_call(statement: ast.AST) -> ast.Call | None:
+    call = statement.items[0].context_expr if isinstance(statement, ast.With) else getattr(statement, "value", None)
+    return call if isinstance(call, ast.Call) else None
+
 
 @dataclass
 class Models:
     """These may have built a value. `parameters` are the variables on the way whose value a caller gives."""
 
     references: dict[str, None] = field(default_factory=dict)
-    parameters: dict[str, None] = field(default_factory=dict)
+    parameters: dict[str, None] = field(default_factory=dict)  # by name, and by slot
 
 
 class Variables:
@@ -41,11 +60,16 @@ class Variables:
         self.file = file
         self.scopes = [Scope((BODY,))]
         self._anywhere: defaultdict[str, list[tuple[ast.expr, Scope]]] = defaultdict(list)
+        self._given: defaultdict[str, list[tuple[ast.expr, Scope]]] = defaultdict(list)  # by this file's own calls
+        self._unpacked: set[str] = set()
         for statement in file.tree.body:
             self._visit(statement, self.scopes[0])
 
     def _visit(self, node: ast.AST, scope: Scope) -> None:
         scope.statements.append(node)
+        if (call := main_call(node)) and dotted(call.func) in self.file.bindings:
+            for slot, value in arguments(call):
+                self._given[slot].append((value, scope))
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             scope = self._enter(node, scope)
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
@@ -76,6 +100,7 @@ class Variables:
         if isinstance(target, ast.Tuple):
             # In `a, b = prepare(a, b)`, each keeps its place.
             parts = value.args if isinstance(value, ast.Call) and _wraps(value) else getattr(value, "elts", [])
+            self._unpacked.update(map(dotted, target.elts))
             for index, each in enumerate(target.elts):
                 self._assign(each, parts[index] if len(parts) == len(target.elts) else value, scope)
         elif name := dotted(target):
@@ -85,17 +110,25 @@ class Variables:
 
     def values_of(self, name: str, scope: Scope) -> tuple[list[tuple[ast.expr, Scope]], bool]:
         """Returns what is assigned to a variable, and whether a caller may give it instead."""
-        owner = scope.cls if name.startswith("self.") else scope
-        while owner and name not in owner.values and name not in owner.parameters:
-            owner = owner.parent
+        owner = _owner(name, scope)
         if owner is None and not (name.startswith("self.") and name.count(".") == 1):
             return [], False
         values = owner.values.get(name, []) if owner else []
         if owner and name not in owner.parameters:
             return values, False
+        if given := [each for slot in (owner.slots(name) if owner else ()) for each in self._given.get(slot, ())]:
+            return values + given, True
         # People pass a model on under the name that it has.
         others = [each for each in self._anywhere.get(name.removeprefix("self."), ()) if each[1] is not owner]
         return values + others, True
+
+    def is_false(self, node: ast.expr | None, scope: Scope) -> bool:
+        """Returns whether it is `False`, or a variable that is never anything else."""
+        if not isinstance(node, ast.Name):
+            return isinstance(node, ast.Constant) and node.value is False
+        values = [each for each, _ in self._anywhere.get(node.id, ())]
+        is_constant = values and all(isinstance(each, ast.Constant) and each.value is False for each in values)
+        return bool(is_constant) and not self.values_of(node.id, scope)[1]
 
     def parts(self, expression: ast.expr, scope: Scope) -> Iterator[ast.AST]:
         """Yields every piece of syntax that the value may be made from, other than conditions."""
@@ -123,18 +156,18 @@ class Variables:
         found = home.methods.get(name) if home else None
         return found if found and found.cls is not found else None
 
-    def models(self, expression: ast.expr, scope: Scope, found: Models | None = None) -> Models:
+    def models(self, expression: ast.expr, scope: Scope, found: Models | None = None, depth: int = 1) -> Models:
         found = found or Models()
         pending, seen = [(expression, scope)], set[ast.expr]()
         while pending and len(seen) < _MAX_TRACED:
             node, scope = pending.pop()
             if node not in seen:
                 seen.add(node)
-                pending += self._step(node, scope, found)
+                pending += self._step(node, scope, found, depth)
         found.references.pop("", None)
         return found
 
-    def _step(self, node: ast.expr, scope: Scope, found: Models) -> list[tuple[ast.expr, Scope]]:
+    def _step(self, node: ast.expr, scope: Scope, found: Models, depth: int) -> list[tuple[ast.expr, Scope]]:
         """Notes what built the value, or returns the expressions to go on with."""
         if isinstance(node, ast.Call):
             return self._call(node, scope, found)
@@ -149,10 +182,14 @@ class Variables:
             found.references[f"@{scope.cls.within[0]}+"] = None
             return []
         values, is_given = self.values_of(name, scope)
+        owner = _owner(name, scope)
         if is_given:
-            found.parameters[name.removeprefix("self.")] = None
+            found.parameters.update(dict.fromkeys([name.removeprefix("self."), *(owner.slots(name) if owner else ())]))
             found.references[self.file.reference(dotted(scope.parameters.get(name) or node))] = None
-        elif not values or name in self.file.bindings:
+        elif not values and isinstance(node, ast.Attribute) and self.values_of(dotted(node.value), scope)[0]:
+            wholes = self.models(node.value, scope, depth=depth - 1).references if depth else ()
+            found.references.update((f"{each}{PART}{node.attr}", None) for each in wholes)
+        elif not values or (owner is self.scopes[0] and name not in self._unpacked):
             found.references[self.file.reference(name)] = None
         return values
 
@@ -181,6 +218,13 @@ class Variables:
             reference = self.file.reference(owner if loads else name)
             found.references[f"{reference}+" if loads and reference else reference] = None
         return [(call.args[0], scope)] if name == "getattr" and call.args else []
+
+
+def _owner(name: str, scope: Scope) -> Scope | None:
+    owner = scope.cls if name.startswith("self.") else scope
+    while owner and name not in owner.values and name not in owner.parameters:
+        owner = owner.parent
+    return owner
 
 
 def _wraps(call: ast.Call) -> bool:
