@@ -61,6 +61,7 @@ class Variables:
         self.scopes = [Scope((BODY,))]
         self._anywhere: defaultdict[str, list[tuple[ast.expr, Scope]]] = defaultdict(list)
         self._given: defaultdict[str, list[tuple[ast.expr, Scope]]] = defaultdict(list)  # by this file's own calls
+        self._called: set[str] = set()
         self._unpacked: set[str] = set()
         for statement in file.tree.body:
             self._visit(statement, self.scopes[0])
@@ -68,6 +69,7 @@ class Variables:
     def _visit(self, node: ast.AST, scope: Scope) -> None:
         scope.statements.append(node)
         if (call := main_call(node)) and dotted(call.func) in self.file.bindings:
+            self._called.add(dotted(call.func))
             for slot, value in arguments(call):
                 self._given[slot].append((value, scope))
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
@@ -116,7 +118,8 @@ class Variables:
         values = owner.values.get(name, []) if owner else []
         if owner and name not in owner.parameters:
             return values, False
-        if given := [each for slot in (owner.slots(name) if owner else ()) for each in self._given.get(slot, ())]:
+        given = [each for slot in (owner.slots(name) if owner else ()) for each in self._given.get(slot, ())]
+        if given or (owner and owner.within[-1] in self._called):
             return values + given, True
         # People pass a model on under the name that it has.
         others = [each for each in self._anywhere.get(name.removeprefix("self."), ()) if each[1] is not owner]
@@ -205,7 +208,8 @@ class Variables:
         if re.fullmatch(r"self\.\w*(build|create|make|init|load|get)\w*", dotted(callee)) and scope.cls:
             return [(ast.Name("self"), scope)]  # a subclass or a base class builds it
         if isinstance(callee, ast.Subscript | ast.Call):  # a class from a table, unless it is one of a model's layers
-            if dotted(getattr(callee, "value", callee)).partition(".")[0] == "self":
+            is_instance = dotted(getattr(callee, "func", callee)).rpartition(".")[2][:1].isupper()
+            if is_instance or dotted(getattr(callee, "value", callee)).partition(".")[0] == "self":
                 return []
             return [(each, scope) for each in (callee, *getattr(callee, "args", [])[:1])]
         owner, _, last = (name := dotted(callee)).rpartition(".")
