@@ -148,3 +148,21 @@ async def test_saving_an_imported_module_refreshes_its_importer(project, editor)
     saved = types.TextDocumentIdentifier(project.write("policy.py", project.POLICY).as_uri())
     editor.client.text_document_did_save(types.DidSaveTextDocumentParams(saved))
     assert await editor.published() == []
+
+
+async def test_saving_a_config_refreshes_the_models_that_it_casts(project, editor):
+    editor = Editor(editor.client, project.write("net.py", ""))
+    project.write("main.py", "from net import Net\nNet().to(config.dtype)\n")
+    text = (
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, scores, padding):\n"
+        "        return scores.masked_fill(padding, -1e9)\n"
+    )
+    assert await editor.type(text) == []
+    config = project.write("my run.yaml", "name: é\ndtype: float16\n").as_uri()
+    editor.client.text_document_did_save(types.DidSaveTextDocumentParams(types.TextDocumentIdentifier(config)))
+    [diagnostic] = await editor.published()
+    cause = diagnostic.related_information[-2]
+    assert (diagnostic.code, cause.message) == ("FP401", "float16")
+    assert (cause.location.uri, cause.location.range.start) == (config, types.Position(1, 7))
