@@ -69,7 +69,8 @@ class Variables:
     def _visit(self, node: ast.AST, scope: Scope) -> None:
         scope.statements.append(node)
         if (call := main_call(node)) and dotted(call.func) in self.file.bindings:
-            self._called.add(dotted(call.func))
+            if all(each.arg for each in call.keywords):  # `**options` may hold any argument
+                self._called.add(dotted(call.func))
             for slot, value in arguments(call):
                 self._given[slot].append((value, scope))
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
