@@ -153,9 +153,9 @@ class Runs:
                     if not owners:  # methods are probed only when a rule guesses, which must not change the others
                         self._wanting_half.update(names)
                     continue
-                owners = [
-                    (symbol, None) for symbol in (*(Symbol(self._file.name, name) for name in names), LIBRARY_MODELS)
-                ]
+                owners = [(Symbol(self._file.name, name), None) for name in names]
+                if not scenario.under_autocast:
+                    owners.append((LIBRARY_MODELS, None))
             if grounds := self._grounds(program, owners, violation, scenario):
                 self._found[key] = Found(violation, grounds)
             else:
