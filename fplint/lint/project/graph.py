@@ -25,8 +25,26 @@ class Summary(NamedTuple):
 def summary(outline: Outline) -> Summary:
     references = {each for definition in outline.definitions.values() for each in definition.references}
     references |= {target for alias, target in outline.imports.items() if not target.endswith(f".{alias}")}
-    words = {word for each in references for word in each.lstrip("@?").split(".")}
+    words = {word for each in references for word in _words(each)}
     return Summary(" ".join(sorted(words)), bool(outline.uses or outline.settings))
+
+
+def _words(reference: str) -> list[str]:
+    return reference.lstrip("@?").split(".")
+
+
+class _Mentions:
+    """A file's references, with the definitions that make them, and its imports' aliases, by the words in them."""
+
+    def __init__(self, outline: Outline) -> None:
+        self.references: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
+        for name, definition in outline.definitions.items():
+            for reference in definition.references:
+                for word in set(_words(reference)):
+                    self.references[word].setdefault(reference, []).append(name)
+        self.aliases: defaultdict[str, list[str]] = defaultdict(list)
+        for alias, target in outline.imports.items():
+            self.aliases[target.rpartition(".")[2]].append(alias)
 
 
 class Graph:
@@ -38,6 +56,7 @@ class Graph:
         self.holders = cache(self._find_holders)
         self.folders = cache(lambda file: set(PurePath(file).parents))
         self._home = cache(self._find_home)
+        self._mentions = cache(lambda file: _Mentions(self.outline(file)))
 
     def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
         for reference in references:
@@ -65,19 +84,17 @@ class Graph:
             return [Symbol(symbol.file, name) for name, each in definitions if BUILT_BY_NAME in each.references]
         path = PurePath(symbol.file)
         word = symbol.name if symbol.name != EVERYTHING else path.parent.name if path.stem == "__init__" else path.stem
-        words = {word}
-        for file in self._files_by_word.get(word, ()):  # which may import it under another name
-            words.update(alias for alias, target in self.outline(file).imports.items() if target.endswith(f".{word}"))
-        files = dict.fromkeys(file for each in sorted(words) for file in self._files_by_word.get(each, ()))
-        return [
+        # A file may import it under another name.
+        aliases = (each for file in self._files_by_word.get(word, ()) for each in self._mentions(file).aliases[word])
+        found = (
             Symbol(file, name)
-            for file in files
-            for name, definition in self.outline(file).definitions.items()
-            if (file, name) != symbol
-            and any(
-                self._target(file, each) == symbol for each in definition.references if any(w in each for w in words)
-            )
-        ]
+            for each in sorted({word, *aliases})
+            for file in self._files_by_word.get(each, ())
+            for reference, names in self._mentions(file).references[each].items()
+            if self._target(file, reference) == symbol
+            for name in names
+        )
+        return [each for each in dict.fromkeys(found) if each != symbol]
 
     def _target(self, file: str, reference: str) -> Symbol | None:
         if reference.startswith("?"):
