@@ -4,8 +4,8 @@
 
 CLONES holds a git clone of each repository in real_fixes.tsv, as `owner+name`. The lines there are those of the bug at
 the fix's parent (model-labelled). A fix is caught if a finding or its cause is on one of them, and the file has fewer
-findings of that rule at the fix. FP101, which is about speed, does not count. Only the file of the bug is checked, in its
-project; --whole checks every file, which also shows a finding elsewhere that has its cause on the bug's lines.
+findings of that rule at the fix. FP101, which is about speed, does not count. Only the bug's file is checked, in its
+project. --whole checks every file, which also shows a finding elsewhere that has its cause on the bug's lines.
 """
 
 import argparse
@@ -84,7 +84,7 @@ def main():
         print(f"{outcome:9} {fix['repository']}@{fix['fix']}: {fix['bug']}", flush=True)
     for name, caught in results.items():
         by_default = sum(any(not code.startswith(SUSPECTS) for code in codes) for codes in caught)
-        print(f"{name}: of {len(caught)}, {by_default} caught by default, and {sum(map(bool, caught))} with the suspects")
+        print(f"{name}: {by_default} of {len(caught)} by default, {sum(map(bool, caught))} with the suspects")
 
 
 if __name__ == "__main__":

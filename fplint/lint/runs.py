@@ -13,7 +13,7 @@ import libcst as cst
 from fplint.lint.interpreter.driver import Interpreter, interpret
 from fplint.lint.interpreter.imports import Linker
 from fplint.lint.interpreter.scenarios import interpret_scenario, probe_functions
-from fplint.lint.project.neighbours import LIBRARY_MODELS, Clue, Mode, Neighbours, Symbol
+from fplint.lint.project.neighbours import ANY_MODEL, Clue, Mode, Neighbours, Symbol
 from fplint.lint.query.program import Program
 from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
 from fplint.lint.query.training import depends_on_caller, is_only_for_training, training_steps
@@ -147,15 +147,17 @@ class Runs:
             if not is_seeded_rightly(program, violation.because):
                 continue
             owners = list(_classes_around(violation.at))
-            if violation.at.context.root.is_probe:
+            is_guess = bool(violation.because and violation.because.seed and violation.because.seed.origin == "guess")
+            if is_guess or violation.at.context.root.is_probe:
                 names = dict.fromkeys(_definitions_around(violation.at))
                 if key[0] not in self._guessing:
-                    if not owners:  # methods are probed only when a rule guesses, which must not change the others
+                    # Methods are probed only when a rule guesses, which must not change the other rules' findings.
+                    if not owners and not is_guess:
                         self._wanting_half.update(names)
                     continue
                 owners = [(Symbol(self._file.name, name), None) for name in names]
                 if not scenario.under_autocast:
-                    owners.append((LIBRARY_MODELS, None))
+                    owners.append((ANY_MODEL, None))
             if grounds := self._grounds(program, owners, violation, scenario):
                 self._found[key] = Found(violation, grounds)
             else:

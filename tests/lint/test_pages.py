@@ -76,6 +76,8 @@ IS_RIGHT = {
     "FP706": is_finite,
     "FP707": is_finite,
     "FP708": near(0.125),
+    "FP711": near(80_000, 1e-6),
+    "FP712": lambda result: result.tolist() == [1.5, 0],
     "FP710": near(300**2 / 2, 1e-6),
     "FP709": lambda result: result[1].item() == pytest.approx(-110 - math.log(2), rel=1e-5),
 }

@@ -5,7 +5,7 @@ import libcst as cst
 from fplint.lint.interpreter import functions
 from fplint.lint.interpreter.assignments import rebind
 from fplint.lint.interpreter.attributes import placeholder
-from fplint.lint.stubs import dispatch, external, layers, modules
+from fplint.lint.stubs import dispatch, external, layers, modules, tensors
 from fplint.lint.symbolic.callables import Call, Partial, Super, UserClass, UserFunction
 from fplint.lint.symbolic.dtypes import BOOL, INT
 from fplint.lint.symbolic.machine import Machine, Use
@@ -85,6 +85,8 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
     if isinstance(callee, UserClass):
         return functions.instantiate(m, callee, request)
     if isinstance(callee, Tensor) and callee.maybe_module:
+        if callee.op == "input" and (guessed := tensors.guess(m)):  # a criterion or a trainer is handed the model
+            return tensors.make(m, Call("forward", (callee.maybe_module,), {}, request.site), guessed)
         callee = callee.maybe_module
     if isinstance(callee, Obj) and callee.cls:
         for name in ("__call__", "forward"):

@@ -22,7 +22,7 @@ class Symbol(NamedTuple):
     name: str
 
 
-LIBRARY_MODELS = Symbol("", "<library>")  # stands for every model whose class the project does not define
+ANY_MODEL = Symbol("", "<any>")  # has the evidence of all models, a library's included
 
 
 class Clue(NamedTuple):

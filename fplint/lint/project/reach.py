@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from fplint.lint.project.graph import Graph
 from fplint.lint.project.names import EVERYTHING
-from fplint.lint.project.neighbours import LIBRARY_MODELS, Clue, Evidence, Mode, Span, Symbol
+from fplint.lint.project.neighbours import ANY_MODEL, Clue, Evidence, Mode, Span, Symbol
 from fplint.lint.project.outline import ANY_OPTION, PART, Outline, Use
 from fplint.lint.project.settings import Setting
 
@@ -57,7 +57,7 @@ class Reach:
         for file, outline in self._outlines.items():
             for use in outline.uses:
                 if evidence := self._evidence_of(file, use):
-                    for model in {*self._graph.targets(file, use.models), *self._given(file, use)} or [LIBRARY_MODELS]:
+                    for model in {*self._graph.targets(file, use.models), *self._given(file, use), ANY_MODEL}:
                         attached[model] += evidence
         return attached
 

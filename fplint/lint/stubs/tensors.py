@@ -190,6 +190,11 @@ def slots_of(tensor: Tensor) -> Slots:
     return tensor.slots
 
 
+def guess(m: Machine) -> DTypeInfo | None:
+    """Returns the dtype of a model that is not in sight, if the scenario has cast that one too."""
+    return DTypeInfo(m.scenario.dtype, seed=Seed("guess")) if m.scenario and not m.scenario.under_autocast else None
+
+
 def attribute(m: Machine, value: Tensor | Obj, name: str, site: SourceNode | None) -> Value | None:
     """Returns the attributes of a tensor, or of an unknown object that has one of their names."""
     if name == "shape":
@@ -202,13 +207,13 @@ def attribute(m: Machine, value: Tensor | Obj, name: str, site: SourceNode | Non
         return Number(name, (value,), integral=True)
     if name in ("T", "mT"):
         return apply(m, Call("t", (value,), {}, site))
+    guessed = None if value.precision or not m.context.root.is_probe else guess(m)
     if name == "grad":
-        return make(m, Call("grad", (value,), {}, site), value.precision)
+        return make(m, Call("grad", (value,), {}, site), value.precision or guessed)
     if name == "device":
         return m.unknown(kind="device")
-    if name == "logits" and m.scenario and m.context.root.is_probe and not value.precision:
-        seeded = DTypeInfo(m.scenario.dtype, seed=Seed("weights"))  # of a model from Transformers
-        return make(m, Call("forward", (value,), {}, site), seeded)
+    if name == "logits" and guessed:  # of a model from Transformers
+        return make(m, Call("forward", (value,), {}, site), guessed)
     if isinstance(value, Obj):
         return None
     if name in ("data", "values"):

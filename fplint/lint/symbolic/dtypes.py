@@ -52,7 +52,7 @@ def spelled_half(text: str) -> str | None:
 class Seed:
     """A seed marks a dtype that no line of code decides, and that a scenario assumes."""
 
-    origin: Literal["weights", "buffers", "input", "autocast"]
+    origin: Literal["weights", "buffers", "input", "autocast", "guess"]  # the last is of a model that is not in sight
     under_autocast: bool = False
 
 
