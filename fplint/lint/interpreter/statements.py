@@ -68,12 +68,12 @@ def _branch(
         return m.execute(second)
 
     second_exit, second_writes = run_assuming(m, negation(test), run_second) if second else (None, {})
-    m.tested.add(test.key)
     if first_exit is Exit.RAISE or second_exit is Exit.RAISE:
         m.commit(second_writes if first_exit is Exit.RAISE else first_writes)
         if first_exit is Exit.RAISE and test.outcome:
             assume(m, negation(test))
         return second_exit if first_exit is Exit.RAISE else first_exit
+    m.tested.add(test.key)  # a test that only raises has changed nothing
     m.join(test, first_writes, second_writes)
     if first_exit and second_exit:
         return Exit.JUMP
