@@ -1,13 +1,15 @@
 """The linter's speed beside its floor and its peers, as ratios within one run.
 
-    python benchmarks/lint_speed.py [--torchfix ENV/bin/torchfix] [--limit FILES] [--repeats N]
+    python benchmarks/lint_speed.py [--torchfix ENV/bin/torchfix] [--limit MODELS] [--repeats N]
 
-The corpus is the modeling files of the installed Transformers. Every time is that of a whole process with its
-workers: CPU time, except for --jobs, where only wall time can show a gain.
+The project is the installed Transformers, which has evidence of half precision. For a project without any, the words
+that spell it are replaced by others of the same length. Every time is that of a whole process with its workers: CPU
+time, except for --jobs, where only wall time can show a gain.
 """
 
 import argparse
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -18,8 +20,9 @@ from dataclasses import dataclass
 from importlib.metadata import distribution, version
 from pathlib import Path
 
-CHECK = [sys.executable, "-m", "fplint", "check", "--select", "ALL", "--output-format", "concise"]
+CHECK = [sys.executable, "-m", "fplint", "check", "--output-format", "concise"]
 PARSE = "import sys, libcst\nfor name in sys.argv[1:]: libcst.parse_module(open(name, 'rb').read())"
+HALF_WORDS = re.compile(rb"(?i)(?<=float)16|(?<=fp)16|(?<=bf)16|half|autocast|(?<![a-z])amp(?![a-z])|mixed_pre|Scaler")
 
 
 @dataclass(frozen=True)
@@ -60,42 +63,59 @@ def nearest_in_length(files: list[Path], lines: int) -> Path:
     return min(files, key=lambda path: abs(count_lines(path) - lines))
 
 
-def whole_corpus(files: list[str], torchfix: str | None, repeats: int) -> None:
-    cold = measure([*CHECK, "--no-cache", "--jobs", "1", *files], repeats)
-    parser = measure([sys.executable, "-c", PARSE, *files], repeats)
-    row("cold lint / libcst's parser alone", cold.cpu, parser.cpu, "target: at most 2")
-    if torchfix:
-        peer = measure([torchfix, "--select", "ALL", "--jobs", "1", *files], 1)
-        row("TorchFix / cold lint", peer.cpu, cold.cpu, "target: at least 10")
-    ruff = measure(
-        [
-            sys.executable,
-            "-m",
-            "ruff",
-            "check",
-            "--isolated",
-            "--no-cache",
-            "--select",
-            "ALL",
-            "-q",
-            "--statistics",
-            *files,
-        ],
-        repeats,
-    )
-    row("cold lint / Ruff with all of its rules", cold.cpu, ruff.cpu)
+def parsing(package: Path, repeats: int) -> Timing:
+    return measure([sys.executable, "-c", PARSE, *map(str, package.rglob("*.py"))], repeats)
 
-    two = measure([*CHECK, "--no-cache", "--jobs", "2", *files], repeats)
+
+def with_scenarios(package: Path, torchfix: str | None, repeats: int) -> None:
+    check = [*CHECK, str(package)]
+    cold, parser = measure([*check, "--no-cache", "--jobs", "1"], repeats), parsing(package, repeats)
+    row("cold lint with scenarios / libcst's parser", cold.cpu, parser.cpu, "target: at most 3")
+    every = measure([*check, "--no-cache", "--jobs", "1", "--select", "ALL"], repeats)
+    row("the same with all rules", every.cpu, parser.cpu)
+    if torchfix:
+        peer = measure([torchfix, "--select", "ALL", "--jobs", "1", str(package)], 1)
+        row("TorchFix / cold lint", peer.cpu, cold.cpu, "target: at least 10")
+    ruff = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "ALL", "-q", "--statistics"]
+    row("cold lint / Ruff with all of its rules", cold.cpu, measure([*ruff, str(package)], repeats).cpu)
+
+    two = measure([*check, "--jobs", "2"], 1)  # which fills the cache
     row("one job / two jobs (wall time)", cold.wall, two.wall, "target: at least 1.6")
-    measure([*CHECK, *files], 1)
-    cached = measure([*CHECK, "--jobs", "1", *files], max(repeats, 3))
+    cached = measure([*check, "--jobs", "1"], max(repeats, 3))
     row("cold lint / cached", cold.cpu, cached.cpu, "target: at least 20")
     if not cold.output == two.output == cached.output:
         sys.exit("one job, two jobs and the cache gave different findings")
 
 
+def without_scenarios(package: Path, repeats: int) -> None:
+    for path in package.rglob("*.py"):
+        path.write_bytes(
+            HALF_WORDS.sub(lambda word: b"32" if word[0] == b"16" else b"z" + word[0][:0:-1], path.read_bytes())
+        )
+    cold = measure([*CHECK, str(package), "--no-cache", "--jobs", "1"], repeats)
+    row("cold lint without scenarios / libcst's parser", cold.cpu, parsing(package, repeats).cpu, "target: at most 2")
+
+
+def changed_files(package: Path) -> None:
+    """Changes files of several sizes in turn, with the cache warm."""
+    floor = measure([sys.executable, "-c", "import libcst"], 10)
+    files = sorted(modeling_files(package), key=count_lines)
+    for share in (0.25, 0.5, 0.75):
+        path = files[int(share * len(files))]
+        for what, target in (("that file", path), ("the project", package)):
+            times = []
+            for _ in range(3):
+                path.write_bytes(path.read_bytes() + b"changed = 1\n")
+                times.append(measure([*CHECK, str(target)], 1).cpu)
+            goal = "target: at most 4" if target is path else ""
+            row(f"{count_lines(path)} lines changed, {what} / import libcst", min(times), floor.cpu, goal)
+
+
 def one_file(files: list[Path]) -> None:
-    small = nearest_in_length(files, 300)
+    """Checks files that are alone in their projects."""
+    small = Path(tempfile.mkdtemp(dir="."), "model.py")
+    shutil.copy(nearest_in_length(files, 300), small)
+    small.with_name("pyproject.toml").touch()
     floor = measure([sys.executable, "-c", "import libcst"], 10)
     whole = measure([*CHECK, "--no-cache", str(small)], 10)
     row(f"one file of {count_lines(small)} lines / import libcst", whole.cpu, floor.cpu, "target: at most 2.5")
@@ -104,9 +124,8 @@ def one_file(files: list[Path]) -> None:
     base = nearest_in_length(files, 2000)
     times = []
     for copies in (0, 1, 10):
-        repeated = base.with_name(f"repeated_{copies}.py")
-        repeated.write_bytes(base.read_bytes() * copies)
-        times.append(measure([*CHECK, "--no-cache", str(repeated)], 5).cpu)
+        small.write_bytes(base.read_bytes() * copies)
+        times.append(measure([*CHECK, "--no-cache", str(small)], 5).cpu)
     empty, once, tenfold = times
     row(f"ten times {count_lines(base)} lines in one file / once", tenfold - empty, once - empty, "target: at most 12")
 
@@ -114,7 +133,7 @@ def one_file(files: list[Path]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--torchfix", type=os.path.abspath, help="its program, in an environment of its own")
-    parser.add_argument("--limit", type=int, help="take this many files, evenly spaced")
+    parser.add_argument("--limit", type=int, help="keep this many of its models, evenly spaced")
     parser.add_argument("--repeats", type=int, default=1, help="runs over the corpus; TorchFix always runs once")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -123,17 +142,22 @@ def main() -> None:
         installed = str(distribution("transformers").locate_file("transformers"))
         shutil.copytree(installed, package, ignore=shutil.ignore_patterns("__pycache__"))
         os.chdir(scratch)
+        Path("pyproject.toml").touch()
         os.environ["FPLINT_CACHE_DIR"] = str(Path(scratch, "cache"))
         # pip compiles what it installs, but not a checkout: let a first run write fplint's bytecode.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         measure([*CHECK, str(package / "__init__.py")], 1)
-        files = modeling_files(package)
-        count = min(options.limit or len(files), len(files))
-        chosen = [files[index * len(files) // count] for index in range(count)]
-        lines = sum(map(count_lines, chosen))
-        print(f"{count} files, {lines:,} lines of Transformers {version('transformers')}; libcst {version('libcst')}")
-        whole_corpus([str(path) for path in chosen], options.torchfix, options.repeats)
-        one_file(files)
+        models = sorted({path.parent for path in modeling_files(package)})
+        count = min(options.limit or len(models), len(models))
+        for folder in set(models) - {models[index * len(models) // count] for index in range(count)}:
+            shutil.rmtree(folder)
+        files = list(package.rglob("*.py"))
+        size = f"{len(files):,} files, {sum(map(count_lines, files)):,} lines"
+        print(f"{size} of Transformers {version('transformers')}; libcst {version('libcst')}")
+        with_scenarios(package, options.torchfix, options.repeats)
+        changed_files(package)
+        one_file(modeling_files(package))
+        without_scenarios(package, options.repeats)
 
 
 if __name__ == "__main__":
