@@ -5,18 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from click import unstyle
+from torch import nn
 
 from fplint.domain.errors import FplintError
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
 from fplint.domain.results import Layer, Profile
+from fplint.ops.wrappers import unwrap
 from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
 from fplint.profiler.ranks import Ranks
+from fplint.profiler.subject import Subject
 from fplint.report.profile import html
 from fplint.report.profile.data import as_dict
 from fplint.report.profile.text import text
 from fplint.targets.definitions import training_of
+from fplint.targets.definitions.construction import signature_of
 from fplint.targets.inputs import from_function
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
@@ -67,6 +71,7 @@ def profile(
     optimizer: Any = None,
     lr: float | None = None,
     steps: int = 0,
+    max_batches: int | None = None,
     **kwargs: Any,
 ) -> Report:
     """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
@@ -76,6 +81,9 @@ def profile(
     `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
     that builds one. The other options are those of `fplint profile`.
     """
+    subject = subject_of(model, args, kwargs)
+    if max_batches is not None and _declares(model, "max_batches"):
+        subject, max_batches = subject_of(model, args, {**kwargs, "max_batches": max_batches}), None
     options = Options.of(
         budget=budget,
         gpu=gpu,
@@ -86,15 +94,27 @@ def profile(
         train=train,
         lr=lr,
         steps=steps,
+        max_batches=max_batches,
     )
-    subject = subject_of(model, args, kwargs)
+    return profile_with(options, subject, batches, loss, optimizer)
+
+
+def profile_with(
+    options: Options, subject: Subject, batches: Iterable[Any] | None, loss: Any, optimizer: Any
+) -> Report:
     if batches is not None:
-        if args or kwargs:
+        if subject.batches[0].args or subject.batches[0].kwargs:
             raise FplintError("give the model's arguments or `batches`, not both")
-        inputs = from_function(lambda: iter(batches), "`batches`")
+        inputs = from_function(lambda: iter(batches), options.max_batches, "`batches`")
         subject = replace(subject, batches=inputs.batches, assumptions=inputs.assumptions)
-    if not train and (loss or optimizer):
+    if not options.train and (loss or optimizer):
         raise FplintError("`loss` and `optimizer` are about training: pass train=True")
-    if train:
+    if options.train:
         subject = replace(subject, training=training_of(loss, optimizer, subject.model))
     return Report(run_profile(subject, options, Ranks(), fit))
+
+
+def _declares(model: Any, keyword: str) -> bool:
+    """Whether the model takes a keyword of this name. Options newer than the first release give way to it."""
+    model = unwrap(model)
+    return keyword in signature_of(model.forward if isinstance(model, nn.Module) else model).parameters

@@ -22,7 +22,7 @@ from fplint.domain.results import Profile
 from fplint.targets.sandbox.supervisor import run_sandboxed
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
-_ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", "train", "lr", "steps")
+_ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", "train", "lr", "steps", "max_batches")
 _MODEL_FILES = (
     *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz"),
@@ -37,6 +37,7 @@ _MODEL_FILES = (
     help="A random input: 8x3x224x224, or 2x128:int64:50257 for token ids. Repeat for each argument.",
 )  # fmt: skip
 @click.option("--inputs", "inputs_file", type=_FILE, help="Real inputs, from a .pt, .npz or .safetensors file.")
+@click.option("--max-batches", type=int, metavar="N", help="Use up to N batches.  [default: 8; a script's 3]")
 @click.option("--weights", type=click.Path(path_type=Path), help="A state dict or training checkpoint to load.")
 @click.option("--text", "texts", multiple=True, help="A text for an hf: model. Each is one batch.")
 @click.option("--image", "images", multiple=True, type=_FILE, help="An image for an hf: model.")
@@ -66,7 +67,7 @@ _MODEL_FILES = (
 @click.option("--metric", metavar="FILE:NAME", help="Your own metric: a function of (output, FP64 output).")
 @click.option("--train", is_flag=True, help="Judge the gradient, loss scaling and the optimizer's updates.")
 @click.option("--lr", type=float, help="With --train: the learning rate.  [default: the schedule's peak]")
-@click.option("--steps", type=int, default=0, metavar="N", help="With --train: compare loss curves over N real steps.")
+@click.option("--steps", type=int, metavar="N", help="With --train: compare loss curves over N real steps.")
 @click.option("--save-plan", type=_FILE, help="Write the plan, for fplint.apply.")
 @click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
 @click.option(
@@ -147,7 +148,7 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
 
     plan = Plan.load(check) if check else None
     if plan:
-        given |= {name: getattr(plan, name) for name in ("budget", "gpu") if given[name] is None}
+        given = plan.completing(given)
     options = Options.of(check=plan, **{name: given[name] for name in _ABOUT_THE_PROFILE})
     with load(Request(**{field.name: given[field.name] for field in fields(Request)})) as subjects:
         if len(subjects) > 1 and (one_model or plan):

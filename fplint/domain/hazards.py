@@ -71,10 +71,31 @@ FLIPPED_CHOICE = _kind(
     "Compute the scores in FP32 with TF32 off. For `cdist`, centre the points or pass "
     '`compute_mode="donot_use_mm_for_euclid_dist"`.',
 )
+LOST_SPREAD = _kind(
+    "FP907",
+    "lost-spread",
+    "An output rides on a large offset, and its error swamps the differences between its rows.",
+    "Rounding is relative to the whole value. Scores near 1, or points far from the origin, can be accurate to three "
+    "digits and still lose the differences that they are used for.",
+    "Subtract the offset before the narrow ops and add it back in FP32, or keep the last layer wide.",
+)
+TIED_SCORES = _kind(
+    "FP908",
+    "tied-scores",
+    "Scores that differ in FP32 tie for first place.",
+    "Between 0.5 and 1, bf16 has 128 values and fp16 has 1,024. A confident sigmoid rounds many scores to one value, "
+    "and their order is then arbitrary.",
+    "Call `.float()` before the sigmoid or softmax, rank by the logits, or keep the last layer wide.",
+)
+CHANGED_INTEGERS = _kind(
+    "FP909",
+    "changed-integers",
+    "Many elements of an integer or boolean output differ from FP64's.",
+    "An id that is off by one is another id. A few near a boundary change under any rounding, but not this many.",
+    "Do the arithmetic on ids in integers, or compute it in FP32.",
+)
 
-HAZARDS = {
-    kind.code: kind for kind in (OVERFLOW, LOW_HEADROOM, UNDERFLOW, CANCELLATION, ROUNDED_INTEGERS, FLIPPED_CHOICE)
-}
+HAZARDS = {kind.code: kind for kind in list(globals().values()) if isinstance(kind, HazardKind)}
 
 # fp16 is advised only where its largest number is this many times the largest value seen.
 REQUIRED_HEADROOM = 4.0

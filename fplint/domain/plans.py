@@ -19,8 +19,10 @@ _MAX_BYTES = 2**24
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("error", "speedup", "budget"), ((int, float), "a number")),
     **dict.fromkeys(("recipe", "gpu", "model", "fingerprint"), ((str,), "a string")),
-    "meets_budget": ((bool,), "true or false"),
+    **dict.fromkeys(("meets_budget", "widen_to_fp32"), ((bool,), "true or false")),
+    "judged_with": ((Mapping,), "an object"),
 }
+JUDGED_WITH = {"train": (bool,), "logits": (bool,), "lr": (int, float), "steps": (int,), "max_batches": (int,)}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,14 @@ class Plan:
     # The model that it was made for: its class name, and a digest of its modules' paths and shapes.
     model: str | None = None
     fingerprint: str | None = None
+    widen_to_fp32: bool | None = None  # the model is stored in 16 bits, and the recipe starts from FP32
+    judged_with: Mapping[str, Any] | None = None  # the profile's options, which a check repeats
+
+    def completing(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a check's options, with those that were left out set as they were for this plan."""
+        own = {"budget": self.budget, "gpu": self.gpu, **(self.judged_with or {})}
+        unset = [name for name in ("budget", "gpu", *JUDGED_WITH) if given.get(name) is None or given[name] is False]
+        return {**given, **{name: own[name] for name in unset if own.get(name)}}
 
     def to_dict(self) -> dict[str, Any]:
         """Return the file's contents, as strict JSON: a figure that is not finite is None."""
@@ -48,6 +58,13 @@ class Plan:
 
     def save(self, path: str | PathLike[str]) -> None:
         write_atomically(Path(path), (json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n").encode())
+
+    @classmethod
+    def of(cls, plan: object) -> "Plan":
+        """Return a checked plan from a `Plan`, the path of a plan file, or that file's contents."""
+        if isinstance(plan, str | PathLike):
+            return cls.load(plan)
+        return cls.from_dict(plan.to_dict() if isinstance(plan, Plan) else plan)
 
     @classmethod
     def from_dict(cls, data: object) -> "Plan":
@@ -68,6 +85,9 @@ class Plan:
                 raise FplintError(f'unknown key "{key}": did you mean "{meant[0]}"?')
             if key in _TYPES and value is not None and not isinstance(value, _TYPES[key][0]):
                 raise FplintError(f'"{key}" must be {_TYPES[key][1]}, not {value!r}')
+        for key, value in (data.get("judged_with") or {}).items():
+            if key in JUDGED_WITH and value is not None and type(value) not in JUDGED_WITH[key]:
+                raise FplintError(f'"{key}" in "judged_with" cannot be {value!r}')
         if data.get("recipe") is None:
             raise FplintError('the plan has no "recipe"')
         recipe_named(data["recipe"])

@@ -60,6 +60,18 @@ class Outcome:
     metric: float | None = None
     held_out_error: float | None = None
     failure: str | None = None  # why the model does not run
+    reason: str | None = None  # why it is unsafe or loses updates, in a few words
+
+
+@dataclass(frozen=True)
+class Current:
+    """Describes the program as it runs today: its stored dtypes, autocast, loss and optimizer."""
+
+    outcome: Outcome
+    setting: str  # in words
+    flag: str  # its float32 matmul precision
+    autocast: str | None  # the format
+    stored: str | None  # the format of its 16-bit weights, if it has any
 
 
 @dataclass(frozen=True)
@@ -96,3 +108,5 @@ class Profile:
     checked: bool = False  # the plan was given, not searched for
     from_fp64: bool = False  # the model is FP64, and every recipe starts by casting it to FP32
     training: TrainingResult | None = None
+    current: Current | None = None  # None where it is not known
+    fp64: Outcome | None = None  # of `model.double()`, which is tried where no plan is within budget

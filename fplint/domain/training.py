@@ -1,11 +1,12 @@
 """`profile --train` adds these values to a profile. Shares run from 0 to 1, and their mappings are keyed by format."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 RateSource = Literal["given", "schedule", "optimizer", "assumed"]
-UpdateVerdict = Literal["keeps", "slows", "stalls"]
+UpdateVerdict = Literal["keeps", "slows", "stalls", "breaks"]
 ScalingVerdict = Literal["fits", "underflows", "overflows", "no scale fits", "forward fails"]
 
 
@@ -16,6 +17,7 @@ class OptimizerUsed:
     needs_closure: bool
     lr: float | None  # the largest among its groups; None if it chooses its own
     lr_source: RateSource
+    keeps_small_steps: bool = False  # in 16-bit weights, by master weights of its own or the like
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,20 @@ class Curve:
     skipped: int = 0  # steps that the loss scaler left out
     failure: str | None = None
 
+    def gap(self, exact: "Curve") -> float | None:
+        """Return how far the loss ends above `exact`, as a share of it, after as many updates.
+
+        The last quarter of the steps is compared. Steps that a scaler skipped while it found its scale are excused.
+        """
+        steps = min(len(self.losses), len(exact.losses) + self.skipped)
+        length = math.ceil(steps / 4)
+        updates = max(steps - self.skipped, length)
+        if self.skipped > steps / 2:  # it never found one
+            updates = min(steps, len(exact.losses))
+        ours, theirs = self.losses[steps - length : steps], exact.losses[updates - length : updates]
+        size = sum(map(abs, theirs))
+        return (sum(ours) - sum(theirs)) / size if 0 < size < math.inf and not self.failure else None
+
 
 @dataclass(frozen=True)
 class TrainingResult:
@@ -90,5 +106,6 @@ class TrainingResult:
     layers: tuple[LayerUpdates, ...]
     storage: Storage
     cautions: tuple[Caution, ...]
-    curves: Mapping[str, Curve]  # with --steps: "fp64", then recipes by name, and "the plan" if it has overrides
+    curves: Mapping[str, Curve]  # with --steps: "fp64", then recipes by name, and "the plan" and "today" if they differ
     loss_refuses_autocast: bool = False  # it holds binary_cross_entropy
+    loss_outside_autocast: bool = False  # the script computes it there

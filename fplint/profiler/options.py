@@ -35,7 +35,8 @@ class Options:
     metric: Metric | None = None
     train: bool = False
     lr: float | None = None
-    steps: int = 0
+    steps: int | None = None
+    max_batches: int | None = None  # None: as many as are quick
     check: Plan | None = None  # verify this plan instead of searching for one
     lacking: tuple[Scheme, ...] = ()  # asked for, but the GPU has none
     local_gpu: str = ""  # the name of this machine's CUDA device, if it has one
@@ -50,6 +51,8 @@ class Options:
         if method not in ("adjoint", "exact"):
             raise FplintError(f"unknown method {method!r}: choose from adjoint, exact")
         _check_training(**others)
+        if (most := others.get("max_batches")) is not None and (type(most) is not int or most < 1):
+            raise FplintError(f"--max-batches is a count from 1, and not {most!r}")
         local = local_gpu()
         card = gpu_named(gpu) if gpu is not None else find_gpu(local) or DEFAULT_GPU
         asked = _candidates(formats)
@@ -60,14 +63,16 @@ class Options:
         return cls(budget, card, usable, exact=method == "exact", lacking=lacking, local_gpu=local, **others)
 
 
-def _check_training(train: bool = False, lr: float | None = None, steps: int = 0, metric: Any = None, **_: Any) -> None:
+def _check_training(
+    train: bool = False, lr: float | None = None, steps: int | None = None, metric: Any = None, **_: Any
+) -> None:
     if not train and (lr is not None or steps):
         raise FplintError("--lr and --steps are about training: add --train")
     if train and metric:
         raise FplintError("--metric is about a model's output, and --train measures its gradient: give one of them")
     if lr is not None and not 0 < lr < math.inf:
         raise FplintError(f"the learning rate is a number above 0, and not {lr!r}")
-    if steps < 0:
+    if steps is not None and steps < 0:
         raise FplintError(f"--steps is a count, and not {steps!r}")
 
 

@@ -2,41 +2,40 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from fplint.domain.plans import Plan
-from fplint.domain.recipes import HIGHEST, RECIPES
-from fplint.domain.results import Outcome, Profile
-from fplint.domain.schemes import (
-    IN_FP32,
-)
+from fplint.domain.formats import FP64
+from fplint.domain.hazards import Hazard
+from fplint.domain.plans import JUDGED_WITH, Plan
+from fplint.domain.recipes import HIGHEST, RECIPES, Recipe
+from fplint.domain.results import Current, Outcome, Profile
+from fplint.domain.schemes import IN_FP32
 from fplint.domain.training import TrainingResult
-from fplint.ops.flags import exact_host
-from fplint.ops.state import seeded
 from fplint.profiler.capture.graph import info
-from fplint.profiler.hazards.findings import find_hazards
+from fplint.profiler.deciding import Decider
+from fplint.profiler.hazards.findings import find_hazards, near_ties
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure import native
 from fplint.profiler.measure.analysis import LayerAnalysis, analyse_layers
 from fplint.profiler.measure.corrections import Corrections
+from fplint.profiler.measure.fp64 import try_fp64
 from fplint.profiler.measure.judged import describe
-from fplint.profiler.measure.layers import forward_ranges, layer_rows, pooled_sensitivity, quantisable_layers
+from fplint.profiler.measure.layers import forward_ranges, layer_rows
 from fplint.profiler.measure.reference import Reference, reference_of
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import PlanResult, Verifier
 from fplint.profiler.options import DEFAULT_BUDGET, Options
-from fplint.profiler.plan.search import Planner
+from fplint.profiler.plan.starts import frequency_holders
 from fplint.profiler.ranks import Ranks
-from fplint.profiler.subject import Batch, Subject
-from fplint.profiler.task import Task, dtype_for_trials
-from fplint.profiler.training import assess, prepare
+from fplint.profiler.subject import Batch, Subject, Today
+from fplint.profiler.task import Task
+from fplint.profiler.training import TrainingJudge, assess, prepare
+from fplint.profiler.training.verdicts import PLAN, TODAY
+from fplint.profiler.widening import at_full_precision
 from fplint.runtime.apply import apply, fingerprint, model_name
-from fplint.runtime.emulate.halves import HALVES
 
-_SAME_AS = {"medium": "high"}  # on CUDA
 _ANALYSED_BATCHES = 2
 _GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
 _FP32_MATTERS = 1e-4  # to budgets under this
@@ -44,43 +43,9 @@ _FP32_MATTERS = 1e-4  # to budgets under this
 
 def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[[Subject, bool], Subject]) -> Profile:
     """Profile the subject. `fit` is given it at full precision, and whether it trains, and may cut its batches."""
-    with _at_full_precision(subject, options.train) as widened:
+    with at_full_precision(replace(subject, keeps_batches=bool(options.max_batches)), options.train) as widened:
         ranks.announce("sizing the batch")
         return _profile(Task(fit(widened, options.train), options.train, options.logits), options, ranks)
-
-
-@contextmanager
-def _at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
-    """Yield the subject in true FP32, whatever mode torch and the model are in and however narrow the weights."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.compiler.set_stance("force_eager"),
-        exact_host(),
-        seeded(),
-        isolated(subject.model, train=train) as model,
-    ):
-        weights = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.dtype in HALVES]
-        for tensor in weights:
-            tensor.data = tensor.data.float()
-        if weights or any(tensor.dtype in HALVES for batch in subject.batches for tensor in batch.tensors()):
-            note = f"The 16-bit {'weights' if weights else 'inputs'} were widened to FP32, and are taken as exact."
-            batches = tuple(batch.map(_widened) for batch in subject.batches)
-            subject = replace(subject, batches=batches, assumptions=(*subject.assumptions, note))
-        yield _on_its_device(subject)
-
-
-def _on_its_device(subject: Subject) -> Subject:
-    """Move the batches to the model's device. Inputs from the command line are on the CPU."""
-    devices = {weight.device for weight in subject.model.parameters()}
-    if len(devices) != 1 or not all(tensor.is_cpu for batch in subject.batches for tensor in batch.tensors()):
-        return subject
-    (device,) = devices
-    return replace(subject, batches=tuple(batch.map(lambda tensor: tensor.to(device)) for batch in subject.batches))
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.dtype in HALVES else tensor
 
 
 def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
@@ -91,24 +56,27 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
     prepared = prepare(task, options, ranks) if options.train else None
     task, budget = (prepared.task, prepared.budget) if prepared else (task, options.budget or DEFAULT_BUDGET)
 
-    batches = subject.batches[:_GRADIENT_BATCHES] if options.train else subject.batches
+    batches = subject.batches[:_GRADIENT_BATCHES] if options.train and not subject.keeps_batches else subject.batches
     planned_on = math.ceil(len(batches) / 2)
     analyses, references = _analyse(task, batches, planned_on, options, ranks)
-    runner = Runner(task, gpu, corrections=_corrections(analyses, budget), metric=options.metric)
+    runner = Runner(task, gpu, corrections=_corrections(analyses, budget), metric=options.metric, budget=budget)
     verifier, notes = _verifier(runner, references, planned_on, ranks, options.local_gpu)
-    recipes = _try_recipes(verifier, options)
-    if options.check:
-        chosen = verifier.verify([options.check], "checking the plan")[0]
-    else:
-        chosen = _search(verifier, recipes, analyses, budget, options)
+    training = assess(prepared, verifier.runner, options, ranks) if prepared else None
 
+    decider = Decider(verifier, options, budget, training)
+    recipes = decider.recipes()
+    chosen = decider.checked(options.check) if options.check else decider.search(recipes, analyses)
+    recipes = decider.judged(recipes)
+    today = decider.today(subject.today, recipes) if subject.today else None
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
-    results = recipes | ({"the plan": chosen} if chosen.plan.overrides else {})
-    runs = {name: (RECIPES[each.plan.recipe], [trial.run for trial in each.trials]) for name, each in results.items()}
+
+    results = {name: (RECIPES[each.plan.recipe], each) for name, each in recipes.items()}
+    if chosen.plan.overrides or chosen.plan.recipe not in recipes:
+        results[PLAN] = RECIPES[chosen.plan.recipe], chosen
+    if today and subject.today:
+        results[TODAY] = _nearest_recipe(subject.today, today), today
     metrics = [verifier.runner.reference_metric(each) or 0.0 for each in references] if options.metric else []
-    outcomes = {name: each.outcome(budget, baseline) for name, each in recipes.items()}
-    training = assess(prepared, verifier.runner, chosen.plan, outcomes, options, ranks) if prepared else None
     return Profile(
         model=subject.name,
         gpu=gpu.name,
@@ -118,45 +86,78 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         judged="the gradient" if prepared else describe(references[0].error_norm.judged),
         batches=len(references),
         held_out=len(references) - planned_on,
-        recipes={name: _with_updates(name, each, training) for name, each in outcomes.items()},
-        plan=Plan(
-            recipe=chosen.plan.recipe,
-            overrides=chosen.plan.overrides,
-            error=outcome.error,
-            speedup=outcome.speedup,
-            meets_budget=outcome.verdict == "within budget",
-            budget=budget,
-            gpu=gpu.name,
-            model=model_name(subject.model),
-            fingerprint=fingerprint(subject.model),
-        ),
+        recipes={name: each.outcome(budget, baseline) for name, each in recipes.items()},
+        plan=_recorded(chosen.plan, outcome, subject, options, budget),
         outcome=outcome,
         layers=layer_rows(analyses, forward_ranges(references), chosen),
-        hazards=find_hazards([each.values for each in references], runs, budget),
+        hazards=_hazards(references, results, budget),
         uncovered=tuple(dict.fromkeys(op for each in references for op in each.trace.uncovered)),
         warnings=subject.warnings,
         notes=(
             *subject.assumptions,
             *(prepared.notes if prepared else ()),
             *notes,
-            *_caveats(analyses, references, options),
+            *(_about_the_plan(chosen, references[0], subject) if chosen.holds(budget) else ()),
+            *_caveats(subject, analyses, references, options),
         ),
         current_recipe=subject.current_recipe,
         current_detail=subject.current_detail,
         reference_metric=sum(metrics) / len(metrics) if metrics else None,
         checked=options.check is not None,
-        from_fp64=dtype_for_trials(subject.model, batches[0]) is not None,
-        training=training,
+        from_fp64=decider.is_fp64,
+        training=_with_curves(training, chosen.plan) if training else None,
+        current=_current(subject, subject.today, today.outcome(budget, baseline)) if today and subject.today else None,
+        fp64=None if chosen.holds(budget) or options.check else try_fp64(verifier, budget),
     )
 
 
-def _with_updates(recipe: str, outcome: Outcome, training: TrainingResult | None) -> Outcome:
-    """Lower a cast recipe's verdict if its 16-bit weights cannot take the updates, however good its gradient."""
-    if training is None or RECIPES[recipe].kind != "cast" or outcome.verdict != "within budget":
-        return outcome
-    if any(each.kind == "epsilon" and recipe in each.formats for each in training.cautions):
-        return replace(outcome, verdict="unsafe")
-    return outcome if training.verdicts[recipe] == "keeps" else replace(outcome, verdict="loses updates")
+def _recorded(plan: Plan, outcome: Outcome, subject: Subject, options: Options, budget: float) -> Plan:
+    """Return the plan with what was measured, on which model, and how it was judged."""
+    is_cast_whole = RECIPES[plan.recipe].kind == "cast" and not plan.overrides
+    return Plan(
+        recipe=plan.recipe,
+        overrides=plan.overrides,
+        error=outcome.error,
+        speedup=outcome.speedup,
+        meets_budget=outcome.verdict == "within budget",
+        budget=budget,
+        gpu=options.gpu.name,
+        model=model_name(subject.model),
+        fingerprint=fingerprint(subject.model),
+        widen_to_fp32=True if subject.today and subject.today.is_narrow and not is_cast_whole else None,
+        judged_with={name: getattr(options, name) for name in JUDGED_WITH if getattr(options, name)} or None,
+    )
+
+
+def _nearest_recipe(today: Today, result: PlanResult) -> Recipe:
+    return RECIPES[today.stored if today.stored and not today.autocast else result.plan.recipe]
+
+
+def _current(subject: Subject, today: Today, outcome: Outcome) -> Current:
+    setting = (
+        f"{subject.current_recipe} ({subject.current_detail})" if subject.current_recipe else subject.current_detail
+    )
+    setting = setting or "the model and its inputs in their own dtypes"
+    return Current(outcome, setting, today.flag, today.autocast, today.stored)
+
+
+def _hazards(
+    references: Sequence[Reference], results: Mapping[str, tuple[Recipe, PlanResult]], budget: float
+) -> tuple[Hazard, ...]:
+    """Return the hazards of the runs that are refused. What happens in the others has been found to do no harm."""
+    runs = {
+        name: (recipe, [trial.run for trial in result.trials])
+        for name, (recipe, result) in results.items()
+        if not result.holds(budget)
+    }
+    return find_hazards([each.values for each in references], runs, budget)
+
+
+def _with_curves(judge: TrainingJudge, plan: Plan) -> TrainingResult:
+    first = (FP64.name, HIGHEST.name, TODAY, PLAN if plan.overrides else plan.recipe)
+    return replace(
+        judge.training, curves={name: judge.curves[name] for name in (*first, *judge.curves) if name in judge.curves}
+    )
 
 
 def _analyse(
@@ -178,27 +179,6 @@ def _corrections(analyses: Sequence[LayerAnalysis], budget: float) -> Correction
     return {key: value for key, value in found.items() if key[1] is not IN_FP32 or budget < _FP32_MATTERS}
 
 
-def _search(
-    verifier: Verifier,
-    recipes: Mapping[str, PlanResult],
-    analyses: Sequence[LayerAnalysis],
-    budget: float,
-    options: Options,
-) -> PlanResult:
-    planner = Planner(
-        pooled_sensitivity(analyses),
-        {layer: seen.peak for layer, seen in forward_ranges(verifier.references).items()},
-        quantisable_layers(analyses[0].reference.trace),
-        options.schemes,
-        options.gpu,
-        budget,
-        lambda plan: verifier.verify([plan], "verifying a plan")[0],
-    )
-    # A cast model trains in 16-bit storage, which a gradient's error says nothing about.
-    left_out = {*_SAME_AS, *(name for name in recipes if options.train and RECIPES[name].kind == "cast")}
-    return planner.search({name: each for name, each in recipes.items() if name not in left_out})
-
-
 def _verifier(
     runner: Runner, references: Sequence[Reference], planned_on: int, ranks: Ranks, local_gpu: str
 ) -> tuple[Verifier, list[str]]:
@@ -213,23 +193,39 @@ def _verifier(
     return Verifier(on_gpu, references, planned_on, ranks, timer), [note]
 
 
-def _try_recipes(verifier: Verifier, options: Options) -> dict[str, PlanResult]:
-    found = {HIGHEST.name: verifier.verify([Plan(HIGHEST.name)], "running the recipes", must_run=True)[0]}
-    names = [
-        name for name, recipe in RECIPES.items() if recipe.scheme in options.schemes and recipe.scheme is not IN_FP32
-    ]
-    distinct = [name for name in names if name not in _SAME_AS]
-    found |= zip(distinct, verifier.verify([Plan(name) for name in distinct], "running the recipes"), strict=True)
-    return {name: found[_SAME_AS.get(name, name)] for name in (HIGHEST.name, *names)}
+def _about_the_plan(chosen: PlanResult, reference: Reference, subject: Subject) -> Iterator[str]:
+    """Say what looks like a hazard under the plan and is none, and why it keeps a layer wide that needs no accuracy."""
+    run, recipe = chosen.trials[0].run, RECIPES[chosen.plan.recipe]
+    for each in run.harmless:
+        yield f"Under the plan `{each.op}` at {each.site} gives values too large for fp16, which change nothing."
+    if flips := list(near_ties(run, recipe.format)):
+        more = f", as do {len(flips) - 1} more" if len(flips) > 1 else ""
+        yield f"Under the plan, at {flips[0].site}, {flips[0].message}{more}: too few, or too close, to refuse it."
+    if recipe.kind == "cast" and (holders := frequency_holders(reference.trace, subject.model)):
+        kept = "The plan keeps them in FP32" if holders[0] in chosen.plan.overrides else "Keep them in FP32"
+        yield (
+            f"Casting the whole model also rounds the frequencies in {holders[0] or 'its root'}, whose error "
+            f"grows with the position. {kept}, as from_pretrained(dtype=...) does."
+        )
 
 
-def _caveats(analyses: Sequence[LayerAnalysis], references: Sequence[Reference], options: Options) -> Iterator[str]:
+def _caveats(
+    subject: Subject, analyses: Sequence[LayerAnalysis], references: Sequence[Reference], options: Options
+) -> Iterator[str]:
+    if len(references) < len(subject.batches):
+        yield f"The gradient is judged on only {len(references)} of the batches: --max-batches raises that."
+    if failure := next((each.fp32_failure for each in references if each.fp32_failure), ""):
+        yield f"The result is not finite even in FP32. {failure.strip()}"
     if options.lacking:
         yield f"The {options.gpu.label} has no {' or '.join(scheme.name for scheme in options.lacking)}."
     if reason := next((each.sensitivity.why_direct for each in analyses if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
     trace = references[0].trace
-    if own := next((info(node) for node in trace.steps if info(node).dtype in HALVES), None):
+    if own := next((info(node) for node in trace.steps if _is_narrow(info(node).dtype)), None):
         yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."
     if ops := sorted({op for each in references for op in each.unpromoted}):
         yield f"The reference is not FP64 throughout: {', '.join(ops)} ran at the model's own precision."
+
+
+def _is_narrow(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize < 4

@@ -1,5 +1,6 @@
 """One run of the subject: its forward pass or, in training, its gradient."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
+from fplint.ops.containers import map_tensors
+from fplint.ops.flags import autocast_off
 from fplint.profiler.subject import Batch, Subject
+from fplint.runtime.emulate.halves import HALVES
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Task:
     train: bool = False
     logits: bool = False  # every output is logits, whatever its name
     loss_scale: float = 1.0  # a power of two, so only fp16 can tell
+    wide_loss: bool = False  # the loss is computed outside autocast, on `output.float()`
+    loss_autocast: torch.dtype | None = None  # on a real GPU, where no emulation surrounds the loss
 
     def run(self, model: nn.Module, batch: Batch) -> Any:
         """Return the isolated model's output, or its gradients by parameter name."""
@@ -31,8 +37,7 @@ class Task:
         if not any(weight.requires_grad for weight in model.parameters()):
             raise FplintError(f"{self.subject.name} has no trainable parameter. Unfreeze some, or leave out --train.")
         output = self.subject.call(model, batch)
-        training = self.subject.training
-        loss = training.loss(output, batch) if training and training.loss else _own_loss(output)
+        loss = self._loss_of(output, batch)
         if not isinstance(loss, Tensor) or not loss.is_floating_point():
             raise FplintError(
                 f"the loss must be a floating-point tensor, not {type(loss).__name__}: do not call .item()"
@@ -42,6 +47,16 @@ class Task:
         if not loss.requires_grad:
             raise FplintError("the loss does not depend on any trainable parameter: look for detach() or no_grad()")
         return loss.reshape(())
+
+    def _loss_of(self, output: Any, batch: Batch) -> Any:
+        training = self.subject.training
+        if not (training and training.loss):
+            return _own_loss(output)
+        if self.wide_loss:
+            with autocast_off():
+                return training.loss(map_tensors(lambda x: x.float() if x.dtype in HALVES else x, output), batch)
+        with torch.autocast("cuda", self.loss_autocast) if self.loss_autocast else nullcontext():
+            return training.loss(output, batch)
 
 
 def _own_loss(output: Any) -> Any:

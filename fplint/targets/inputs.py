@@ -102,17 +102,18 @@ def _from_file(path: Path) -> Batch:
     return batch
 
 
-def from_function(get_inputs: Callable[[], Any], called: str = "get_inputs()") -> Inputs:
+def from_function(get_inputs: Callable[[], Any], most: int | None, called: str = "get_inputs()") -> Inputs:
+    most = most or MOST_BATCHES
     with user_code(called):
         value = get_inputs()
         several = inspect.isgenerator(value) or isinstance(value, DataLoader) or hasattr(value, "__next__")
-        values = list(islice(value, MOST_BATCHES + 1)) if several else [value]
+        values = list(islice(value, most + 1)) if several else [value]
     if not values:
         raise FplintError(f"{called} yields no batch")
-    note = f"Only the first {MOST_BATCHES} batches of {called} are used."
+    note = f"Only the first {most} batches of {called} are used: --max-batches raises that."
     return Inputs(
-        tuple(_as_batch(value, called) for value in values[:MOST_BATCHES]),
-        assumptions=(note,) if len(values) > MOST_BATCHES else (),
+        tuple(_as_batch(value, called) for value in values[:most]),
+        assumptions=(note,) if len(values) > most else (),
         help="Change get_inputs(), or replace its inputs with --input or --inputs.",
     )
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from fplint.targets.definitions.construction import signature_of
 
-_NOT_COPIED = ("params", "param_names", "initial_lr", "fused", "foreach", "capturable")
+_NOT_COPIED = ("params", "param_names", "initial_lr", "foreach", "capturable")
 
 
 def optimizer_factory(

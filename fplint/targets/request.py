@@ -32,6 +32,7 @@ class Request:
     model: str | None = None
     script_args: tuple[str, ...] = ()
     train: bool = False
+    max_batches: int | None = None
 
     def allow_only(self, *fields: str) -> None:
         """Refuse the options that this kind of target would ignore."""

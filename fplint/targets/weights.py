@@ -18,11 +18,12 @@ NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 
 
-def load_weights(model: nn.Module, path: Path) -> tuple[str, ...]:
+def load_weights(model: nn.Module, path: Path, train: bool = False) -> tuple[str, ...]:
     """Fill the model from the file, and return what the report should say about it."""
     own = model.state_dict(keep_vars=True)
     names = {_WRAPPERS.sub("", name): name for name in own}
-    options = [(where, *_renamed(state, names)) for where, state in _state_dicts(load_tensors(path), "")]
+    contents = load_tensors(path)
+    options = [(where, *_renamed(state, names)) for where, state in _state_dicts(contents, "")]
     if not options:
         raise FplintError(f"{path} holds no state dict: save one with torch.save(model.state_dict(), path)")
     where, state, unused = max(options, key=lambda option: (_fitting(option[1], own), "ema" not in option[0].lower()))
@@ -34,6 +35,12 @@ def load_weights(model: nn.Module, path: Path) -> tuple[str, ...]:
         notes.append(widened(str(path), min(map(str, narrow))))
     if unused:
         notes.append(f"The model has no use for {len(unused)} of the tensors in {path}: {listed(unused)}.")
+    if train and (groups := next(_optimizer_groups(contents), None)):
+        rate = max((float(group.get("lr") or 0) for group in groups if isinstance(group, Mapping)), default=0.0)
+        notes.append(
+            f"The optimizer's state in {path} is not loaded: its moments start at zero, and the rate is not the "
+            f"checkpoint's{f' unless you add --lr {rate:.3g}' if rate else ''}."
+        )
     with user_code(f"loading {path}"):
         model.load_state_dict(state, strict=False)
     return tuple(notes)
@@ -52,6 +59,14 @@ def _state_dicts(value: Any, where: str) -> Iterator[tuple[str, dict[str, torch.
         yield where, tensors
     for key, item in items:
         yield from _state_dicts(item, f"{where}/{key}".removeprefix("/"))
+
+
+def _optimizer_groups(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping) and "param_groups" in value and "state" in value:
+        yield value["param_groups"]
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _optimizer_groups(item)
 
 
 def _renamed(state: dict[str, torch.Tensor], names: dict[str, str]) -> tuple[dict[str, torch.Tensor], list[str]]:

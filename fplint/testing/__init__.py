@@ -1,5 +1,6 @@
 """Assertions for tests, with tolerances that nobody has to guess."""
 
 from fplint.testing.accuracy import assert_accurate
+from fplint.testing.plans import assert_plan_holds
 
-__all__ = ["assert_accurate"]
+__all__ = ["assert_accurate", "assert_plan_holds"]

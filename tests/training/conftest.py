@@ -1,8 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
-from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
@@ -44,7 +45,9 @@ class Setup:
         prepared = self.prepare()
         recipes = {name: None for name, recipe in RECIPES.items() if recipe.scheme in self.options.schemes}
         runner = Runner(prepared.task, self.options.gpu)
-        return assess(prepared, runner, plan or Plan("highest"), recipes, self.options, Ranks())
+        judge = assess(prepared, runner, self.options, Ranks())
+        judge.train_leading(recipes)
+        return replace(judge.training, curves=judge.curves | judge.trainer.curves({"the plan": plan} if plan else {}))
 
 
 @pytest.fixture

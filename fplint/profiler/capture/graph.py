@@ -1,6 +1,6 @@
 """A captured run: an ATen-level FX graph of immutable values, and what is known about each node."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,17 @@ def consumers(node: fx.Node) -> Iterable[fx.Node]:
                 pending.append(user) if info(user).moves else (yield user)
 
 
+def ancestors(nodes: Iterable[fx.Node], through: Callable[[fx.Node], bool] = lambda _: True) -> list[fx.Node]:
+    """Return the nodes and what they were computed from, going back only through those that are accepted."""
+    found = list(nodes)
+    seen = set(found)
+    for node in found:
+        sources = [each for each in node.all_input_nodes if each not in seen] if through(node) else []
+        seen.update(sources)
+        found += sources
+    return found
+
+
 @dataclass(frozen=True)
 class Trace:
     graph: fx.Graph
@@ -86,6 +97,17 @@ class Trace:
         for node in self.matmuls:
             found.setdefault(info(node).site.layer, []).append(node)
         return {layer: tuple(nodes) for layer, nodes in found.items()}
+
+    @cached_property
+    def live(self) -> Mapping[tuple[Site, str], fx.Node]:
+        """A node for each op of each line that can reach the output."""
+        nodes = self.steps if self.decides else ancestors(self.outputs.values())
+        return {(info(node).site, info(node).name): node for node in nodes}
+
+    def layer_before(self, node: fx.Node) -> str | None:
+        """Return the layer of the last matmul that the node is computed from."""
+        nearest = set(ancestors([node], lambda each: not info(each).matmul))
+        return next((info(each).site.layer for each in reversed(self.matmuls) if each in nearest), None)
 
     def restore(self) -> None:
         """Undo what a run of the model writes into its weights or any other tensor that outlives it."""

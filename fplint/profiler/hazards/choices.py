@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +13,8 @@ from fplint.ops.private import named_arguments
 from fplint.ops.sites import Site
 from fplint.profiler.capture.graph import Trace, info
 
-_CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "max", "min", "kthvalue"})
+CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "max", "min", "kthvalue"})
+_NEAR_TIE = 0.05  # of the scale of the scores
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,19 @@ class _Choice:
         scores = scores if self.used is None else scores[..., self.used]
         return scores if ordered else scores.sort(-1).values
 
+    def are_near_ties(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        """Compare the gaps with the row's deviation or, for distances and the like, with the score if it is less."""
+        scale = self.scores.double().std(-1, keepdim=True).nan_to_num(torch.inf)
+        has_one_sign = (self.scores >= 0).all(-1, keepdim=True) | (self.scores <= 0).all(-1, keepdim=True)
+        scale = torch.where(has_one_sign | scale.isinf(), scale.minimum(theirs.abs()), scale)
+        return (ours == theirs) | ((ours - theirs).abs() <= _NEAR_TIE * scale)
+
+
+class FlipCount(NamedTuple):
+    changed: int = 0
+    clear: int = 0  # of those, the ones that were no near tie
+    made: int = 0
+
 
 def _indices(result: Any) -> Tensor:
     indices: Tensor = result if isinstance(result, Tensor) else result[1]
@@ -42,7 +56,7 @@ class ReferenceChoices:
 
     def __init__(self, trace: Trace) -> None:
         self.made: dict[OpId, _Choice] = {}
-        self._nodes = {node for node in trace.steps if info(node).name in _CHOICES and _uses_indices(node)}
+        self._nodes = {node for node in trace.steps if info(node).name in CHOICES and _uses_indices(node)}
 
     def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
         if node in self._nodes and args[0].is_floating_point() and args[0].dim() and args[0].numel():
@@ -76,7 +90,7 @@ class Flips:
     """Observes a real run."""
 
     reference: ReferenceChoices
-    counts: dict[tuple[Site, str], tuple[int, int]] = field(default_factory=dict)  # changed, and made
+    counts: dict[tuple[Site, str], FlipCount] = field(default_factory=dict)
 
     def __call__(self, event: OpEvent) -> None:
         choice = self.reference.made.get(event.id)
@@ -84,8 +98,12 @@ class Flips:
             return
         indices, ordered = _indices(event.result), event.name == "sort" and choice.used is None
         if indices.shape == choice.picked.shape:
-            differs = choice.scores_at(indices, ordered=ordered) != choice.scores_at(choice.picked, ordered=ordered)
-            differs = differs if ordered else differs.any(-1)
+            ours, theirs = (choice.scores_at(each, ordered=ordered) for each in (indices, choice.picked))
+            differs = clear = ours != theirs
+            if differs.any():
+                clear = ~choice.are_near_ties(ours, theirs)
+            if not ordered:
+                differs, clear = differs.any(-1), clear.any(-1)
+            counts = (int(differs.sum()), int(clear.sum()), differs.numel())
             key = (event.site, event.name)
-            changed, made = self.counts.get(key, (0, 0))
-            self.counts[key] = (changed + int(differs.sum()), made + differs.numel())
+            self.counts[key] = FlipCount(*map(operator.add, self.counts.get(key, FlipCount()), counts))

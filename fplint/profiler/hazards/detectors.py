@@ -1,5 +1,6 @@
 """Everything that is watched for in a real run. A new detector is one observer of op events here."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -7,11 +8,15 @@ from torch import Tensor
 
 from fplint.domain.formats import Format
 from fplint.domain.schemes import Scheme
+from fplint.numerics.rounding import format_of
 from fplint.ops.events import OpEvent
 from fplint.ops.sites import Site
-from fplint.profiler.hazards.choices import Flips, ReferenceChoices
+from fplint.profiler.hazards.choices import FlipCount, Flips, ReferenceChoices
 from fplint.profiler.hazards.integers import Casts, Integers
-from fplint.profiler.hazards.ranges import Ranges, RangeWatch
+from fplint.profiler.hazards.ranges import Extreme, Ranges, RangeWatch
+from fplint.profiler.hazards.seen import Seen
+from fplint.profiler.hazards.values import SUMS
+from fplint.runtime.emulate.halves import HALVES
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,17 @@ class ObservedRun:
     error: float
     schemes: Mapping[Site, set[Scheme]]  # in which each line's matmuls ran
     ranges: Ranges
-    flips: Mapping[tuple[Site, str], tuple[int, int]]
+    flips: Mapping[tuple[Site, str], FlipCount]
     casts: Mapping[tuple[Site, Format], Integers]
+    narrow_sums: Mapping[Site, Format]  # the additions and subtractions that have a 16-bit term
     failure: str | None
     failure_site: Site | None
+    damage: tuple[Seen, ...] = ()  # what refuses the run, whatever its error
+    harmless: tuple[Extreme, ...] = ()  # values that are too large for fp16, and were shown to change nothing
+
+    @classmethod
+    def failed(cls, failure: str) -> "ObservedRun":
+        return cls(math.inf, {}, Ranges(), {}, {}, {}, failure, None)
 
 
 class Detectors:
@@ -30,15 +42,18 @@ class Detectors:
         self, choices: ReferenceChoices, inputs: list[Tensor], stored: Iterable[tuple[Tensor, Tensor]]
     ) -> None:
         self._schemes: dict[Site, set[Scheme]] = {}
+        self._narrow_sums: dict[Site, Format] = {}
         self._ranges, self._flips, self._casts = RangeWatch(inputs, stored), Flips(choices), Casts()
 
     def __call__(self, event: OpEvent) -> None:
         if event.scheme:
             self._schemes.setdefault(event.site, set()).add(event.scheme)
+        elif event.name in SUMS and not event.site.backward:
+            if dtype := next((each.dtype for each in event.operands if each.dtype in HALVES), None):
+                self._narrow_sums[event.site] = format_of(dtype)
         for observer in (self._ranges, self._flips, self._casts):
             observer(event)
 
     def found(self, error: float, failure: str | None = None, site: Site | None = None) -> ObservedRun:
-        return ObservedRun(
-            error, self._schemes, self._ranges.found, self._flips.counts, self._casts.found, failure, site
-        )
+        found = (self._schemes, self._ranges.found, self._flips.counts, self._casts.found, self._narrow_sums)
+        return ObservedRun(error, *found, failure, site)

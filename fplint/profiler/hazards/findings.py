@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fplint.domain import hazards as kinds
 from fplint.domain.formats import FP16, FP32, Format
-from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard, HazardKind
+from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard
 from fplint.domain.recipes import Recipe
 from fplint.domain.schemes import (
     IN_FP16,
-    scheme_of,
 )
 from fplint.ops.sites import Site
+from fplint.profiler.hazards.choices import FlipCount
 from fplint.profiler.hazards.detectors import ObservedRun
 from fplint.profiler.hazards.integers import Integers
 from fplint.profiler.hazards.ranges import STORED, Extreme
-from fplint.profiler.hazards.values import ReferenceValues
+from fplint.profiler.hazards.seen import Seen, number, share
+from fplint.profiler.hazards.values import Cancellation, ReferenceValues
 
 _ROUNDINGS = 8  # an error of this many roundoffs is ordinary
 _FRIENDLY = {
@@ -29,20 +30,11 @@ _FRIENDLY = {
 }
 
 
-@dataclass(frozen=True)
-class _Seen:
-    kind: HazardKind
-    site: Site
-    value: float
-    message: str
-    recipes: tuple[str, ...] = ()
-
-
 def find_hazards(
     references: Sequence[ReferenceValues], runs: Mapping[str, tuple[Recipe, Sequence[ObservedRun]]], budget: float
 ) -> tuple[Hazard, ...]:
-    """Return the hazards. `runs` has each recipe's, and the plan's, run on each batch, under the name to show."""
-    merged: dict[tuple[str, Site], _Seen] = {}
+    """Return the hazards. `runs` has the run on each batch of each recipe that is refused, under the name to show."""
+    merged: dict[tuple[str, Site], Seen] = {}
     for name, (recipe, trials) in runs.items():
         for values, trial in zip(references, trials, strict=True):
             for seen in _in_one_run(recipe, values, trial, budget):
@@ -58,7 +50,7 @@ def find_hazards(
     )
 
 
-def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, budget: float) -> Iterator[_Seen]:
+def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, budget: float) -> Iterator[Seen]:
     # The reference knows every matmul's true range, where a real run is all NaN after its first overflow.
     high = {
         site: seen
@@ -67,79 +59,82 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, bud
     }
     for site, seen in high.items():
         yield _too_high(site, f"a matmul's {'result' if seen.result >= seen.operands else 'operand'}", seen.peak)
-    for extreme in (trial.ranges.overflow, *trial.ranges.high.values()):
-        if extreme and not (extreme.site in high and high[extreme.site].peak >= extreme.value / 1.1):
+    for extreme in trial.ranges.extremes:
+        if not (extreme.site in high and high[extreme.site].peak >= extreme.value / 1.1):
             found = _too_high(extreme.site, _named(extreme.op), extreme.value)
             hidden = extreme is trial.ranges.overflow and trial.error < math.inf
             aside = f"; later ops hide the infinity, and that run errs by {trial.error:.2g}" if hidden else ""
             yield replace(found, message=found.message + aside)
     if trial.failure and trial.failure_site and "overflow" in trial.failure:
-        yield _Seen(
+        yield Seen(
             kinds.OVERFLOW, trial.failure_site, 0.0, f"a constant does not fit, and torch raises: {trial.failure}"
         )
-    for (site, fmt), integers in values.integers.items():
-        if scheme_of(fmt) in trial.schemes.get(site, ()):
-            yield _rounded_integers(site, f"a matmul in {fmt.name}", fmt, integers)
-    for (site, op), (changed, made) in trial.flips.items():
-        # A long sort always has near ties that FP32 cannot order either. Those are in the tail, and harmless.
-        if changed and (op != "sort" or changed > 0.01 * made):
-            message = f"`{op}` chooses otherwise than in FP64 in {changed:,} of {made:,} cases in {recipe.format.name}"
-            yield _Seen(kinds.FLIPPED_CHOICE, site, changed / made, message)
+    yield from trial.damage
+    yield from near_ties(trial, recipe.format)
     # The rest are often harmless, so they count only in a run that has gone wrong by more than rounding explains.
     if trial.failure or trial.ranges.overflow or trial.error <= max(budget, _ROUNDINGS * recipe.format.roundoff):
         return
     for (site, fmt), integers in trial.casts.items():
         if (site, fmt) not in values.integers:
-            yield _rounded_integers(site, f"a cast to {fmt.name}", fmt, integers)
+            yield rounded_integers(site, f"a cast to {fmt.name}", fmt, integers)
     yield from map(_underflow, trial.ranges.underflows.values())
     first = trial.ranges.first_infinity or trial.ranges.first_nan
     if first and trial.error == math.inf and not trial.ranges.underflows:
         message = f"{_named(first.op)} gives the first {first.value} in fp16: an epsilon or an operand may round to 0"
-        yield _Seen(kinds.OVERFLOW, first.site, 0.0, message)
+        yield Seen(kinds.OVERFLOW, first.site, 0.0, message)
     yield from _cancellations(recipe, values, budget)
 
 
-def _rounded_integers(site: Site, what: str, fmt: Format, integers: Integers) -> _Seen:
+def near_ties(trial: ObservedRun, fmt: Format) -> Iterator[Seen]:
+    """Yield the choices that flip in a run, however close they were."""
+    for (site, op), count in trial.flips.items():
+        # A long sort always has near ties that FP32 cannot order either. Those are in the tail, and harmless.
+        if count.changed and (op != "sort" or count.changed > 0.01 * count.made):
+            yield flipped(site, op, count, fmt)
+
+
+def flipped(site: Site, op: str, count: FlipCount, fmt: Format) -> Seen:
+    message = f"`{op}` chooses otherwise than in FP64 in {count.changed:,} of {count.made:,} cases in {fmt.name}"
+    return Seen(kinds.FLIPPED_CHOICE, site, count.changed / count.made, message)
+
+
+def rounded_integers(site: Site, what: str, fmt: Format, integers: Integers) -> Seen:
     message = (
-        f"{what} rounds {_share(integers.changed)} of the whole numbers that it is given: they reach "
+        f"{what} rounds {share(integers.changed)} of the whole numbers that it is given: they reach "
         f"{integers.largest:,.0f}, and {fmt.name} holds them only up to {2 / fmt.epsilon:,.0f}"
     )
-    return _Seen(kinds.ROUNDED_INTEGERS, site, integers.largest, message)
+    return Seen(kinds.ROUNDED_INTEGERS, site, integers.largest, message)
 
 
-def _too_high(site: Site, what: str, value: float) -> _Seen:
+def _too_high(site: Site, what: str, value: float) -> Seen:
     if value > FP16.max:
-        return _Seen(kinds.OVERFLOW, site, value, f"{what} reaches {_number(value)} and overflows fp16's 65,504")
-    message = f"{what} reaches {_number(value)}, only {FP16.max / value:.1f}x under fp16's 65,504"
-    return _Seen(kinds.LOW_HEADROOM, site, value, message)
+        return Seen(kinds.OVERFLOW, site, value, f"{what} reaches {number(value)} and overflows fp16's 65,504")
+    message = f"{what} reaches {number(value)}, only {FP16.max / value:.1f}x under fp16's 65,504"
+    return Seen(kinds.LOW_HEADROOM, site, value, message)
 
 
-def _underflow(extreme: Extreme) -> _Seen:
+def _underflow(extreme: Extreme) -> Seen:
     message = (
-        f"{_named(extreme.op)} gives values of at most {extreme.value:.1e}, and loses {_share(extreme.lost)} of them "
+        f"{_named(extreme.op)} gives values of at most {extreme.value:.1e}, and loses {share(extreme.lost)} of them "
         f"to underflow in fp16, whose normal range ends at {FP16.min_normal:.1e}"
     )
-    return _Seen(kinds.UNDERFLOW, extreme.site, extreme.value, message)
+    return Seen(kinds.UNDERFLOW, extreme.site, extreme.value, message)
 
 
-def _cancellations(recipe: Recipe, values: ReferenceValues, budget: float) -> Iterator[_Seen]:
+def _cancellations(recipe: Recipe, values: ReferenceValues, budget: float) -> Iterator[Seen]:
     for site, seen in values.cancellations.items():
         fmt = recipe.format if seen.computed or recipe.kind == "cast" else FP32
         if seen.amplification * fmt.roundoff > budget:
-            message = (
-                f"{_named(seen.op)} gives a result {_number(seen.amplification)} times smaller than its terms, "
-                f"which magnifies {fmt.name}'s rounding as much"
-            )
-            yield _Seen(kinds.CANCELLATION, site, seen.amplification, message)
+            yield cancelled(site, seen, fmt)
+
+
+def cancelled(site: Site, seen: Cancellation, fmt: Format) -> Seen:
+    message = (
+        f"{_named(seen.op)} gives a result {number(seen.amplification)} times smaller than its terms, "
+        f"which magnifies {fmt.name}'s rounding as much"
+    )
+    return Seen(kinds.CANCELLATION, site, seen.amplification, message)
 
 
 def _named(op: str) -> str:
     return _FRIENDLY.get(op, f"`{op.strip('_')}`")
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value < 1e9 else f"{value:.1e}"
-
-
-def _share(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 else "under 1%"

@@ -18,7 +18,7 @@ from fplint.ops.promotion import widened
 from fplint.ops.sites import Site
 from fplint.ops.table import MASK_VALUE, is_draw
 
-_HIGH = FP16.max / REQUIRED_HEADROOM
+HIGH = FP16.max / REQUIRED_HEADROOM
 _LOST_TO_UNDERFLOW = 0.01  # twenty times what fp16's rounding loses
 STORED = "stored"  # in place of an op: a weight or buffer that the op takes
 _POLES = frozenset({"log", "log2", "log10", "log1p", "div", "reciprocal", "rsqrt"})
@@ -43,6 +43,10 @@ class Ranges:
     high: dict[Site, Extreme] = field(default_factory=dict)  # where values first come close to the limit
     underflows: dict[Site, Extreme] = field(default_factory=dict)
 
+    @property
+    def extremes(self) -> list[Extreme]:
+        return [*([self.overflow] if self.overflow else []), *self.high.values()]
+
 
 class RangeWatch:
     """Observes a real run."""
@@ -54,7 +58,7 @@ class RangeWatch:
         self._masks = WeakSet(tensor.untyped_storage() for tensor in inputs if _is_mask(tensor))
         self._sources: WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]] = WeakKeyDictionary()
         self._matmuls = 0
-        casts = ((now, before) for now, before in stored if now.dtype == torch.float16 and not peak(now) <= _HIGH)
+        casts = ((now, before) for now, before in stored if now.dtype == torch.float16 and not peak(now) <= HIGH)
         self._high_casts = {
             now.untyped_storage(): peak(before)
             for now, before in casts
@@ -111,7 +115,7 @@ class RangeWatch:
         if found.overflow or site.backward or (not source and _makes_constant(event)):
             return  # the loss scaler sees to the range of the backward pass
         found.peak = max(found.peak, size)
-        if size > _HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
+        if size > HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
             self._note_high(Extreme(site, name, size, source))
         elif size < 16 * FP16.min_normal and not masked and site not in found.underflows:
             true = _in_fp32(event, place)
@@ -123,7 +127,7 @@ class RangeWatch:
 def _arriving(event: OpEvent, masked: bool) -> float:
     """Return infinity if the op only passes on values that were high already, so that their first op is blamed."""
     halves = [arg for arg in tree_leaves(event.args) if isinstance(arg, Tensor) and arg.dtype == torch.float16]
-    return math.inf if any(_size(_finite(tensor), masked) > _HIGH for tensor in halves) else 0.0
+    return math.inf if any(_size(_finite(tensor), masked) > HIGH for tensor in halves) else 0.0
 
 
 def _size(tensor: Tensor, masked: bool) -> float:

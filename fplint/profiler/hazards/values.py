@@ -14,6 +14,7 @@ from fplint.ops.table import MatmulOp, masked_outputs
 from fplint.profiler.capture.graph import info
 from fplint.profiler.hazards.integers import Integers, are_large_integers, note_rounding
 
+SUMS = ("add", "sub", "rsub")
 LEAST_AMPLIFICATION = 256.0  # a result this much smaller than its terms has lost all of bf16's digits
 
 
@@ -49,7 +50,7 @@ class ReferenceValues:
     def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
         if matmul := info(node).matmul:
             self._on_matmul(node, matmul, args, result)
-        elif info(node).name in ("add", "sub", "rsub") and info(node).floating and not info(node).site.backward:
+        elif info(node).name in SUMS and info(node).floating and not info(node).site.backward:
             terms = [arg for arg in args[:2] if isinstance(arg, Tensor) and arg.is_floating_point()]
             if len(terms) == 2 and (size := norm(result.to_dense())):
                 # Each term as broadcast. The smaller one counts, since both must be large to cancel.

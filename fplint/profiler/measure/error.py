@@ -48,6 +48,9 @@ class ErrorNorm:
     def against(self, reference: Sequence[Tensor]) -> "ErrorNorm":
         return ErrorNorm(self.judged, reference, pooled=self._pooled)
 
+    def is_masked(self, place: int) -> bool:
+        return self._masks[place] is not None
+
     def error(self, tensors: Sequence[Tensor]) -> float:
         parts = []
         for place, (tensor, reference, size) in enumerate(zip(tensors, self.reference, self._norms, strict=True)):

@@ -32,7 +32,7 @@ def why_not_native(local_gpu: str, runner: Runner, reference: Reference) -> str:
     return f"the model does not run on the GPU ({failure})" if failure else ""
 
 
-def timer(runner: Runner, reference: Reference) -> tuple[Callable[[Plan], float], int]:
+def timer(runner: Runner, reference: Reference) -> tuple[Callable[[Runner, Plan], float], int]:
     """Return a function that times a plan, and how many copies of the batch it uses to keep the GPU busy."""
     copies = 1
     while copies < 2**16:
@@ -42,7 +42,7 @@ def timer(runner: Runner, reference: Reference) -> tuple[Callable[[Plan], float]
         if seconds > _LONG_ENOUGH or memory > _MOST_MEMORY or not _runs(runner, reference, 2 * copies):
             break
         copies *= 2
-    return lambda plan: _seconds(runner, plan, reference, copies), copies
+    return lambda timed, plan: _seconds(timed, plan, reference, copies), copies
 
 
 def _runs(runner: Runner, reference: Reference, copies: int) -> bool:
@@ -64,7 +64,7 @@ def _seconds(runner: Runner, plan: Plan, reference: Reference, copies: int, repe
         for _ in range(repeats + 1):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            runner.task.run(model, batch)
+            runner.task_under(plan).run(model, batch)
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) / 1000)

@@ -1,6 +1,7 @@
 """One batch, captured and replayed in FP64."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from fplint.profiler.hazards.values import ReferenceValues
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure.error import ErrorNorm
 from fplint.profiler.measure.judged import JudgedOutput, judged_outputs
+from fplint.profiler.measure.uses import Uses
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task
 from fplint.profiler.usercode import user_code
@@ -35,6 +37,8 @@ class Reference:
     values: ReferenceValues
     choices: ReferenceChoices
     unpromoted: frozenset[str]  # ops that have no FP64 kernel
+    uses: Uses
+    fp32_failure: str  # where the model first stops being finite, if it does so in FP32 but not in FP64
 
 
 def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) -> Reference:
@@ -44,7 +48,6 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
         with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
             trace = capture(model, lambda: task.run(model, inputs))
     _require_matmul(trace, subject.name)
-    _require_numbers(trace, task)
     if task.train:
         judged = tuple(JudgedOutput(name, node) for name, node in trace.outputs.items())
     else:
@@ -60,12 +63,20 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
     replay = Replay(trace, [*(each.node for each in judged), *trace.outputs.values()])
     tensors = replay.run(observe=observe)
     outputs = dict(zip(trace.outputs, tensors[len(judged) :], strict=True))
+    failure = _first_failure(trace) if _broken(dict(named_tensors(trace.output))) else ""
+    if name := _broken(outputs):
+        what = f"the gradient of {name}" if task.train else f"{subject.name}'s {name}"
+        raise FplintError(
+            f"{what} is already NaN or infinite at full precision, so there is nothing to compare with. "
+            f"{failure or _first_failure(trace)}Fix that, or give inputs like the real ones, and profile again."
+        )
     # A mean after centring, say, is all rounding in any format, and has no relative error.
     floats = () if task.train else [item for item in named_tensors(trace.output) if item[1].is_floating_point()]
-    noise = {name for name, rounded in floats if norm(rounded) > _NOISE * norm(outputs[name])}
+    noise = {name for name, rounded in floats if math.inf > norm(rounded) > _NOISE * norm(outputs[name])}
     kept = [at for at, each in enumerate(judged) if each.name not in noise] or range(len(judged))
     error_norm = ErrorNorm([judged[at] for at in kept], [tensors[at] for at in kept], pooled=task.train)
-    return Reference(batch, trace, error_norm, outputs, values, choices, frozenset(replay.unpromoted))
+    uses = Uses(trace, batch, error_norm, outputs)
+    return Reference(batch, trace, error_norm, outputs, values, choices, frozenset(replay.unpromoted), uses, failure)
 
 
 def _require_matmul(trace: Trace, name: str) -> None:
@@ -83,34 +94,25 @@ def _require_matmul(trace: Trace, name: str) -> None:
     )
 
 
-def _require_numbers(trace: Trace, task: Task) -> None:
-    broken = [
-        name
-        for name, tensor in named_tensors(trace.output)
-        if tensor.isnan().any() or (tensor.numel() and tensor.isinf().all())
-    ]
-    if not broken:
-        return
-    what = f"the gradient of {broken[0]}" if task.train else f"{task.subject.name}'s {broken[0]}"
-    raise FplintError(
-        f"{what} is already NaN or infinite at full precision, so there is nothing to compare with. "
-        f"{_first_nan(trace)}Fix that, or give inputs like the real ones, and profile again."
-    )
+def _broken(outputs: Mapping[str, Tensor]) -> str | None:
+    return next((name for name, x in outputs.items() if x.isnan().any() or (x.numel() and x.isinf().all())), None)
 
 
-def _first_nan(trace: Trace) -> str:
+def _first_failure(trace: Trace) -> str:
+    """Say which op first gives a NaN in FP32, and which first overflows if that comes before."""
     for node, value in trace.constants.items():
         if value.is_floating_point() and value.to_dense().isnan().any():
             return f"{'A weight' if node in trace.weights else 'An input or buffer'} holds NaN. "
-    found: list[fx.Node] = []
+    found: dict[str, fx.Node] = {}
 
     def observe(node: fx.Node, _: Sequence[Any], result: Any) -> None:
-        uninitialised = "empty" in info(node).name or info(node).moves
-        if not found and not uninitialised and isinstance(result, Tensor) and result.to_dense().isnan().any():
-            found.append(node)
+        if "NaN" in found or "empty" in info(node).name or info(node).moves or not isinstance(result, Tensor):
+            return
+        if result.to_dense().isnan().any():
+            found["NaN"] = node
+        elif result.is_floating_point() and result.to_dense().isposinf().any():
+            found.setdefault("infinity", node)
 
     Replay(trace, (), torch.float32).run(observe=observe)
-    if not found:
-        return ""
-    site = info(found[0]).site
-    return f"The first NaN comes from `{info(found[0]).name}`{f' at {site.file}:{site.line}' if site.file else ''}. "
+    places = {what: f" at {info(node).site}" if info(node).site.file else "" for what, node in found.items()}
+    return "".join(f"The first {what} comes from `{info(node).name}`{places[what]}. " for what, node in found.items())

@@ -2,37 +2,40 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fplint.domain.formats import FP16
+from fplint.domain.formats import FP16, TF32
 from fplint.domain.gpus import Gpu
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
-from fplint.domain.schemes import (
-    Scheme,
-)
+from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.schemes import Scheme
+from fplint.numerics.rounding import dtype_of
 from fplint.ops.containers import map_tensors
 from fplint.ops.decompositions import decomposition_of, no_fast_path
 from fplint.ops.events import Observer, OpEvent, OpId, OpStream
 from fplint.ops.flags import saved_flags, write
 from fplint.ops.private import OpOverload
-from fplint.ops.sites import Locator
+from fplint.ops.sites import Locator, Site
 from fplint.ops.state import seeded
 from fplint.ops.table import Args, matmul_of, value_of
 from fplint.profiler.capture.outputs import named_tensors
 from fplint.profiler.hazards.detectors import Detectors, ObservedRun
+from fplint.profiler.hazards.ranges import HIGH, STORED, Extreme
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure.corrections import Corrections, Group
 from fplint.profiler.measure.cost import Meter, Work, flops_by_site
+from fplint.profiler.measure.damage import damage_in_the_loss, damage_on_the_way
 from fplint.profiler.measure.reference import Reference
 from fplint.profiler.options import Metric
-from fplint.profiler.subject import Batch
+from fplint.profiler.subject import Batch, Today, stored_tensors
 from fplint.profiler.task import Task, dtype_for_trials
 from fplint.profiler.usercode import UserCodeError, user_code
 from fplint.runtime.apply import apply
@@ -40,6 +43,9 @@ from fplint.runtime.emulate import emulate
 from fplint.runtime.emulate.arithmetic import is_cudnn_rnn, matmul_scheme
 
 _RESCALES = 3
+_MOST_EXCUSED = 4
+
+_Highs = Mapping[tuple[Site, str], float]  # the size that these ops' large fp16 results are given instead
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,11 @@ class _Corrected(OpStream):
     The captured graph cannot say which ops a recipe runs in 16 bits: in FP32 a model's `.float()` leaves no trace.
     """
 
-    def __init__(self, observers: Sequence[Observer], locator: Locator, corrections: Corrections) -> None:
+    def __init__(
+        self, observers: Sequence[Observer], locator: Locator, corrections: Corrections, highs: _Highs
+    ) -> None:
         super().__init__(observers, locator)
-        self._corrections = corrections
+        self._corrections, self._highs = corrections, highs
 
     def scheme_of(self, op: OpOverload, args: Args) -> Scheme | None:
         multiplies = matmul_of(op, args) or decomposition_of(op, args) or is_cudnn_rnn(op)
@@ -70,7 +78,15 @@ class _Corrected(OpStream):
             correction := self._corrections.get((Group(op_id.site, matmul.terms(args)), matmul_scheme(op, args)))
         ):
             value_of(result).add_(correction.excess(value_of(result)))
+        size = self._highs and self._highs.get(_line(op_id.site, op_id.name))
+        if size and isinstance(result, Tensor) and result.dtype == torch.float16:
+            result.copy_(torch.where(result.abs() > HIGH, result.sign() * size, result))
         return result
+
+
+def _line(site: Site, op: str) -> tuple[Site, str]:
+    """Name an op of one source line, in whichever layer it runs."""
+    return replace(site, layer="") if site.file else site, op
 
 
 @dataclass(frozen=True)
@@ -82,37 +98,95 @@ class Runner:
     native: bool = False
     corrections: Corrections = field(default_factory=dict)
     metric: Metric | None = None
+    budget: float | None = None  # without one, only the error is wanted
+    # How the model is stored before a plan is applied: in FP32, as the program has it today, or in FP64.
+    start: Today | torch.dtype = torch.float32
+    observers: Sequence[Observer] = ()
 
     @contextmanager
     def under(self, plan: Plan, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
         """Yield the isolated model and a copy of the batch, ready to run under the plan."""
         with ExitStack() as stack:
             model = stack.enter_context(isolated(self.task.subject.model, train=self.task.train))
-            dtype, device = dtype_for_trials(model, batch), torch.device("cuda") if self.native else None
-            if dtype or device:
-                model.to(device, dtype)
+            if isinstance(self.start, Today):
+                self.start.cast_model(model)
+            if self._dtype or self.native:
+                model.to(self._device, self._dtype)
             if self.native:
                 stack.enter_context(saved_flags())
                 write({"conv": "tf32", "rnn": "tf32"})  # torch's defaults
             else:
                 stack.enter_context(emulate(plan.recipe, self.gpu.name))
+            if isinstance(self.start, Today) and self.start.flag != HIGHEST.name and self.gpu.has(TF32):
+                write({"matmul": "tf32"})
             stack.enter_context(seeded())
-            yield apply(model, plan), batch.copy(dtype, device)
+            yield apply(model, plan), self.copy_of(batch, plan)
+
+    def copy_of(self, batch: Batch, plan: Plan) -> Batch:
+        """Return the batch to run. Its 16-bit inputs stay so today, and under a recipe that would cast them anyway."""
+        copy, today = batch.copy(self._dtype, self._device), self.task.subject.today
+        is_as_given = isinstance(self.start, Today) or RECIPES[plan.recipe].kind == "cast"
+        return today.cast_batch(copy) if today and is_as_given else copy
+
+    @cached_property
+    def _dtype(self) -> torch.dtype | None:
+        """The dtype that the whole model and its inputs must first be cast to, if any."""
+        if self.start is torch.float32:
+            return dtype_for_trials(self.task.subject.model, self.task.subject.batches[0])
+        return None if isinstance(self.start, Today) else self.start
+
+    @property
+    def _device(self) -> torch.device | None:
+        return torch.device("cuda") if self.native else None
+
+    def task_under(self, plan: Plan) -> Task:
+        """Return the task with its loss as the report tells the user to write it, or as the program has it today."""
+        recipe, is_today = RECIPES[plan.recipe], isinstance(self.start, Today)
+        return replace(
+            self.task,
+            loss_scale=self.task.loss_scale if self.scales_loss else 1.0,
+            wide_loss=not is_today and (self.task.wide_loss or bool(plan.overrides)),
+            loss_autocast=dtype_of(recipe.format) if self.native and recipe.kind == "autocast" else None,
+        )
+
+    @property
+    def scales_loss(self) -> bool:
+        return not isinstance(self.start, Today) or self.start.scaler is not False
 
     def try_plan(self, plan: Plan, reference: Reference, *, must_run: bool = False) -> Trial:
         """Run the plan on one batch. A failure in the user's code is a result, unless the plan `must_run`."""
-        scale = self.task.loss_scale
-        trial = self._run(plan, reference, scale, must_run)
+        scale = self.task_under(plan).loss_scale
+        trial = self._run(plan, reference, scale, {}, must_run)
         for _ in range(_RESCALES):
             overflow = trial.run.ranges.overflow
-            if not (self.task.train and overflow and overflow.site.backward):
+            if not (self.task.train and self.scales_loss and overflow and overflow.site.backward):
                 break
             scale /= 2 ** math.ceil(math.log2(REQUIRED_HEADROOM * overflow.value / FP16.max))  # as a scaler backs off
-            trial = self._run(plan, reference, scale, must_run)
+            trial = self._run(plan, reference, scale, {}, must_run)
+        return self._excused(trial, reference, partial(self._run, plan, reference, scale)) if self.budget else trial
+
+    def _excused(self, trial: Trial, reference: Reference, run: Callable[[_Highs], Trial]) -> Trial:
+        """Return the trial without the large fp16 values that change nothing, such as a cube that only feeds a tanh.
+
+        Those give the same result whether they are made far smaller or infinite, and so does any size in between.
+        """
+        harmless: list[Extreme] = []
+        while (extremes := trial.run.ranges.extremes) and trial.run.error < math.inf and len(harmless) < _MOST_EXCUSED:
+            matmuls = reference.values.ranges
+            if any(each.op == STORED or (each.site in matmuls and matmuls[each.site].peak > HIGH) for each in extremes):
+                break
+            lines = [_line(each.site, each.op) for each in (*harmless, *extremes)]
+            smaller = run(dict.fromkeys(lines, HIGH / 4))
+            if smaller.run.error != trial.run.error or smaller.run.ranges.extremes == extremes:
+                break
+            if trial.run.ranges.high and run(dict.fromkeys(lines, math.inf)).run.error != trial.run.error:
+                break
+            harmless += {_line(each.site, each.op): each for each in reversed(extremes)}.values()
+            trial = replace(smaller, run=replace(smaller.run, harmless=tuple(harmless)))
         return trial
 
-    def _run(self, plan: Plan, reference: Reference, loss_scale: float, must_run: bool) -> Trial:
-        task = replace(self.task, loss_scale=loss_scale)
+    def _run(self, plan: Plan, reference: Reference, loss_scale: float, highs: _Highs, must_run: bool = False) -> Trial:
+        task = replace(self.task_under(plan), loss_scale=loss_scale)
         name, judged = self.task.subject.name, reference.error_norm.judged
         entering = {each.entering for each in judged}
         taken: dict[Any, Tensor] = {}
@@ -128,7 +202,8 @@ class Runner:
             meter = Meter(model, batch.tensors(), flops_by_site(reference.trace))
             stored = [(now, before[path]) for path, now in _stored(model).items() if path in before]
             detectors = Detectors(reference.choices, [*batch.tensors(), *model.buffers()], stored)
-            stream = _Corrected((take, meter, detectors), locator, {} if self.native else self.corrections)
+            observers: list[Observer] = [take, meter, detectors, *self.observers]
+            stream = _Corrected(observers, locator, {} if self.native else self.corrections, highs)
             try:
                 with user_code(f"running {name} under {plan.recipe}"), stream:
                     output = locator.run(lambda: task.run(model, batch))
@@ -144,9 +219,15 @@ class Runner:
         if loss_scale != self.task.loss_scale:
             tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]
         size = math.inf if _has_broken_summary(taken, reference) else reference.error_norm.error(tensors)
-        return Trial(
-            detectors.found(size), meter.work, reference.error_norm.agreement(tensors), self._measure(output, reference)
-        )
+        run = detectors.found(size)
+        if self.budget:
+            damage = [*damage_on_the_way(reference, run, RECIPES[plan.recipe].format)]
+            if task.train:
+                damage += damage_in_the_loss(reference, run)
+            elif size < math.inf:
+                damage += reference.uses.damage(tensors, taken, self.budget)
+            run = replace(run, damage=tuple(damage))
+        return Trial(run, meter.work, reference.error_norm.agreement(tensors), self._measure(output, reference))
 
     def reference_metric(self, reference: Reference) -> float | None:
         return self._measure(_exact_output(reference), reference)
@@ -163,7 +244,7 @@ class Runner:
 
 
 def _stored(model: nn.Module) -> dict[str, Tensor]:
-    return {path: tensor.detach() for path, tensor in (*model.named_parameters(), *model.named_buffers())}
+    return {path: tensor.detach() for path, tensor in stored_tensors(model).items()}
 
 
 def _has_broken_summary(outputs: Mapping[Any, Tensor], reference: Reference) -> bool:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
+from typing import NamedTuple
 
 from fplint.domain.formats import FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
@@ -15,9 +16,15 @@ from fplint.domain.schemes import (
     IN_FP32,
     Scheme,
 )
+from fplint.profiler.hazards.seen import Seen
 from fplint.profiler.measure.reference import Reference
 from fplint.profiler.measure.trial import Runner, Trial
 from fplint.profiler.ranks import Ranks
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class PlanResult:
     seconds: float  # timed on a GPU, and otherwise the estimate
     estimated_seconds: float
     peak: float | None  # the largest value that fp16 has to hold, if the plan uses it
+    refusal: Judgement | None = None  # by evidence from outside these trials, such as a loss curve
 
     @property
     def error(self) -> float:
@@ -45,14 +53,34 @@ class PlanResult:
     def headroom(self) -> float | None:
         return FP16.max / self.peak if self.peak else None
 
-    def verdict(self, budget: float) -> Verdict:
+    @property
+    def damage(self) -> list[Seen]:
+        return [each for trial in self.trials for each in trial.run.damage]
+
+    @property
+    def schemes(self) -> set[Scheme]:
+        return {scheme for schemes in self.trials[0].run.schemes.values() for scheme in schemes}
+
+    def judge(self, budget: float) -> Judgement:
+        """Return the one verdict on all the evidence, the gravest first."""
         if self.failure:
-            return "fails"
-        if self.error == math.inf or (self.headroom or math.inf) < 1:
-            return "unsafe"
+            return Judgement("fails")
+        if (self.headroom or math.inf) < 1:
+            return Judgement("unsafe", "overflows")
+        if self.error == math.inf:
+            return Judgement("unsafe", "NaN or inf")
+        if self.refusal and self.refusal.verdict == "unsafe":
+            return self.refusal
         if self.error > budget:
-            return "over budget"
-        return "low headroom" if (self.headroom or math.inf) < REQUIRED_HEADROOM else "within budget"
+            return Judgement("over budget")
+        if self.damage:
+            return Judgement("unsafe", self.damage[0].reason)
+        if self.refusal:
+            return self.refusal
+        return Judgement("low headroom" if (self.headroom or math.inf) < REQUIRED_HEADROOM else "within budget")
+
+    def holds(self, budget: float) -> bool:
+        return self.judge(budget).verdict == "within budget"
 
     def scheme_of(self, layer: str) -> Scheme:
         """Return the scheme that does most of the layer's work."""
@@ -66,12 +94,14 @@ class PlanResult:
     def outcome(self, budget: float, baseline: "PlanResult") -> Outcome:
         if self.failure:
             return Outcome("fails", math.inf, failure=self.failure)
+        verdict, reason = self.judge(budget)
         agreements = [trial.agreement for trial in self.trials if trial.agreement]
         metrics = [trial.metric for trial in self.trials if trial.metric is not None]
         return Outcome(
-            verdict=self.verdict(budget),
+            verdict=verdict,
+            reason=reason,
             error=self.error,
-            speedup=baseline.seconds / self.seconds if self.seconds else 1.0,
+            speedup=None if baseline.failure else baseline.seconds / self.seconds if self.seconds else 1.0,
             weight_bytes=self.trials[0].work.weight_bytes,
             activation_bytes=self.trials[0].work.activation_bytes,
             headroom=self.headroom,
@@ -88,7 +118,7 @@ class Verifier:
     references: Sequence[Reference]
     planned_on: int
     ranks: Ranks
-    timer: Callable[[Plan], float] | None = None
+    timer: Callable[[Runner, Plan], float] | None = None
 
     def verify(self, plans: Sequence[Plan], label: str, *, must_run: bool = False) -> list[PlanResult]:
         jobs = [(plan, reference) for plan in plans for reference in self.references]
@@ -107,5 +137,7 @@ class Verifier:
             ]
         estimate = trials[0].work.seconds(self.runner.gpu)
         runs = not any(trial.run.failure for trial in trials)
-        seconds = self.ranks.map("timing", self.timer, [plan])[0] if self.timer and runs else estimate
+        seconds = (
+            self.ranks.map("timing", partial(self.timer, self.runner), [plan])[0] if self.timer and runs else estimate
+        )
         return PlanResult(plan, trials, self.planned_on, seconds, estimate, max(peaks) or None)

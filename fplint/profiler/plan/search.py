@@ -14,6 +14,7 @@ from fplint.domain.schemes import (
     IN_FP32,
     IN_FP64,
     IN_TF32,
+    SCHEMES,
     Scheme,
 )
 from fplint.profiler.measure.cost import MatmulWork
@@ -21,10 +22,13 @@ from fplint.profiler.measure.sensitivity import Table
 from fplint.profiler.measure.verify import PlanResult
 from fplint.profiler.plan import knapsack
 from fplint.profiler.plan.knapsack import TIE, Option
+from fplint.profiler.plan.starts import starting_plan
 
 # Overrides are fitted to the inputs at hand, so they must leave room for others: this share of the budget is theirs.
 MARGIN = 0.8
 _TRIES = 4  # for each recipe
+_MOST_PRUNED = 3
+_SPARE = 0.5  # of the budget: a plan that errs by less has overrides for range, and not for accuracy
 _SIBLING_HEADROOM = 256  # a layer of Flan-T5-small peaks 75 times higher on one text than on another
 
 
@@ -37,46 +41,72 @@ class Planner:
     gpu: Gpu
     budget: float
     verify: Callable[[Plan], PlanResult]
+    offset: float = 1.0  # by this factor an output's error must be smaller, to be within the budget of its spread
+    holding_frequencies: Sequence[str] = ()
 
     def search(self, recipes: Mapping[str, PlanResult]) -> PlanResult:
         """Return the best plan on these recipes or, if none is within the budget, the most accurate."""
-        accepted = [each for each in recipes.values() if self._holds(each)]
-        candidates = [_Candidate(self, each, recipes) for each in recipes.values() if not each.failure]
         tried = {_key(each.plan): each for each in recipes.values()}
+
+        def verify(plan: Plan) -> PlanResult:
+            if _key(plan) not in tried:
+                tried[_key(plan)] = self.verify(plan)
+            return tried[_key(plan)]
+
+        starts = {
+            name: each if each.failure else verify(starting_plan(each, self.schemes, self.holding_frequencies))
+            for name, each in recipes.items()
+        }
+        accepted = [each for each in starts.values() if self._holds(each, is_fitted=False)]
+        candidates = [_Candidate(self, each, starts) for each in starts.values() if not each.failure]
         while candidates := [
             candidate for candidate in candidates if candidate.plan and self._could_win(candidate, accepted)
         ]:
             candidate = min(candidates, key=lambda candidate: candidate.seconds)
             assert candidate.plan
-            if _key(candidate.plan) not in tried:
-                tried[_key(candidate.plan)] = self.verify(candidate.plan)
-            result = tried[_key(candidate.plan)]
-            if self._holds(result):
+            result = verify(candidate.plan)
+            if self._holds(result, is_fitted=bool(result.plan.overrides)):
                 accepted.append(result)
                 candidates.remove(candidate)
             else:
                 candidate.learn(result)
         if not accepted:
-            highest = recipes[HIGHEST.name]
-            narrow = {
-                site.layer for site, schemes in highest.trials[0].run.schemes.items() if schemes - {IN_FP32, IN_FP64}
-            }
-            floor = Plan(HIGHEST.name, {layer: IN_FP32.name for layer in self.sensitivity if layer in narrow})
-            return tried.get(_key(floor)) or self.verify(floor)
+            seen = recipes[HIGHEST.name].trials[0].run.schemes
+            narrow = {site.layer for site, schemes in seen.items() if schemes - {IN_FP32, IN_FP64}}
+            return verify(Plan(HIGHEST.name, {layer: IN_FP32.name for layer in self.sensitivity if layer in narrow}))
         fastest = min(each.seconds for each in accepted)
         close = [each for each in accepted if each.seconds <= (1 + TIE) * fastest]
-        return min(close, key=lambda each: (len(each.plan.overrides), not self._has_margin(each), each.error))
+        best = min(close, key=lambda each: (len(each.plan.overrides), not self._has_margin(each), each.error))
+        return self._pruned(best, starts[best.plan.recipe].plan, verify)
+
+    def _pruned(self, best: PlanResult, start: Plan, verify: Callable[[Plan], PlanResult]) -> PlanResult:
+        """Return the plan without the overrides that it turns out not to need.
+
+        After an overflow the search widens each layer that may be to blame, and one of them is often enough.
+        """
+        recipe = RECIPES[start.recipe]
+        if recipe.format is not FP16:
+            return best
+        needed = {*start.overrides, *_too_large_for_fp16(self.peaks)}
+        wider = [layer for layer, name in best.plan.overrides.items() if not SCHEMES[name].is_quantised]
+        added = {layer: self.sensitivity[layer][recipe.scheme] for layer in wider if layer not in needed}
+        for layer in sorted(added, key=added.__getitem__)[:_MOST_PRUNED]:
+            if math.hypot(best.planning_error, added[layer]) > _SPARE * self.budget / self.offset:
+                break
+            result = verify(Plan(recipe.name, {key: name for key, name in best.plan.overrides.items() if key != layer}))
+            if self._holds(result, is_fitted=True) and result.seconds <= (1 + TIE) * best.seconds:
+                best = result
+        return best
 
     def _has_margin(self, result: PlanResult) -> bool:
         """Whether it is well within the budget without fp16, so that nothing can overflow or need a loss scale."""
         return result.peak is None and result.error <= self.budget / 2
 
-    def _holds(self, result: PlanResult) -> bool:
-        used = {scheme for schemes in result.trials[0].run.schemes.values() for scheme in schemes}
-        fitted = result.planning_error <= self.budget * (MARGIN if result.plan.overrides else 1)
-        # cuDNN uses TF32 unasked, which is no good if it is not among the candidates.
-        allowed = IN_TF32 in self.schemes or IN_TF32 not in used
-        return result.verdict(self.budget) == "within budget" and fitted and allowed
+    def _holds(self, result: PlanResult, *, is_fitted: bool) -> bool:
+        has_room = result.planning_error <= self.budget * (MARGIN if is_fitted else 1)
+        # cuDNN uses TF32 unasked. That is no good if it is not among the candidates, unless nothing is changed at all.
+        is_allowed = IN_TF32 in self.schemes or IN_TF32 not in result.schemes or result.plan == Plan(HIGHEST.name)
+        return result.holds(self.budget) and has_room and is_allowed
 
     def _could_win(self, candidate: "_Candidate", accepted: Sequence[PlanResult]) -> bool:
         assert candidate.plan
@@ -126,17 +156,20 @@ class _Candidate:
         self._scale = min(max(self._measured_over_estimated(twin), 0.5), 100.0)
         added = self._scale * self._estimated(base)
         measured = base.planning_error**2 if self._recipe.kind == "cast" and base.planning_error < math.inf else 0.0
-        self._limit = (0.95 * MARGIN * planner.budget) ** 2 - max(0.0, measured - added)
+        self._limit = (0.95 * MARGIN * planner.budget / planner.offset) ** 2 - max(0.0, measured - added)
         self._propose()
 
     def learn(self, result: PlanResult) -> None:
         self._tries += 1
-        verdict = result.verdict(self._planner.budget)
-        if verdict in ("unsafe", "low headroom", "fails"):
-            self._tries = self._tries if self._avoid_overflow(result) else _TRIES
+        verdict, budget = result.judge(self._planner.budget).verdict, self._planner.budget
+        if verdict in ("unsafe", "low headroom", "fails") and self._avoid_overflow(result):
+            pass
+        elif result.damage and result.error < math.inf and not result.refusal:
+            self._limit = min(self._limit, self._variance) / 4
+        elif verdict in ("unsafe", "low headroom", "fails"):
+            self._tries = _TRIES
         else:
-            target = MARGIN * self._planner.budget
-            over = max(result.planning_error / target, result.error / self._planner.budget, 1.0)
+            over = max(result.planning_error / (MARGIN * budget), result.error / budget, 1.0)
             self._limit = min(self._limit, self._variance) * (0.9 / over) ** 2
         self._propose()
 
@@ -144,8 +177,7 @@ class _Candidate:
         """Widen the layers that feed the ops which overflow or come close. Whether there are new ones."""
         before = len(self._without_fp16)
         for trial in result.trials:
-            extremes = [trial.run.ranges.overflow, *trial.run.ranges.high.values()]
-            self._without_fp16 |= {each.source for each in extremes if each and each.source is not None}
+            self._without_fp16 |= {each.source for each in trial.run.ranges.extremes if each.source is not None}
         return len(self._without_fp16) > before
 
     def _estimated(self, result: PlanResult) -> float:
@@ -168,7 +200,7 @@ class _Candidate:
             overrides = {
                 layer: option.override for layer, option in zip(layers, choice, strict=True) if option.override
             }
-            self.plan = Plan(self._recipe.name, overrides)
+            self.plan = Plan(self._recipe.name, {**self._base.plan.overrides, **overrides})
             self._variance = sum(option.variance for option in choice)
             timed_over_estimated = self._base.seconds / (self._base.estimated_seconds or 1.0)
             self.seconds = (other + sum(option.seconds for option in choice)) * timed_over_estimated
@@ -180,10 +212,11 @@ class _Candidate:
         if layer in self._without_fp16:
             usable = [scheme for scheme in usable if scheme.result is not FP16]
         options = []
-        if own in usable or own is IN_FP64:
+        is_settled = own is IN_FP64 or layer in self._base.plan.overrides  # it is that wide on purpose
+        if own in usable or is_settled:
             seconds = sum(each.seconds(planner.gpu, each.scheme) for each in matmuls)
             options.append(Option(seconds, self._scale * errors.get(own, 0.0) ** 2))
-        if own is IN_FP64:  # it is that wide on purpose
+        if is_settled:
             return options
         for scheme in usable:
             # A kernel that ignores the recipe's flag ignores an override's too.

@@ -22,7 +22,8 @@ class _Setup:
 
 
 def find_cautions(model: nn.Module, optimizer: OptimizerUsed, run: RecordedSteps) -> tuple[Caution, ...]:
-    return tuple(caution for check in _CHECKS for caution in check(_Setup(model, optimizer.name, run)))
+    checks = (_statistics,) if optimizer.keeps_small_steps else _CHECKS
+    return tuple(caution for check in checks for caution in check(_Setup(model, optimizer.name, run)))
 
 
 def _cannot_shrink_by(share: float) -> tuple[str, ...]:
@@ -35,6 +36,8 @@ def _epsilon(setup: _Setup) -> Iterator[Caution]:
     zero, group = FP16.min_subnormal / 2, setup.run.groups[0]
     beta = group["betas"][-1] if "betas" in group else group.get("alpha")
     if setup.optimizer not in _DIVIDE or not isinstance(beta, float) or group.get("eps", 1) > zero:
+        return
+    if group["fused"]:  # it divides in FP32
         return
     if share := setup.run.mean((1 - beta) * setup.run.first_gradient.square() <= zero):
         many = f"{share:.0%}" if share >= 0.01 else "some"
@@ -49,7 +52,9 @@ def _weight_decay(setup: _Setup) -> Iterator[Caution]:
         for group in setup.run.groups
         if group.get("decoupled_weight_decay", decoupled)
     ]
-    if formats := _cannot_shrink_by(share := max(shares, default=0.0)):
+    formats = _cannot_shrink_by(share := max(shares, default=0.0))
+    # A fused kernel subtracts the decay and the step in FP32, and rounds to 16 bits once.
+    if formats and (FP32.name in formats or not setup.run.groups[0]["fused"]):
         message = f"weight decay does nothing (lr x decay = {share:.2g})"
         yield Caution("weight decay", formats, message)
 

@@ -1,33 +1,27 @@
 """`--steps`: the same short run from one start, in FP64 and under the leading recipes."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from fplint.domain.formats import FP16, FP64
+from fplint.domain.formats import FP16
 from fplint.domain.plans import Plan
-from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.recipes import RECIPES
 from fplint.domain.training import Curve, LossScaling, OptimizerUsed
-from fplint.ops.containers import map_tensors
 from fplint.ops.promotion import Promotion
 from fplint.ops.state import seeded
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch
-from fplint.profiler.task import Task, dtype_for_trials
 from fplint.profiler.training.gradients import own_weights, plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, take_step
 from fplint.profiler.training.scaling import SCALER_START
 from fplint.profiler.usercode import UserCodeError
-from fplint.runtime.emulate.halves import HALVES
-
-_LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -40,18 +34,16 @@ class Trainer:
     scaling: LossScaling | None
     ranks: Ranks
 
-    def curves(self, plan: Plan, recipes: Collection[str]) -> dict[str, Curve]:
+    def curves(self, plans: Mapping[str, Plan | None]) -> dict[str, Curve]:
         if not self.options.steps:
             return {}
-        plans: dict[str, Plan | None] = {FP64.name: None, HIGHEST.name: Plan(HIGHEST.name)}
-        plans["the plan" if plan.overrides else plan.recipe] = plan
-        plans |= {name: Plan(name) for name in _LEADING if name in recipes}
         curves = self.ranks.map("training", lambda name: self._train(name, plans[name]), list(plans))
         return dict(zip(plans, curves, strict=True))
 
     def _train(self, name: str, plan: Plan | None) -> Curve:
-        task, steps = _with_wide_loss(self.runner.task), self.options.steps
+        task, steps = self.runner.task_under(plan) if plan else self.runner.task, self.options.steps or 0
         scaled = plan is not None and FP16.name in (RECIPES[plan.recipe].format.name, *plan.overrides.values())
+        scaled &= self.runner.scales_loss
         if scaled and self.optimizer.needs_closure:
             return Curve((), failure=f"GradScaler cannot be used with {self.optimizer.name}, which needs a closure")
         arithmetic = nullcontext if plan else lambda: Promotion().active()
@@ -81,18 +73,6 @@ class Trainer:
             with plain_copy(runner.task, torch.float64) as copied:
                 yield copied
             return
-        dtype = dtype_for_trials(subject.model, subject.batches[0])
-        device = torch.device("cuda") if runner.native else None
         with runner.under(plan, subject.batches[0]) as (model, _):
             own_weights(model)
-            yield model, [batch.copy(dtype, device) for batch in subject.batches]
-
-
-def _with_wide_loss(task: Task) -> Task:
-    """Widen the outputs before the loss, since one computed from 16-bit outputs is too coarse to compare."""
-
-    def call(model: nn.Module, batch: Batch) -> Any:
-        output = task.subject.call(model, batch)
-        return map_tensors(lambda x: x.float() if x.dtype in HALVES else x, output)
-
-    return replace(task, subject=replace(task.subject, call=call))
+            yield model, [runner.copy_of(batch, plan) for batch in subject.batches]

@@ -1,15 +1,15 @@
 """What a storage scheme keeps of the steps of a run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from fplint.domain.errors import FplintError
-from fplint.domain.formats import BF16, FORMATS, FP16
+from fplint.domain.formats import BF16, FORMATS, FP16, FP32
 from fplint.domain.training import LayerUpdates, UpdateVerdict
-from fplint.numerics.updates import State, StorageScheme
+from fplint.numerics.updates import Master, State, StorageScheme
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
 from fplint.profiler.training.run import RecordedSteps, record
@@ -36,13 +36,16 @@ class Losses:
     layers: tuple[LayerUpdates, ...]
 
 
-def record_runs(task: Task, lr: float | None, ranks: Ranks) -> dict[str, RecordedSteps]:
-    """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ."""
-    run = record(task, BF16, lr, ranks)
+def record_runs(task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = False) -> dict[str, RecordedSteps]:
+    """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ.
+
+    If the optimizer sees to it that each step `is_kept`, one run in FP32 stands for both.
+    """
+    run = record(task, FP32 if is_kept else BF16, lr, ranks)
     if not run.updates:
         raise FplintError("the optimizer's first step is not finite: try a lower learning rate, with --lr")
     small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
-    second = record(task, FP16, lr, ranks) if small else run
+    second = record(task, FP16, lr, ranks) if small and not is_kept else run
     return {BF16.name: run, FP16.name: run if second.diverged else second}
 
 
@@ -67,8 +70,8 @@ def follow(run: RecordedSteps, scheme: StorageScheme, state: State) -> Followed:
     return Followed(unmoved / len(run.settled), achieved / intended if intended else 0.0, error)
 
 
-def measure(runs: Mapping[str, RecordedSteps]) -> Losses:
-    schemes = {name: StorageScheme(FORMATS[name]) for name in runs}
+def measure(runs: Mapping[str, RecordedSteps], *, is_kept: bool = False) -> Losses:
+    schemes = {name: (Master if is_kept else StorageScheme)(FORMATS[name]) for name in runs}
     followed = {name: follow(run, schemes[name], schemes[name].start(run.start)) for name, run in runs.items()}
     run = runs[BF16.name]
     idle = torch.stack([run.updates[step] == 0 for step in run.settled]).double().mean(0)
@@ -80,6 +83,15 @@ def measure(runs: Mapping[str, RecordedSteps]) -> Losses:
         verdicts={name: _verdict(run, each, idle) for name, each in followed.items()},
         layers=_layers(run, followed, idle),
     )
+
+
+def only(run: RecordedSteps, names: Collection[str]) -> RecordedSteps:
+    """Return the run with only these parameters counted."""
+    parameters = {name: where for name, where in run.parameters.items() if name in names}
+    counts = torch.zeros_like(run.counts)
+    for where in parameters.values():
+        counts[where] = run.counts[where]
+    return replace(run, counts=counts, parameters=parameters)
 
 
 def _verdict(run: RecordedSteps, followed: Followed, idle: Tensor) -> UpdateVerdict:

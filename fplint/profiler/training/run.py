@@ -51,6 +51,7 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedS
     """Train with weights stored in `fmt`. All else is FP32, so that only their storage can be to blame."""
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
+        were_fused = [group.get("fused") for group in optimizer.param_groups]
         fuse(optimizer)
         stepped = set(weights_of(optimizer))
         weights = {
@@ -83,7 +84,10 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedS
             losses.append(loss)
             if not step:
                 first_gradient = sample([torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in trained])
-        groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        groups = [
+            {key: value for key, value in group.items() if key != "params"} | {"fused": fused}
+            for group, fused in zip(optimizer.param_groups, were_fused, strict=False)
+        ]
 
     counts, parameters, taken = [], {}, 0
     for name, at in picks.items():

@@ -93,7 +93,8 @@ def _usable_range(passes: _Passes, highest: int, unscaled: Gradient, exact: Grad
     if not _intact({name: part * (best[name] != 0) for name, part in exact.items()}, exact, _GONE):
         return figures
     verdict: ScalingVerdict = "overflows" if highest < 0 else "fits" if _intact(unscaled, best) else "underflows"
-    exponents = range(1 if verdict == "underflows" else highest - _WIDEST, 0 if verdict == "fits" else highest)
+    first = 1 if verdict == "underflows" else min(highest - _WIDEST, 0)
+    exponents = range(first, 0 if verdict == "fits" else highest)
     lowest = exponents.start + bisect_left(exponents, True, key=lambda exponent: _intact(passes.at(exponent), best))
     init_scale = None if 2.0**lowest <= SCALER_START <= 2.0**highest else 2.0 ** max(lowest, highest - _ROOM)
     return replace(figures, verdict=verdict, lowest=2.0**lowest, init_scale=init_scale)

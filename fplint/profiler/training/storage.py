@@ -7,7 +7,7 @@ import torch
 from fplint.domain.formats import Format
 from fplint.domain.training import Caution, OptimizerUsed, SchemeOutcome, Storage
 from fplint.numerics.rounding import spacing
-from fplint.numerics.updates import StorageScheme, schemes
+from fplint.numerics.updates import Master, StorageScheme, schemes
 from fplint.profiler.training.libraries import code_for
 from fplint.profiler.training.lost import follow
 from fplint.profiler.training.run import RecordedSteps
@@ -23,7 +23,8 @@ def choose_storage(
     """Pick the cheapest storage that keeps the updates. `lost` is the share of moving elements that rounding stops."""
     outcomes = {}
     for name, scheme in schemes(fmt).items():
-        progress, error = _try(run, scheme)
+        is_helped = name == "nearest" and optimizer.keeps_small_steps
+        progress, error = _try(run, Master(fmt) if is_helped else scheme)
         keeps = abs(progress - 1) <= _BIAS and error <= _NOISE
         if name == "nearest":  # it loses more as training goes on, and stochastic rounding takes no more room
             keeps &= lost <= _FEW_LOST and not any(fmt.name in caution.formats for caution in cautions)

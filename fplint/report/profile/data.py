@@ -16,6 +16,8 @@ def as_dict(profile: Profile) -> dict[str, Any]:
     data = asdict(profile)
     if profile.training is None:
         del data["training"]
+    if current := data["current"]:
+        data["current"] = {**current.pop("outcome"), **current}
     plan = {**data.pop("outcome"), **profile.plan.to_dict()}
     result: dict[str, Any] = finite({"schema": SCHEMA, **data, "plan": plan})
     return result

@@ -39,15 +39,12 @@ def _opening(profile: Profile, width: int) -> Iterator[str]:
     yield from (style(line, bold=True) for line in paragraph(headline, width))
     for warning in profile.warnings:
         yield from (style(line, fg="yellow") for line in paragraph(warning, width, "Warning: ", "  "))
-    if profile.current_recipe:
-        detail = f" ({profile.current_detail})" if profile.current_detail else ""
-        yield from paragraph(f"What you run today: {profile.current_recipe}{detail}.", width, rest="  ")
+    if profile.current:
+        yield from paragraph(f"What you run today: {profile.current.setting}.", width, rest="  ")
 
 
 def _recipes(profile: Profile, width: int) -> Iterator[str]:
-    outcomes = {f"{name} *" if name == profile.current_recipe else name: each for name, each in profile.recipes.items()}
-    if profile.plan.overrides:
-        outcomes["the plan"] = profile.outcome
+    outcomes = words.outcomes(profile)
     native = profile.execution == "native"
     columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
         ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
@@ -83,7 +80,7 @@ def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
             yield from paragraph(words.some(names, _NAMES), width, f"  in {fmt}: ", "    ")
     if lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
         lines = words.code(profile, "plan.json")
-        lines[0] += "  # run again with --save-plan plan.json first"
+        lines[lines.index("import fplint")] += "  # run again with --save-plan plan.json first"
     if lines:
         yield ""
         yield from (style(f"    {line}", fg="cyan") for line in lines)

@@ -11,7 +11,7 @@ from fplint.report.table import paragraph, table
 
 _CURVE_ROWS, _NAMES = 6, 2  # at most
 _STANDS_OUT = 0.1  # a layer's share of lost updates, over the model's
-_COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red"}
+_COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red", "breaks": "red"}
 
 
 def section(training: TrainingResult, width: int) -> list[str]:
@@ -30,7 +30,8 @@ def _updates(training: TrainingResult) -> Iterator[str]:
     for name, lost in training.lost_updates.items():
         verdict = style(words.verdict(training, name), fg=_COLOURS[training.verdicts[name]])
         progress = words.share(min(training.progress[name], 1.0))
-        yield f"  {name} weights {verdict}: {words.share(lost)} unmoved at step {step}, progress {progress}"
+        figures = f": {words.share(lost)} unmoved at step {step}, progress {progress}"
+        yield f"  {name} weights {verdict}{' at the first step' if training.verdicts[name] == 'breaks' else figures}"
 
 
 def _worst_layers(training: TrainingResult) -> str:

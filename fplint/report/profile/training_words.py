@@ -15,7 +15,7 @@ _SCHEMES = {
     "kahan": "{} with Kahan summation",
     "master": "FP32 master weights",
 }
-_VERDICTS = {"keeps": "keep most updates", "slows": "lose many updates", "stalls": "stall"}
+_VERDICTS = {"keeps": "keep most updates", "slows": "lose many updates", "stalls": "stall", "breaks": "turn NaN"}
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
@@ -47,8 +47,11 @@ def answer(profile: Profile) -> str:
     assumed = f" with {training.optimizer.name} (assumed)" if training.optimizer.assumed else ""
     if training.idle == 1:
         return "At this learning rate no weight moves, even in FP32."
+    if verdict == "breaks":
+        return f"Pure {fmt} weights would turn NaN at the first step{assumed}."
     if verdict == "keeps":
-        return f"At this learning rate{assumed}, {fmt} weights would keep most of their updates."
+        but = ", but see the cautions" if any(fmt in each.formats for each in training.cautions) else ""
+        return f"At this learning rate{assumed}, {fmt} weights would keep most of their updates{but}."
     return f"Pure {fmt} weights would {_VERDICTS[verdict]}{assumed}: a step fails to move {lost} of them."
 
 
@@ -58,9 +61,13 @@ def code(profile: Profile) -> list[str]:
     if training is None:
         return []
     forward = ["loss = loss_fn(model(*inputs), targets)"]
-    if recipe.kind == "autocast":
+    if plan.overrides:
+        forward = ["output = model(*inputs)  # with no autocast around it", "loss = loss_fn(output.float(), targets)"]
+    elif recipe.kind == "autocast":
         if training.loss_refuses_autocast:
             forward = ["output = model(*inputs)", "loss = loss_fn(output.float(), targets)  # BCE refuses autocast"]
+        elif training.loss_outside_autocast:
+            forward = ["output = model(*inputs)", "loss = loss_fn(output, targets)"]
         region = f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):'
         forward = [region, f"    {forward[0]}", *forward[1:]]
     if FP16.name not in (recipe.format.name, *plan.overrides.values()):
@@ -100,6 +107,7 @@ def idle(training: TrainingResult) -> str:
     """Say what else, besides 16 bits, is behind the share of lost updates."""
     remarks = {
         f"{share(training.idle)} of the weights get no step in FP32 either.": training.idle >= 0.005,
+        "The optimizer itself keeps steps that are too small for 16 bits.": training.optimizer.keeps_small_steps,
         "The loss fell tenfold on the repeated batches, so fresh data may lose less.": training.memorised,
         f"The run diverged after step {training.measured_at[1]}: the rate may need a warm-up.": training.diverged,
     }
@@ -162,6 +170,10 @@ def curve_name(name: str) -> str:
 def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
     """Say why a run stopped early, or lags behind."""
     stopped = [f"{curve_name(name)} stopped: {curve.failure}." for name, curve in curves.items() if curve.failure]
+    if abs(gap := curve_gaps(curves).get("highest") or 0.0) > 0.05:
+        stopped.append(
+            f"Even highest ends {gap:+.0%} from FP64: this run amplifies any difference, so its gaps say little."
+        )
     return stopped + [
         f"Under {name} the scaler skipped {curve.skipped} of the steps, as it does until it has found its scale."
         for name, curve in curves.items()
@@ -170,11 +182,4 @@ def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
 
 
 def curve_gaps(curves: Mapping[str, Curve]) -> dict[str, float | None]:
-    """Return how far each loss ends above FP64's, as a share of it, over the last quarter of the steps."""
-    exact = curves["fp64"].losses
-    last = slice(len(exact) * 3 // 4, len(exact))
-    size = sum(map(abs, exact[last]))
-    return {
-        name: (sum(curve.losses[last]) - sum(exact[last])) / size if 0 < size < math.inf and not curve.failure else None
-        for name, curve in curves.items()
-    }
+    return {name: curve.gap(curves["fp64"]) for name, curve in curves.items()}

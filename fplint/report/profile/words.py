@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fplint.domain.gpus import GPUS
@@ -13,6 +13,9 @@ from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
 from fplint.report.plain import plain
 from fplint.report.profile import training_words
+
+PLAN, TODAY = "the plan", "today"
+_AS_FAST = 1.03
 
 
 def error(value: float | None) -> str:
@@ -72,40 +75,89 @@ def plan_name(plan: Plan) -> str:
 
 def answer(profile: Profile) -> str:
     """Give the verdict in a few sentences."""
-    about_training = training_words.answer(profile)
-    if profile.current_recipe and not profile.training and RECIPES[profile.plan.recipe].kind == "cast":
-        about_training = "That is for inference: if this script trains, add --train."
-    return f"{_about_the_plan(profile)} {about_training}".rstrip()
+    return f"{headline(profile)} {qualifier(profile)}"
+
+
+def headline(profile: Profile) -> str:
+    today = profile.current and profile.current.outcome
+    if today and today.verdict != "within budget":
+        return f"What you run today {_predicate(today, profile.budget)}. {_about_the_plan(profile)}"
+    if today and not profile.checked and today != profile.outcome:
+        if profile.plan.meets_budget and (today.speedup or 0) * _AS_FAST >= (profile.outcome.speedup or 1):
+            return f"Keep what you run today: it is within budget, and as fast as the plan ({plan_name(profile.plan)})."
+    return _about_the_plan(profile)
+
+
+def qualifier(profile: Profile) -> str:
+    """Say what the verdict covers."""
+    if profile.training:
+        steps = max((len(curve.losses) for curve in profile.training.curves.values()), default=0)
+        span = f"for {count(steps, 'step')} from these weights" if steps else "at these weights, not later in the run"
+        return f"{training_words.answer(profile)} This covers training on these batches, {span}."
+    hint = ": if this script trains, add --train" if profile.current_recipe else ""
+    return f"This covers inference, with these weights and inputs{hint}."
+
+
+def _predicate(outcome: Outcome, budget: float) -> str:
+    if outcome.failure:
+        return f"fails to run: {outcome.failure.rstrip('.')}"
+    verb = {"loses updates": "", "low headroom": "has "}.get(outcome.verdict, "is ")
+    return verb + verdict(outcome, budget)
 
 
 def _about_the_plan(profile: Profile) -> str:
-    plan, outcome, budget = profile.plan, profile.outcome, error(profile.budget)
+    plan, outcome = profile.plan, profile.outcome
     if profile.checked:
-        return f"The plan ({plan_name(plan)}) {'still holds' if plan.meets_budget else 'no longer holds'}."
+        state = "still holds" if plan.meets_budget else f"no longer holds: it {_predicate(outcome, profile.budget)}"
+        return f"The plan ({plan_name(plan)}) {state}."
     if not plan.meets_budget:
-        if outcome.error <= profile.budget or not math.isfinite(outcome.error):
-            return f"No plan was found: even without 16-bit recipes the verdict is {verdict(outcome, profile.budget)}."
-        return f"FP32 itself misses your budget here ({error(outcome.error)} against {budget}): this needs FP64."
+        return _without_a_plan(profile)
+    everything = [*profile.recipes.values(), *([profile.current.outcome] if profile.current else [])]
     if (
         len(profile.recipes) > 1
         and not profile.training
-        and all(each.verdict == "within budget" for each in profile.recipes.values())
+        and all(each.verdict == "within budget" for each in everything)
     ):
-        safe = "" if profile.hazards else "All of this is safe: "
-        return f"{safe}{'Every' if profile.hazards else 'every'} recipe is within budget. Use {plan_name(plan)}."
+        is_whole_story = not (profile.current and profile.current.stored)  # those may have been damaged earlier
+        opening = "All of this is safe: every" if is_whole_story else "Every"
+        return f"{opening} recipe is within budget. Use {plan_name(plan)}."
     if plan.recipe == HIGHEST.name and not plan.overrides:
-        return "Stay with highest (FP32): nothing faster is within budget."
+        is_there = not profile.current or profile.current.outcome == profile.recipes[HIGHEST.name]
+        return f"{'Stay with' if is_there else 'Use'} highest (FP32): nothing faster is within budget."
     return f"Use {plan_name(plan)}."
 
 
+def _without_a_plan(profile: Profile) -> str:
+    outcome, fp64 = profile.outcome, profile.fp64
+    if outcome.verdict == "over budget":
+        problem = f"FP32 itself misses your budget here ({error(outcome.error)} against {error(profile.budget)})"
+    else:
+        how = outcome.failure or outcome.reason or verdict(outcome, profile.budget)
+        problem = f"FP32 itself {'fails' if outcome.failure else 'is unsafe'} here ({how.rstrip('.')})"
+    if fp64 is None or fp64.verdict == "within budget":
+        return f"{problem}: this needs FP64."
+    return f"{problem}, and FP64 does not help: {fp64.reason or f'it errs by {error(fp64.error)}'}."
+
+
 def verdict(outcome: Outcome, budget: float) -> str:
-    if outcome.verdict == "unsafe":
-        return "unsafe: overflows" if outcome.headroom is not None and outcome.headroom < 1 else "unsafe: NaN or inf"
     if outcome.verdict == "over budget":
         return f"{times(outcome.error / budget)} over budget" if outcome.error < 1e3 * budget else "far over budget"
     if outcome.verdict == "low headroom":
         return f"only {times(outcome.headroom)} headroom"
-    return "fails to run" if outcome.verdict == "fails" else outcome.verdict
+    if outcome.verdict == "fails":
+        return "fails to run"
+    return f"{outcome.verdict}: {outcome.reason}" if outcome.reason else outcome.verdict
+
+
+def outcomes(profile: Profile) -> dict[str, Outcome]:
+    """Return the rows of the table: the program as it is, the recipes, and the plan unless it is simply one of them."""
+    today = {TODAY: profile.current.outcome} if profile.current else {}
+    return {**today, **profile.recipes, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
+
+
+def chosen(profile: Profile) -> str:
+    plan = profile.plan
+    return plan.recipe if plan.recipe in profile.recipes and not plan.overrides else PLAN
 
 
 def plan_facts(profile: Profile) -> str:
@@ -116,7 +168,7 @@ def plan_facts(profile: Profile) -> str:
     speed = "timed" if profile.execution == "native" else "estimated"
     facts = [
         f"error {error(outcome.error)} (budget {error(profile.budget)})",
-        f"{times(outcome.speedup)} the speed of highest ({speed})",
+        *([f"{times(outcome.speedup)} the speed of highest ({speed})"] if outcome.speedup else []),
     ]
     if outcome.held_out_error is not None:
         facts.append(
@@ -153,9 +205,22 @@ def code(profile: Profile, saved_as: str | None = None) -> list[str]:
     if profile.checked:
         return []
     if not profile.plan.meets_budget:
-        return [] if profile.from_fp64 else ["model = model.double()  # inputs too, and remove any .float() in it"]
-    lines = _for_plan(profile, saved_as)
-    return ["model = model.float()  # and cast floating inputs likewise", *lines] if profile.from_fp64 else lines
+        helps = profile.fp64 and profile.fp64.verdict == "within budget" and not profile.from_fp64
+        return ["model = model.double()  # and cast floating inputs likewise"] if helps else []
+    return [*_undoing_today(profile), *_for_plan(profile, saved_as)]
+
+
+def _undoing_today(profile: Profile) -> Iterator[str]:
+    """Yield the lines that bring the program to the state that every recipe starts from."""
+    plan, current = profile.plan, profile.current
+    kind = RECIPES[plan.recipe].kind
+    if current and current.autocast and (kind != "autocast" or plan.overrides):
+        yield "# First take out your own autocast."
+    if profile.from_fp64 or plan.widen_to_fp32:
+        yield "model = model.float()  # and cast floating inputs likewise"
+    has_fp32_matmuls = any(layer.recommended == "fp32" and layer.name not in plan.overrides for layer in profile.layers)
+    if current and current.flag != HIGHEST.name and kind != "flag" and has_fp32_matmuls:
+        yield 'torch.set_float32_matmul_precision("highest")'
 
 
 def _for_plan(profile: Profile, saved_as: str | None) -> list[str]:
@@ -214,7 +279,9 @@ def remarks(profile: Profile) -> list[str]:
     if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
         found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
     if profile.plan.meets_budget and not profile.checked and (profile.outcome.speedup or 1) < 0.97:
-        found.append("The plan is slower than highest, which is over budget. Under highest cuDNN still uses TF32.")
+        found.append("The plan is slower than highest, which is refused. Under highest cuDNN still uses TF32.")
+    if profile.fp64 and profile.fp64.verdict == "within budget":
+        found.append(f"In FP64 the model was run too, and its error is {error(profile.fp64.error)}.")
     if profile.from_fp64:
         found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
     if profile.uncovered:

@@ -19,6 +19,7 @@ from fplint.ops.private import uncompiled_path
 from fplint.ops.wrappers import unwrap
 from fplint.runtime.apply import layers
 from fplint.runtime.apply.overrides import dtype_for
+from fplint.runtime.emulate.halves import HALVES
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,7 +32,7 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
 
     The plan is a `Plan`, the path of a plan file, or that file's contents. If it is refused, nothing has changed.
     """
-    plan = _as_plan(plan)
+    plan = Plan.of(plan)
     modules = _modules(model)
     _check_made_for(plan, model, modules)
     recipe = recipe_named(plan.recipe)
@@ -43,11 +44,15 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
         module for module, scheme in schemes.items() if not SCHEMES[scheme].is_quantised and dtype_for(scheme) != dtype
     }
     common = layers.Setting(recipe.name, recipe.kind, recipe.format.name, mixed=recipe.kind == "cast" and bool(wide))
+    common = replace(common, widens=bool(plan.widen_to_fp32))
     members = [module for module in dict.fromkeys(modules.values()) if _is_swappable(module)]
 
     # All that can fail comes before the first change.
     subclasses = [layers.subclass_of(module) for module in members]
     casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
+    if plan.widen_to_fp32:
+        stored = (each for module in modules.values() for each in _own_tensors(module) if each.dtype in HALVES)
+        casts |= {tensor: tensor.detach().float() for tensor in stored if tensor not in casts}
 
     if casts:
         _install(modules, casts)
@@ -80,12 +85,6 @@ def fingerprint(model: nn.Module) -> str:
         for path, module in _modules(model).items()
     ]
     return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
-
-
-def _as_plan(plan: object) -> Plan:
-    if isinstance(plan, str | PathLike):
-        return Plan.load(plan)
-    return Plan.from_dict(plan.to_dict() if isinstance(plan, Plan) else plan)
 
 
 def _modules(model: nn.Module) -> dict[str, nn.Module]:

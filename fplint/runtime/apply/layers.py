@@ -33,6 +33,7 @@ class Setting:
     is_root: bool = False
     routed: bool = False  # whether the calls in its forward must be looked at
     mixed: bool = False  # whether the plan is a cast with wider overrides
+    widens: bool = False  # whether 16-bit inputs are cast to FP32
 
 
 _SUBCLASSES: WeakValueDictionary[type, type] = WeakValueDictionary()
@@ -131,6 +132,8 @@ def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, 
             args, kwargs = cast_floats((args, kwargs), dtype_for(setting.recipe_format))
         return _enter_layer(module, setting, "", call, args, kwargs)
 
+    if setting.widens and setting.is_root:
+        args, kwargs = _widened((args, kwargs))
     if setting.kind == "autocast":
         # Checkpointing restores autocast as it was, regions that switch it off included.
         if not setting.is_root and not torch.compiler.is_compiling() and running_backward_number() is not None:

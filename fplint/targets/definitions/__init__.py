@@ -35,13 +35,13 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
     if getattr(function, "__func__", None) is nn.Module.forward:
         raise _without_forward(builder, built, subject.model)
     if inputs is None and hasattr(module, "get_inputs"):
-        inputs = from_function(module.get_inputs)
+        inputs = from_function(module.get_inputs, request.max_batches)
         if draws.are_random([batch.tensors() for batch in inputs.batches]):
             inputs = replace(inputs, warnings=(RANDOM_INPUTS,))
     inputs = inputs or _inferred_inputs(builder, built, subject, function)
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = replace(subject, batches=batches, input_help=inputs.help)
-    notes = load_weights(subject.model, request.weights) if request.weights else ()
+    notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
     _initialise_lazy_layers(subject)
     hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
     is_trained = request.weights or draws.saw_training

@@ -1,4 +1,4 @@
-"""Load a Transformers model with the head that it was saved with, in FP32."""
+"""Load a Transformers model with the head and the dtypes that its users get."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
-from fplint.profiler.subject import Subject
+from fplint.profiler.subject import Subject, Today, widen_weights
 from fplint.profiler.usercode import user_code
 from fplint.targets.hub.batches import BatchEncoder
 from fplint.targets.hub.objectives import with_training
@@ -22,10 +22,12 @@ def hub_subject(request: Request, name: str) -> Subject:
     with user_code(f"loading {name}"):
         with torch.device("meta"):
             refuse_if_weights_too_large(name, loader.from_config(config, **options) if options else loader(config))
-        model, info = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
+        dtype = {"dtype": torch.float32} if request.weights else {}
+        model, info = loader.from_pretrained(name, output_loading_info=True, **dtype, **options)
+    stored = widen_weights(model)  # now, so that one copy of the weights is held
     warnings, notes = _about_weights(name, model, sorted(info["missing_keys"]))
     if request.weights:
-        warnings, notes = (), load_weights(model, request.weights)
+        warnings, notes = (), load_weights(model, request.weights, request.train)
     encoder = BatchEncoder(request, name, model, library)
     inputs = encoder.inputs()
     subject = Subject(
@@ -33,7 +35,9 @@ def hub_subject(request: Request, name: str) -> Subject:
         model,
         inputs.batches,
         warnings=(*warnings, *inputs.warnings),
-        assumptions=(*notes, *inputs.assumptions),
+        assumptions=(*(() if stored else notes), *inputs.assumptions),
+        today=Today(weights=stored) if stored else None,
+        current_detail="the model as from_pretrained loads it" if stored else "",
         input_help=inputs.help,
     )
     if not request.train:

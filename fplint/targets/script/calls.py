@@ -17,7 +17,7 @@ from fplint.targets.script.losses import Tape
 from fplint.targets.script.precision import Precision
 
 BATCHES = 3
-_MOST_KEPT = 3 * BATCHES
+_KEPT = 3  # calls for each batch that is wanted
 
 
 @dataclass(eq=False)
@@ -34,11 +34,15 @@ class ModelCall:
 class CalledModel:
     model: nn.Module
     names: tuple[str, ...]  # the script's variables for it, outermost first
+    wanted: int  # batches
     count: int = 0
     calls: list[ModelCall] = field(default_factory=list)
-    open_tapes: deque[tuple[ModelCall, Tape]] = field(default_factory=lambda: deque(maxlen=_MOST_KEPT))
+    open_tapes: deque[tuple[ModelCall, Tape]] = field(default_factory=deque)
     accumulates: bool = False
     first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.open_tapes = deque(maxlen=_KEPT * self.wanted)
 
     def is_called(self, name: str) -> bool:
         return name in (*self.names, *(own.rpartition(".")[2] for own in self.names), type(self.model).__name__)
@@ -46,7 +50,7 @@ class CalledModel:
     def note(self, call: ModelCall) -> None:
         self.count += 1
         alike = [other for other in self.calls if other.with_gradients == call.with_gradients]
-        if len(alike) < _MOST_KEPT and not _continues_a_cache(call.batch):
+        if len(alike) < _KEPT * self.wanted and not _continues_a_cache(call.batch):
             self.calls.append(call)
 
     def chosen(self) -> list[ModelCall]:
@@ -59,7 +63,7 @@ class CalledModel:
             lambda call: not call.follows_a_model,
         ):
             calls = list(filter(preferred, calls)) or calls
-        return [call for call in calls if call.method == calls[-1].method][:BATCHES]
+        return [call for call in calls if call.method == calls[-1].method][: self.wanted]
 
     def keep_state(self) -> None:
         """Copy the weights and buffers after the first call, which may still initialise them from its batch."""

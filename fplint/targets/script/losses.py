@@ -1,8 +1,10 @@
 """Record a script's loss, the torch calls between a model's output and `backward()`, so that it can be run again."""
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch.func import functional_call
 
 from fplint.ops import flags
 from fplint.ops.containers import leaves_in, map_leaves, map_tensors, tensors_in
+from fplint.ops.sites import code_owner
 from fplint.ops.state import seeded
 from fplint.profiler.subject import Batch
+from fplint.runtime.emulate.halves import HALVES
 from fplint.targets.script.precision import autocast_dtype
 
 _MOST_STEPS = 20_000
@@ -34,8 +38,8 @@ _IN_PLACE_OPERATORS = (
 class _Slot:
     """Stands for one tensor of a recording."""
 
-    def __init__(self, shape: torch.Size, *, differentiable: bool) -> None:
-        self.shape = shape
+    def __init__(self, tensor: Tensor, *, differentiable: bool) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
         self.differentiable = differentiable  # with respect to the model's output
 
 
@@ -45,7 +49,9 @@ class _TapeStep:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: tuple[_Slot, ...]
-    outside_autocast: bool
+    under_autocast: bool
+    outside_autocast: bool  # although the model ran under it
+    call: Callable[..., Any]
 
     @property
     def name(self) -> str:
@@ -70,8 +76,9 @@ class OtherModel:
         inputs = tensors_in((args, kwargs))
         state = {name: weight.detach() for name, weight in self.model.named_parameters()}
         state |= {name: buffer.clone() for name, buffer in self.model.named_buffers()}
-        state = {name: _as(tensor, _working_dtype(inputs)).to(inputs[0].device) for name, tensor in state.items()}
-        return functional_call(self.model, state, args, kwargs)
+        dtype = _working_dtype(inputs)
+        state = {name: _as(tensor, dtype).to(inputs[0].device) for name, tensor in state.items()}
+        return functional_call(self.model, state, *map_tensors(lambda tensor: _as(tensor, dtype), (args, kwargs)))
 
 
 def _working_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -92,26 +99,34 @@ class Loss:
         self._partial = partial  # some of the script's gradient does not pass through this output
 
     def __call__(self, output: Any, labels: Iterable[Tensor]) -> Tensor:
-        """Compute the loss in FP64 for an FP64 output, and otherwise in FP32, as advised for 16-bit training."""
+        """Compute the loss as the script would from an output of this dtype."""
         needed = {self._result, *leaves_in(_Slot, [(step.args, step.kwargs) for step in self._steps])}
-        given = dict(zip((*self._outputs, *self._labels), (*tensors_in(output), *labels), strict=True))
-        dtype = _working_dtype(given[value] for value in self._outputs)
+        outputs = dict(zip(self._outputs, tensors_in(output), strict=True))
+        constants = dict(zip(self._labels, labels, strict=True))
+        given = outputs | constants
         device = given[self._outputs[0]].device
+        # A recorded `.to(logits.dtype)` names the dtype that the output had then.
+        renamed = {slot.dtype: tensor.dtype for slot, tensor in outputs.items() if slot.dtype in HALVES}
         writes = any(_is_in_place(step.name) for step in self._steps)
-        values = {key: _as(t.clone() if writes else t, dtype) for key, t in given.items() if key in needed}
+        values = {key: t.clone() if writes else t for key, t in given.items() if key in needed}
         cut_sizes = {
             old for key, t in given.items() for old, new in zip(key.shape, t.shape, strict=False) if old != new
         }
         for step in self._steps:
-            args, kwargs = map_leaves(_Slot, values.__getitem__, (step.args, step.kwargs))
-            if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
-                result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
-            else:
-                with flags.autocast_off() if step.outside_autocast else nullcontext():
-                    result = step.function(*args, **map_tensors(lambda t: _as(t, dtype).to(device), kwargs))
+            with flags.autocast_off() if step.outside_autocast else nullcontext():
+                args, kwargs = _arguments(step, values, constants.keys())
+                args, kwargs = map_leaves(torch.dtype, lambda dtype: renamed.get(dtype, dtype), (args, kwargs))
+                if step.name in ("view", "reshape") and args[0].shape != step.args[0].shape:
+                    result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
+                else:
+                    result = step.call(step.function, args, map_tensors(lambda t: t.to(device), kwargs))
             made = [args[0]] if _is_in_place(step.name) else tensors_in(result)
-            values.update(zip(step.results, (_as(tensor, dtype) for tensor in made), strict=False))
+            values.update(zip(step.results, made, strict=False))
         return values[self._result]
+
+    @property
+    def is_outside_autocast(self) -> bool:
+        return bool(self._steps) and all(step.outside_autocast for step in self._steps)
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -131,6 +146,44 @@ class Loss:
         return Loss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self._partial), round(count)
 
 
+def _arguments(step: _TapeStep, values: Mapping[_Slot, Tensor], constants: Container[_Slot]) -> Any:
+    """Return a step's arguments, with labels in the dtypes that the script would give them.
+
+    A label that had its operand's dtype keeps to it, unless autocast is there to reconcile the two.
+    """
+    slots = [slot for slot in leaves_in(_Slot, (step.args, step.kwargs)) if slot.dtype.is_floating_point]
+    operand = next((slot for slot in slots if slot not in constants), None)
+
+    def fitted(tensor: Tensor, recorded: torch.dtype) -> Tensor:
+        if operand is None or not tensor.is_floating_point():
+            return tensor
+        now = values[operand].dtype
+        follows = recorded == operand.dtype or step.under_autocast
+        if now == torch.float64 or (follows and (autocast_dtype() is None or recorded in HALVES)):
+            return tensor.to(now)
+        return tensor.to(recorded) if recorded in HALVES else tensor
+
+    def read(leaf: _Slot | Tensor) -> Tensor:
+        if isinstance(leaf, Tensor):
+            return fitted(leaf, leaf.dtype)
+        return fitted(values[leaf], leaf.dtype) if leaf in constants else values[leaf]
+
+    return map_leaves(_Slot | Tensor, read, (step.args, step.kwargs))
+
+
+_call: Callable[..., Any] = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (it must be one line)
+
+
+def _call_from_here() -> Callable[..., Any]:
+    """Return `_call` as if it stood on the script's present line, so that hazards and errors name that line."""
+    frame: FrameType | None = sys._getframe()
+    while frame and code_owner(frame.f_code.co_filename) == "machinery":
+        frame = frame.f_back
+    if frame is None:
+        return _call
+    return FunctionType(_call.__code__.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno), {})
+
+
 def recorded_loss(output: Any, batch: Batch) -> Tensor:
     *labels, loss = batch.targets
     return loss(output, labels)  # type: ignore[no-any-return]
@@ -146,9 +199,9 @@ def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[in
 class Tape:
     """Follows one output of a model through the torch calls that use it."""
 
-    def __init__(self, model: nn.Module, output: Any, *, under_autocast: bool) -> None:
+    def __init__(self, model: nn.Module, output: Any, autocast: torch.dtype | None) -> None:
         self._model, self._output = model, output
-        self._under_autocast = under_autocast
+        self._autocast = autocast
         self._values: dict[int, tuple[Tensor, _Slot]] = {}  # Holding the tensor keeps its id its own.
         self._outputs = [self._bind(tensor, tensor.requires_grad) for tensor in tensors_in(output)]
         self._constants: dict[_Slot, Tensor] = {}
@@ -157,7 +210,7 @@ class Tape:
         self._aliases: list[Tensor] = []
 
     def _bind(self, tensor: Tensor, differentiable: bool) -> _Slot:
-        value = _Slot(tensor.shape, differentiable=differentiable)
+        value = _Slot(tensor, differentiable=differentiable)
         self._values[id(tensor)] = (tensor, value)
         return value
 
@@ -177,13 +230,14 @@ class Tape:
             return None
         per_class = ("pos_weight", "weight") if _name(function) in ("cross_entropy", "nll_loss") else ("pos_weight",)
         named = {key: item if key in per_class else map_tensors(self._read, item) for key, item in kwargs.items()}
-        outside_autocast = _name(function) == _REFUSES_AUTOCAST or (self._under_autocast and autocast_dtype() is None)
-        return _TapeStep(function, map_tensors(self._read, args), named, (), outside_autocast)
+        under = autocast_dtype() is not None
+        outside = self._autocast is not None and not under
+        return _TapeStep(function, map_tensors(self._read, args), named, (), under, outside, _call_from_here())
 
     def _read(self, tensor: Tensor) -> _Slot:
         if id(tensor) in self._values:
             return self._values[id(tensor)][1]
-        value = _Slot(tensor.shape, differentiable=False)
+        value = _Slot(tensor, differentiable=False)
         self._constants[value] = tensor.detach().clone()
         if tensor.requires_grad:
             self._trained_constants.add(value)
@@ -195,6 +249,11 @@ class Tape:
         if made:
             results = tuple(self._bind(tensor, differentiable and tensor.requires_grad) for tensor in made)
             self._steps.append(replace(step, results=results))
+
+    def broken_loss(self) -> Tensor | None:
+        """Return the last scalar that depends on the output, if it is not finite."""
+        scalars = [tensor for tensor, slot in self._values.values() if slot.differentiable and not tensor.dim()]
+        return scalars[-1] if scalars and not scalars[-1].isfinite() else None
 
     def targets(self, loss: Tensor) -> tuple[Any, ...] | None:
         """Return the labels and the `Loss`, or None if running the recording again does not give the script's loss."""
@@ -219,9 +278,10 @@ class Tape:
         if any(_is_in_place(step.name) for step in steps):
             return True  # The output that was kept may have been overwritten.
         try:
-            with seeded(), torch.no_grad():
+            autocast = torch.autocast(loss.device.type, self._autocast, enabled=self._autocast is not None)
+            with seeded(), torch.no_grad(), autocast:
                 first, second = recorded(self._output, labels), recorded(self._output, labels)
         except Exception:
             return False
-        is_random = not torch.equal(first, second)
+        is_random = not torch.allclose(first, second, 0, 0, equal_nan=True)
         return is_random or torch.allclose(first.double(), loss.double(), rtol=0.05, atol=1e-4, equal_nan=True)

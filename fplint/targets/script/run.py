@@ -4,8 +4,10 @@ import ast
 import sys
 from dataclasses import replace
 
+import torch
+
 from fplint.domain.errors import FplintError
-from fplint.profiler.subject import Batch, Subject, Training
+from fplint.profiler.subject import Batch, Subject, Today, Training
 from fplint.profiler.usercode import UserCodeError, user_code
 from fplint.targets.process.importing import make_importable, new_module
 from fplint.targets.process.patches import Patches, nothing
@@ -18,7 +20,7 @@ from fplint.targets.script.losses import recorded_loss
 from fplint.targets.script.tracer import ScriptTracer
 from fplint.targets.source import Source
 from fplint.targets.subjects import method_call, subject_of
-from fplint.targets.weights import load_weights
+from fplint.targets.weights import NARROW_NAMES, load_weights
 
 
 class NoModelCall(FplintError):
@@ -38,7 +40,7 @@ def script_subjects(request: Request, source: Source, draws: RandomTracker) -> t
     subjects = []
     for called in models:
         subject = _subject(called, tracer, train=request.train)
-        loaded = load_weights(subject.model, request.weights) if request.weights else ()
+        loaded = load_weights(subject.model, request.weights, request.train) if request.weights else ()
         subjects.append(
             replace(
                 subject,
@@ -129,6 +131,7 @@ def _subject(called: CalledModel, tracer: ScriptTracer, *, train: bool) -> Subje
         batches=tuple(call.batch for call in calls),
         current_recipe=precision.recipe,
         current_detail=precision.describe(scaler=tracer.scales_loss),
+        today=Today(precision.flag, NARROW_NAMES.get(precision.autocast or torch.float32), tracer.scales_loss),
         input_help="The batches are the script's own: change them through its arguments, after --.",
     )
     if calls[0].method != "forward":
@@ -168,5 +171,7 @@ def _with_training(subject: Subject, called: CalledModel, tracer: ScriptTracer) 
         notes += ("The script's loss could not be run again from the model's output alone.",)
     elif batches[0].targets:
         notes += batches[0].targets[-1].assumptions
-    training = Training(recorded_loss if batches[0].targets else None, found.factory, found.peak_lr, accumulation)
+    loss = batches[0].targets[-1] if batches[0].targets else None
+    is_outside = bool(loss and loss.is_outside_autocast)
+    training = Training(recorded_loss if loss else None, found.factory, found.peak_lr, accumulation, is_outside)
     return replace(subject, batches=tuple(batches), training=training, assumptions=notes)

@@ -70,6 +70,15 @@ class ScriptTracer(TorchFunctionMode):
                 self._stopper.run(script)
         finally:
             self._is_paused = True  # Bound methods that the script has kept still lead here.
+            self._take_broken_losses()
+
+    def _take_broken_losses(self) -> None:
+        """Take a loss that is not finite as one, although the script noticed and stopped before `backward`."""
+        for called in self._called.values():
+            for call, tape in called.open_tapes:
+                if (loss := tape.broken_loss()) is not None:
+                    call.batch = replace(call.batch, targets=tape.targets(loss) or ())
+                    call.reached_backward = True
 
     def models(self) -> list[CalledModel]:
         """Return the models that were called and are not part of another that was."""
@@ -182,7 +191,7 @@ class ScriptTracer(TorchFunctionMode):
 
     def _record_call(self, model: nn.Module, call: ModelCall) -> CalledModel:
         if id(model) not in self._called:
-            self._called[id(model)] = CalledModel(model, variable_names(model))
+            self._called[id(model)] = CalledModel(model, variable_names(model), self._request.max_batches or BATCHES)
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
         self._called[id(model)].note(call)
         self._stop_if_done()
@@ -197,7 +206,7 @@ class ScriptTracer(TorchFunctionMode):
         with self._paused():
             called.keep_state()
             if self._request.train and call.with_gradients and any(call is kept for kept in called.calls):
-                tape = Tape(called.model, output, under_autocast=call.precision.autocast is not None)
+                tape = Tape(called.model, output, call.precision.autocast)
                 called.open_tapes.append((call, tape))
 
     def _tapes(self) -> list[Tape]:
@@ -244,7 +253,8 @@ class ScriptTracer(TorchFunctionMode):
 
     def _stop_if_done(self) -> None:
         calls = max((called.count for called in self._called.values()), default=0)
-        is_overdue = self._backwards > _MOST_BACKWARDS or calls > _MOST_CALLS[self._request.train]
+        more = self._request.max_batches or 0
+        is_overdue = self._backwards > _MOST_BACKWARDS + more or calls > _MOST_CALLS[self._request.train] + more
         is_overdue |= len(self.models()) > _MOST_MODELS and not self._request.model
         if is_overdue or time.monotonic() > self._deadline or self._has_enough():
             self._stopper.stop()
@@ -264,8 +274,8 @@ class ScriptTracer(TorchFunctionMode):
         chosen = called.chosen()
         is_trained = self._waits_for_training and self._is_optimised(called.model)
         if not chosen[0].with_gradients:
-            return called.count >= BATCHES and not is_trained
-        return len(chosen) >= BATCHES and (chosen[0].reached_backward or not self._request.train)
+            return called.count >= called.wanted and not is_trained
+        return len(chosen) >= called.wanted and (chosen[0].reached_backward or not self._request.train)
 
 
 def _has_matrices(module: Any) -> bool:

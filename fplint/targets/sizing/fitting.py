@@ -83,9 +83,9 @@ def fit(subject: Subject, train: bool) -> Subject:
 
 def _few_batches(subject: Subject, cost: Cost, limits: _Limits) -> Subject:
     """Where one batch is slow however it is cut, keep one to plan on and one to check."""
-    if len(subject.batches) <= 2 or cost.flops <= _SLOW * limits.quick.flops:
+    if len(subject.batches) <= 2 or subject.keeps_batches or cost.flops <= _SLOW * limits.quick.flops:
         return subject
-    note = f"Only 2 of the {len(subject.batches)} batches are used, since each is slow."
+    note = f"Only 2 of the {len(subject.batches)} batches are used, since each is slow: --max-batches raises that."
     return replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
 
 

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fplint.domain.hazards import HAZARDS, REQUIRED_HEADROOM, Hazard, HazardKind
-from fplint.domain.results import Outcome, Profile
+from fplint.domain.results import Profile
 from fplint.report.profile import words
-
-PLAN = "the plan"
 
 
 @dataclass(frozen=True)
@@ -43,16 +41,6 @@ def figures(profile: Profile) -> Iterator[Figure]:
         yield Figure("Top-1 choices", f"{outcome.top1_agreement:.1%}", "the same as in FP64", basis)
     if outcome.metric is not None:
         yield Figure("Your metric", f"{outcome.metric:.4g}", f"FP64: {profile.reference_metric:.4g}", basis)
-
-
-def outcomes(profile: Profile) -> dict[str, Outcome]:
-    """Return the recipes, and the plan unless it is simply one of them."""
-    return {**profile.recipes, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
-
-
-def chosen(profile: Profile) -> str:
-    plan = profile.plan
-    return plan.recipe if plan.recipe in profile.recipes and not plan.overrides else PLAN
 
 
 def hazards(profile: Profile) -> dict[HazardKind, list[list[Hazard]]]:

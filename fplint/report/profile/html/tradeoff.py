@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from fplint.domain.results import Profile, Verdict
 from fplint.report.profile import words
-from fplint.report.profile.html import summary
 from fplint.report.profile.html.axes import Linear, Logarithmic
 
 
@@ -65,7 +64,7 @@ class Chart:
 
 
 def chart(profile: Profile) -> Chart:
-    outcomes = summary.outcomes(profile)
+    outcomes = words.outcomes(profile)
     drawn = {name: (each.speedup, each) for name, each in outcomes.items() if each.speedup and not each.failure}
     speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
     error = Logarithmic.covering([profile.budget, *(each.error for _, each in drawn.values())])
@@ -84,7 +83,7 @@ def chart(profile: Profile) -> Chart:
         level = y(error.at(each.error)) if math.isfinite(each.error) else top_row
         places.setdefault((x(speed.at(speedup)), level, each.verdict), []).append(name)
     points = [
-        Point(", ".join(names), verdict, summary.chosen(profile) in names, across, level)
+        Point(", ".join(names), verdict, words.chosen(profile) in names, across, level)
         for (across, level, verdict), names in places.items()
     ]
     budget, budget_text = y(error.at(profile.budget)), f"budget {words.error(profile.budget)}"

@@ -1,0 +1,83 @@
+"""Refusing a recipe or a plan for what its gradient's error does not show: lost updates, cautions and loss curves."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from fplint.domain.formats import FP32, FP64
+from fplint.domain.plans import Plan
+from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.training import Curve, TrainingResult, UpdateVerdict
+from fplint.profiler.measure.trial import Runner
+from fplint.profiler.measure.verify import Judgement, PlanResult
+from fplint.profiler.training.curves import Trainer
+
+PLAN, TODAY = "the plan", "today"
+_LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
+_GAP = 0.1  # of FP64's loss, besides twice the gap of `highest`, which shows how much the run amplifies
+_LOST = {"weight decay": "no weight decay", "moment decay": "moments do not decay", "statistics": "statistics stall"}
+
+
+@dataclass(frozen=True)
+class TrainingJudge:
+    training: TrainingResult  # without curves
+    stored_today: tuple[str, UpdateVerdict, float] | None  # the format of 16-bit weights, their verdict, the lost share
+    trainer: Trainer
+    curves: dict[str, Curve] = field(default_factory=dict)
+
+    def train_leading(self, recipes: Collection[str]) -> None:
+        plans = {name: Plan(name) for name in (HIGHEST.name, *_LEADING) if name in recipes}
+        self.curves.update(self.trainer.curves({FP64.name: None, **plans}))
+
+    def of(self, result: PlanResult) -> PlanResult:
+        """Return the result with any refusal that is known without further training."""
+        recipe = RECIPES[result.plan.recipe]
+        refusals = [self._about_scaling(result, is_scaled=True)]
+        if not result.plan.overrides:  # a cast model fails where autocast to its format does
+            refusals.append(self._about_curve(recipe.name if recipe.name in self.curves else f"autocast-{recipe.name}"))
+        if recipe.kind == "cast":
+            refusals.append(self._about_weights(recipe.name, self.training.verdicts[recipe.name]))
+        return _refused(result, refusals)
+
+    def after_training(self, result: PlanResult) -> PlanResult:
+        """Return the result of a plan that is about to be advised, having trained under it."""
+        name = PLAN if result.plan.overrides else result.plan.recipe
+        self.curves.pop(PLAN, None)
+        if name not in self.curves:
+            self.curves.update(self.trainer.curves({name: result.plan}))
+        return _refused(result, [self.of(result).refusal, self._about_curve(name)])
+
+    def of_today(self, result: PlanResult, runner: Runner) -> PlanResult:
+        self.curves.update(replace(self.trainer, runner=runner).curves({TODAY: result.plan}))
+        refusals = [self._about_scaling(result, is_scaled=runner.scales_loss), self._about_curve(TODAY)]
+        if self.stored_today:
+            refusals.append(self._about_weights(*self.stored_today))
+        return _refused(result, refusals)
+
+    def _about_scaling(self, result: PlanResult, *, is_scaled: bool) -> Judgement | None:
+        verdict = self.training.loss_scaling.verdict if self.training.loss_scaling and result.peak else None
+        if verdict == "no scale fits" or (verdict == "underflows" and not is_scaled):
+            return Judgement("unsafe", "gradients underflow")
+        return None
+
+    def _about_weights(self, fmt: str, verdict: UpdateVerdict, lost: float | None = None) -> Judgement | None:
+        if verdict == "breaks":
+            return Judgement("unsafe", "the first step is NaN")
+        if verdict != "keeps":
+            return Judgement("loses updates", None if lost is None else f"{lost:.0%} of its {fmt} weights stay put")
+        kinds = (each.kind for each in self.training.cautions if fmt in each.formats and FP32.name not in each.formats)
+        return next((Judgement("loses updates", _LOST[kind]) for kind in kinds if kind in _LOST), None)
+
+    def _about_curve(self, name: str) -> Judgement | None:
+        curve, exact = self.curves.get(name), self.curves.get(FP64.name)
+        if curve is None or exact is None or exact.failure or not curve.losses:
+            return None
+        if curve.failure:
+            return Judgement("unsafe", f"breaks at step {len(curve.losses)}")
+        gap, amplified = curve.gap(exact) or 0.0, self.curves[HIGHEST.name].gap(exact) or 0.0
+        if abs(gap) > _GAP + 2 * abs(amplified):
+            return Judgement("unsafe", f"loss ends {gap:+.0%} off" if gap < 10 else "loss ends far higher")
+        return None
+
+
+def _refused(result: PlanResult, refusals: list[Judgement | None]) -> PlanResult:
+    return replace(result, refusal=min(filter(None, refusals), key=lambda each: each.verdict != "unsafe", default=None))

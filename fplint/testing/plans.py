@@ -1,0 +1,38 @@
+"""Define `assert_plan_holds`, the form of `fplint profile --check` for a test suite."""
+
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+from fplint.domain.plans import Plan
+
+
+def assert_plan_holds(
+    model: Any,
+    plan: Plan | Mapping[str, Any] | str | PathLike[str],
+    /,
+    *args: Any,
+    batches: Iterable[Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    budget: float | None = None,
+    gpu: str | None = None,
+    **kwargs: Any,
+) -> None:
+    """Assert that the model, under the plan, is still judged as it was when the plan was saved.
+
+    The inputs, `loss` and `optimizer` are given as to `fplint.profile`. A plan for training is checked for training.
+    """
+    __tracebackhide__ = True
+    from fplint.api.profiling import (
+        profile_with,  # the profiler is slow to import, and `assert_accurate` needs none of it
+    )
+    from fplint.profiler.options import Options
+    from fplint.targets.subjects import subject_of
+
+    plan = Plan.of(plan)
+    given = plan.completing({"budget": budget, "gpu": gpu, "train": bool(loss or optimizer)})
+    options = Options.of(formats=None, method="adjoint", check=plan, **given)
+    report = profile_with(options, subject_of(model, args, kwargs), batches, loss, optimizer)
+    if not report.plan.meets_budget:
+        raise AssertionError(str(report))
