@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
@@ -27,9 +28,19 @@ class Imports:
 
     @cached_property
     def root(self) -> Path:
-        """Returns the folder of the project. An installed package is a project of its own."""
+        """Returns the project's folder. A package that is installed, or is a repository, is a project of its own."""
         folders = self._search_path[:-1]
-        return folders[-2] if folders[-1].name in INSTALLED and len(folders) > 1 else folders[-1]
+        return folders[-2] if len(folders) > 1 and self._holds_other_projects(folders[-1]) else folders[-1]
+
+    def _holds_other_projects(self, folder: Path) -> bool:
+        return folder.name in INSTALLED or (self._repository is not None and folder == self._repository.parent)
+
+    @cached_property
+    def _repository(self) -> Path | None:
+        """Returns a project's root that is itself a package, as a plug-in's is."""
+        packages = takewhile(lambda folder: _has(folder, "__init__.py"), (self._folder, *self._folder.parents))
+        outermost = next(reversed(list(packages)), None)
+        return outermost if outermost and project_root(outermost) == outermost else None
 
     def _candidates(self, name: str) -> Iterable[str]:
         parts = [part for part in name.split(".") if part]
@@ -49,7 +60,7 @@ class Imports:
             root
             for root in self._search_path
             if not (shadowing and _has(root, "__init__.py"))
-            and (root.name not in INSTALLED or self._folder.is_relative_to(root / top))
+            and (not self._holds_other_projects(root) or self._folder.is_relative_to(root / top))
         )
 
     @cached_property
@@ -59,9 +70,8 @@ class Imports:
         outside_package = next((folder for folder in folders if not _has(folder, "__init__.py")), self._folder)
         here = Path.cwd()
         root = project_root(outside_package) or (here if here in outside_package.parents else outside_package)
-        installed = [folder for folder in folders if folder.name in INSTALLED]
-        root = max([root, *installed], key=lambda folder: len(folder.parts))
-        return [*folders[: folders.index(root) + 1], root / "src"]
+        root = max([root, *filter(self._holds_other_projects, folders)], key=lambda folder: len(folder.parts))
+        return [*folders[: folders.index(root) + 1], (self._repository or root) / "src"]
 
 
 def _has(folder: Path, name: str) -> bool:

@@ -108,9 +108,11 @@ def _may_differ_by_rounding(a: Value, b: Value) -> bool:
     )
     both_known = all(isinstance(origin(side, comparisons.UNCHANGED), Tensor) for side in (a, b))
     is_repeat = both_known and comparisons.is_same_computation(a, b) and _dtypes_of(a) == _dtypes_of(b)
+    # Two whole models in one 16-bit dtype are only compared so tightly if they are meant to run the same kernels.
+    is_parity = all(origin(side).op == "forward" and origin(side).half for side in (a, b)) and a.dtype == b.dtype
     return (
         is_result
-        and not is_repeat
+        and not (is_repeat or is_parity)
         and not (_is_exact(a) and _is_exact(b))
         and not all(n == 0 for n in comparisons.literals(b) or [1])
         and not isinstance(a, Const)

@@ -5,7 +5,8 @@
 Finds `torch.where` whose condition keeps a tensor away from a `log`, `sqrt`, `exp` or division in one of its
 branches. Clamped operands and a second, inner `where` are left alone. So is code that nothing differentiates: under
 `no_grad`, on tensors that need no gradient, with a result that is only detached, compared or used to pick an index, or
-with NaN as the other branch, which is how a metric says "undefined".
+with NaN as the other branch, which is how a metric says "undefined". A long file that never speaks of modules,
+losses or gradients is taken to process data.
 
 ## Why it matters
 
@@ -38,6 +39,7 @@ No fix is offered.
 """
 
 import math
+import re
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation
@@ -50,6 +52,8 @@ from fplint.lint.symbolic.values import Tensor, items_of
 _SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
 _ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 _MAX_USES = 100
+_LONG_FILE = 200  # lines
+_OF_GRADIENTS = re.compile(r"(?i)_grad|grad\b|differentia|backward|loss|optim|\bnn\b|\bforward\(|log_prob")
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -68,6 +72,8 @@ def check(program: Program) -> Iterator[Violation]:
 def _may_be_differentiated(program: Program, where: Value) -> bool:
     """Returns whether the result can be part of a loss: it is not NaN by design, and some use keeps its gradient."""
     if not where.context.grad or any(math.isnan(constant_of(branch) or 0) for branch in where.args[1:]):
+        return False
+    if program.source.count("\n") > _LONG_FILE and not _OF_GRADIENTS.search(program.source):
         return False
     result = where.context.root.result
     returned = {result, *items_of(result)}

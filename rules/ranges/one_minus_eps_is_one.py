@@ -4,7 +4,8 @@
 
 Finds a clamp, a minimum or `logit(eps=...)` whose bound is closer to 1 than the dtype can tell: under 3e-8 in
 float32, 2.4e-4 in float16 and 2e-3 in bfloat16. A tensor of unknown dtype counts as float32 unless float64 is in
-sight. `1 - p + eps` is fine.
+sight. It also finds such an `eps` that is added to 1 before the tensor is met, as in `x / (1 + eps - p)` or
+`cosine < -1 + eps`. `1 - p + eps` is fine.
 
 ## Why it matters
 
@@ -36,11 +37,12 @@ No fix is offered.
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Sees, Value, Violation
-from fplint.lint.query.graph import constant_of, is_whole, may_be_double
+from fplint.lint.query.graph import MOVES, ancestors, constant_of, consumers, is_whole, may_be_double
 from fplint.lint.symbolic.dtypes import DEFAULT_FLOAT
 
 
 def check(program: Program) -> Iterator[Violation]:
+    yield from _absorbed(program)
     for at in program.find("clamp", "minimum", "logit", "min"):
         gap = _gap_below_one(at)
         if gap is None or not 0 < gap < 0.01:
@@ -54,6 +56,30 @@ def check(program: Program) -> Iterator[Violation]:
                 f"1 - {gap:.3g} is exactly 1 in {precision.dtype}, so this bound keeps nothing below 1",
                 "use 1 - torch.finfo(x.dtype).eps" + (", or compute this in float32" if at.half else ""),
                 because=at.half,
+            )
+
+
+def _absorbed(program: Program) -> Iterator[Violation]:
+    """Finds `x / (1 + eps - p)` and `cosine < -1 + eps`, whose constant is rounded as it meets the tensor."""
+    for at in program.find("sub", "lt", "gt"):
+        if len(at.args) != 2 or at.library == "numpy" or at.is_scalar or may_be_double(program, at):
+            continue
+        number, other = at.args if at.op == "sub" else at.args[::-1]
+        gap = abs(abs(number.number or 0) - 1)
+        precision = other.half or DEFAULT_FLOAT
+        if not 0 < gap <= precision.format.roundoff / 2 or other.library != "torch":
+            continue
+        if at.op != "sub":
+            is_guard = abs(number.number or 0) < 1 and (at.op == "gt") == ((number.number or 0) > 0)
+        else:
+            uses = consumers(program, at, MOVES | {"add"})
+            is_guard = any(each.op == "log" or (each.op == "div" and at in ancestors(each.args[-1])) for each in uses)
+        if is_guard:
+            yield Violation(
+                at,
+                f"{gap:.3g} is lost beside 1 in {precision.dtype}, so it guards nothing",
+                "add the eps last, as in (1 - p) + eps" if at.op == "sub" else "use torch.finfo(x.dtype).eps",
+                because=other.half,
             )
 
 

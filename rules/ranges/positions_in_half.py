@@ -43,7 +43,7 @@ from fplint.lint.query.casting import upcast_operands
 from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin
 from fplint.lint.query.seeds import is_seeded
 from fplint.lint.stubs.table import MATMULS
-from fplint.lint.symbolic.dtypes import FLOAT32
+from fplint.lint.symbolic.dtypes import FLOAT16, FLOAT32
 from fplint.lint.symbolic.values import Tensor
 
 _INTO_ANGLES = MOVES | (MATMULS - {"linear"}) | {"mul", "div", "add", "sub", "neg", "outer", "cat", "stack"}
@@ -130,7 +130,16 @@ def _is_a_long_count(program: Program, step: Value) -> bool:
         return False  # exponents, as of ALiBi's slopes
     if sources[0].op == "randint":  # timesteps, unless it is made-up data
         return size < math.inf and origin(step).op == "randint" and is_whole(step) and _is_an_argument(program, step)
-    return size < math.inf or (sources[0].op == "arange" and len(sources[0].args) < 3 and is_whole(step))
+    if size < math.inf:
+        return True
+    is_whole_range = sources[0].op == "arange" and len(sources[0].args) < 3 and is_whole(step)
+    return is_whole_range and not (step.dtype == FLOAT16 and _is_a_side_of_a_grid(program, sources[0]))
+
+
+def _is_a_side_of_a_grid(program: Program, count: Value) -> bool:
+    """Returns whether its function makes another such range. A side seldom passes float16's 2,048."""
+    others = (each for each in program.near(count, "arange") if each.node is not count.node)
+    return any(each.context.call is count.context.call and each.dtype == count.dtype for each in others)
 
 
 def _is_an_argument(program: Program, step: Value) -> bool:

@@ -46,6 +46,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.graph import consumers, origin, same_value
 from fplint.lint.symbolic.dtypes import BOOL
+from fplint.lint.symbolic.values import Obj
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -56,13 +57,18 @@ def check(program: Program) -> Iterator[Violation]:
         if total.op == count.op == "sum" and count.argument(1, "dim", "axis") is not None:
             mask = origin(count.args[0])
             is_repaired = any(user.op in ("nan_to_num", "where", "masked_fill") for user in consumers(program, mean))
-            if mask.dtype == BOOL and _is_masked_by(origin(total.args[0]), mask) and not is_repaired:
+            if _may_be_a_mask(mask) and _is_masked_by(origin(total.args[0]), mask) and not is_repaired:
                 yield Violation(
                     mean,
                     "this mean is 0/0 for a row in which the mask selects nothing",
                     "give the count a floor, as in .clamp(min=1)",
                     causes={"the mask": mask},
                 )
+
+
+def _may_be_a_mask(value: Value) -> bool:
+    """Returns whether it is boolean or a caller's tensor, and not weights that were computed here."""
+    return value.dtype == BOOL or (isinstance(value, Obj) and not value.op.startswith("call"))
 
 
 def _is_masked_by(terms: Value, mask: Value) -> bool:

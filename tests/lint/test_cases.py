@@ -50,3 +50,9 @@ def test_a_cast_is_followed_through_forty_calls(lint, order, cast, codes):
     chain += [f"def f{index}(x, mask):\n    return f{index + 1}(x, mask)\n" for index in range(40)]
     chain += ["def f40(x, mask):\n    return x.masked_fill(mask, -1e9)\n"]
     assert [finding.code for finding in lint("".join(order(chain)))] == codes
+
+
+@pytest.mark.parametrize(("mention", "codes"), [("", []), ("from torch import nn\n", ["FP506"])])
+def test_a_long_file_with_no_word_of_gradients_processes_data(lint, mention, codes):
+    text = f"import torch\n{mention}def lightness(x):\n    return torch.where(x > 0.1, x.sqrt(), x)\n" + "pass\n" * 200
+    assert [finding.code for finding in lint(text)] == codes

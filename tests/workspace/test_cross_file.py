@@ -223,3 +223,12 @@ def test_the_shallowest_configs_are_read_when_there_are_too_many(half, monkeypat
     assert half.found("net.py") == FOUND
     (half.root / "run.yaml").rename(half.root / "a" / "run.yaml")
     assert half.found("net.py") == []
+
+
+def test_a_repository_that_is_a_package_takes_no_evidence_from_those_beside_it(project):
+    files = {"plugin/__init__.py": "", "plugin/pyproject.toml": "", "plugin/net.py": NET, "other/run.yaml": CONFIG}
+    for name, text in {**files, "plugin/main.py": MAIN.replace("from net", "from plugin.net")}.items():
+        project.write(name, text)
+    assert project.found("plugin") == []
+    project.write("plugin/run.yaml", CONFIG)
+    assert project.found("plugin") == ["plugin/net.py:8 FP401"]

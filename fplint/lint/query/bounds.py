@@ -34,6 +34,7 @@ _FIXED = {
     "ones": Bounds(1, 1),
 }
 _SAME = MOVES | {"mean", "max", "min", "amax", "amin", "tensor", "topk", "sort", "dropout", "cat", "stack"}
+_SAME |= {"nan_to_num"}
 _MAXIMA = frozenset({"max", "amax", "maximum", "logsumexp", "cummax", "topk", "logaddexp"})
 
 

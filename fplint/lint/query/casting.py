@@ -61,4 +61,5 @@ def is_unbounded_total(total: Value) -> bool:
 
 def only_feeds_backward(program: Program, value: Value) -> bool:
     """Returns whether a total is backpropagated, so that its overflow does no harm: the gradient ignores it."""
-    return any(isinstance(user, Backward) for user in consumers(program, value, {"sum", "mean", "add", "either"}))
+    users = consumers(program, value, {"sum", "mean", "add", "either"})
+    return any(isinstance(user, Backward) or user.op == "grad" for user in users)

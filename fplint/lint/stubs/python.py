@@ -213,6 +213,17 @@ def _partial(m: Machine, call: Call) -> Value | None:
     return Partial(call.args[0], call.args[1:], call.kwargs) if call.args and not call.is_open else None
 
 
+@function("functools", "reduce")
+def _reduce(m: Machine, call: Call) -> Value | None:
+    items = call.argument(1)
+    if not (isinstance(items, Seq) and items.exact and 0 < len(items.items) <= 8):
+        return None
+    first, *rest = *call.args[2:3], *items.items
+    for item in rest:
+        first = m.resolve(m.call(call.args[0], Call("", (first, item), {}, call.site)))
+    return first
+
+
 @function("typing", "cast")
 def _typed(m: Machine, call: Call) -> Value | None:
     return call.argument(1)

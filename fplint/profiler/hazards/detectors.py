@@ -48,9 +48,9 @@ class Detectors:
     def __call__(self, event: OpEvent) -> None:
         if event.scheme:
             self._schemes.setdefault(event.site, set()).add(event.scheme)
-        elif event.name in SUMS and not event.site.backward:
-            if dtype := next((each.dtype for each in event.operands if each.dtype in HALVES), None):
-                self._narrow_sums[event.site] = format_of(dtype)
+        terms = event.operands if event.name in SUMS and not event.site.backward else ()
+        if dtype := next((each.dtype for each in terms if each.dtype in HALVES), None):
+            self._narrow_sums[event.site] = format_of(dtype)
         for observer in (self._ranges, self._flips, self._casts):
             observer(event)
 

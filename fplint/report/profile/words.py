@@ -82,9 +82,9 @@ def headline(profile: Profile) -> str:
     today = profile.current and profile.current.outcome
     if today and today.verdict != "within budget":
         return f"What you run today {_predicate(today, profile.budget)}. {_about_the_plan(profile)}"
-    if today and not profile.checked and today != profile.outcome:
-        if profile.plan.meets_budget and (today.speedup or 0) * _AS_FAST >= (profile.outcome.speedup or 1):
-            return f"Keep what you run today: it is within budget, and as fast as the plan ({plan_name(profile.plan)})."
+    is_other_advice = profile.plan.meets_budget and not profile.checked and today != profile.outcome
+    if today and is_other_advice and (today.speedup or 0) * _AS_FAST >= (profile.outcome.speedup or 1):
+        return f"Keep what you run today: it is within budget, and as fast as the plan ({plan_name(profile.plan)})."
     return _about_the_plan(profile)
 
 
