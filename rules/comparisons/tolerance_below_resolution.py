@@ -56,6 +56,8 @@ def check(program: Program) -> Iterator[Violation]:
         precision = _resolution(program, *sides)
         if precision is None or not 0 < max(rtol, atol) < precision.format.epsilon:
             continue
+        if (rtol, atol) != _DEFAULT_TOLERANCES.get(comparison.op) and _is_a_parity_test(*sides):
+            continue
         if _may_differ_by_rounding(*sides) and not comparisons.expects_difference(program, comparison):
             spacing = precision.format.epsilon
             yield Violation(
@@ -108,15 +110,20 @@ def _may_differ_by_rounding(a: Value, b: Value) -> bool:
     )
     both_known = all(isinstance(origin(side, comparisons.UNCHANGED), Tensor) for side in (a, b))
     is_repeat = both_known and comparisons.is_same_computation(a, b) and _dtypes_of(a) == _dtypes_of(b)
-    # Two whole models in one 16-bit dtype are only compared so tightly if they are meant to run the same kernels.
-    is_parity = all(origin(side).op == "forward" and origin(side).half for side in (a, b)) and a.dtype == b.dtype
     return (
         is_result
-        and not (is_repeat or is_parity)
+        and not is_repeat
         and not (_is_exact(a) and _is_exact(b))
         and not all(n == 0 for n in comparisons.literals(b) or [1])
         and not isinstance(a, Const)
     )
+
+
+def _is_a_parity_test(*sides: Value) -> bool:
+    """Returns whether two models run in one 16-bit dtype. A tolerance chosen for them expects the same kernels."""
+    sources = [origin(side) for side in sides]
+    is_alike = len({each.dtype for each in sources} - {None}) == 1 and not any(map(comparisons.is_arithmetic, sources))
+    return is_alike and any(each.op == "forward" and each.half for each in sources)
 
 
 def _is_exact(value: Value) -> bool:

@@ -210,8 +210,8 @@ class Variables:
             return [(ast.Name("self"), scope)]  # a subclass or a base class builds it
         if isinstance(callee, ast.Subscript | ast.Call):  # a class from a table, unless it is one of a model's layers
             is_instance = dotted(getattr(callee, "func", callee)).rpartition(".")[2][:1].isupper()
-            holder = callee.value if isinstance(callee, ast.Subscript) else next(iter(callee.args), callee)
-            if is_instance or dotted(holder).partition(".")[0] == "self":
+            is_attribute = isinstance(callee, ast.Call) and list(map(dotted, callee.args[:1])) == ["self"]
+            if is_instance or is_attribute or dotted(getattr(callee, "value", callee)).partition(".")[0] == "self":
                 return []
             return [(each, scope) for each in (callee, *getattr(callee, "args", [])[:1])]
         owner, _, last = (name := dotted(callee)).rpartition(".")
