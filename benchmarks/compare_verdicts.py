@@ -3,7 +3,8 @@
     python benchmarks/compare_verdicts.py [--pairs N] [--seed S] [--misses]
 
 Two generators of different design: matmuls over shapes, scales, data kinds and formats; and the outputs of layers.
-No tool is told the format or the number of terms. A planted bug that changes no element is drawn again.
+No tool is told the format or the number of terms. Where fplint answers `only_if`, that format is then
+stated, to get a tolerance. A planted bug that changes no element is drawn again.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 
 from fplint.compare.results import compare
-from fplint.domain.formats import BF16, FP16, TF32
+from fplint.domain.formats import BF16, FP16, TF32, format_named
 from fplint.numerics import fp32_dot, tensor_core_dot
 from fplint.numerics.rounding import round_to
 
@@ -178,7 +179,7 @@ def passes(a, b, **tolerance):
 
 
 def score(generator, honest, count, show_misses):
-    rows, advice = defaultdict(list), []
+    rows, advice, conditional = defaultdict(list), [], 0
     while sum(map(len, rows.values())) < count:
         kind, about, *pair = generator(honest)
         a, b = random.sample(pair, 2)
@@ -187,6 +188,9 @@ def score(generator, honest, count, show_misses):
             continue
         close = all(torch.allclose(x.double(), y.double()) for x, y in tensor_pairs(a, b))
         rows[kind].append([accepts == honest for accepts in (result.verdict == "rounding", close, passes(a, b))])
+        if result.only_if:
+            conditional += 1
+            result = compare(a, b, formats=[format_named(result.only_if)])
         if result.tolerance:
             advice.append(passes(a, b, **vars(result.tolerance)) and passes(b, a, **vars(result.tolerance)))
         if show_misses and not rows[kind][-1][0]:
@@ -196,6 +200,7 @@ def score(generator, honest, count, show_misses):
     for kind, group in [*sorted(rows.items()), ("ALL HONEST" if honest else "ALL BUGS", total)]:
         shares = "".join(f"{sum(column) / len(group):14.1%}" for column in zip(*group, strict=True))
         print(f"  {kind:24}{len(group):6}{shares}")
+    print(f"  {conditional} of these were called rounding only if a narrower format was used")
     return advice
 
 

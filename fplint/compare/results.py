@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,29 +31,56 @@ def compare(
     """Judge `a` against `b`. `formats` are those below FP32 that may have run; `terms` is the longest sum's length."""
     left, right = _named(a, "A"), _named(b, "B")
     right = _renamed_like(left, right, "B")
-    entries = [
-        _entry(name, left[name], right[name], terms or DEFAULT_TERMS, formats)
-        if name in left and name in right
-        else PairResult(name, "different", f"it is only in {'A' if name in left else 'B'}")
-        for name in left | right
-    ]
-    entries = _excusing_zeros(entries, left, right)
+    untyped = _python_numbers(a) | _python_numbers(b)
+    # A Python float, such as loss.item(), does not say what it was computed in. The tensors beside it do.
+    ambient = _coarsest(FP32, *map(_held_in, [*left.values(), *right.values()]))
+
+    def judged(name: str) -> PairResult:
+        if name not in left or name not in right:
+            return PairResult(name, "different", f"it is only in {'A' if name in left else 'B'}")
+        x, y = left[name], right[name]
+        entry = _entry(name, x, y, terms or DEFAULT_TERMS, formats, ambient if name in untyped else FP64)
+        if name not in untyped and isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype != y.dtype:
+            return replace(entry, dtypes=(_dtype_name(x), _dtype_name(y)))
+        return entry
+
+    entries = _excusing_zeros([judged(name) for name in left | right], left, right, stated=formats is not None)
     entries.sort(key=_severity, reverse=True)
     closeness = None
     if reference is not None:
         closeness = _closeness(left, right, _renamed_like(left, _named(reference, "the reference"), "the reference"))
-    judged = any(entry.distance for entry in entries)
-    return Comparison(tuple(entries), _assumptions(terms, formats) if judged else (), closeness)
+    measured = any(entry.distance for entry in entries)
+    return Comparison(tuple(entries), _assumptions(terms, formats) if measured else (), closeness)
 
 
 def named_values(result: Any) -> Iterator[tuple[str, Any]]:
     """Yield what a result holds, by name. Anything numeric, a list of floats too, comes as a plain CPU tensor."""
+    for name, value in named_leaves(result, is_leaf=_is_vector):
+        yield name, dense(as_tensor(value) if _is_vector(value) else value)
 
-    def is_vector(value: Any) -> bool:
-        return isinstance(value, list) and bool(value) and all(type(item) is float for item in value)
 
-    for name, value in named_leaves(result, is_leaf=is_vector):
-        yield name, dense(as_tensor(value) if is_vector(value) else value)
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is float for item in value)
+
+
+def _python_numbers(result: Any) -> set[str]:
+    """Return the names of the entries that have no dtype of their own."""
+    leaves = named_leaves(result, is_leaf=_is_vector)
+    return {name for name, value in leaves if type(value) in (int, float) or _is_vector(value)}
+
+
+def _dtype_name(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _held_in(value: Any) -> Format:
+    """Return the format of a tensor's dtype. Anything that is not floating counts as exact."""
+    is_inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return format_of(value.dtype.to_real()) if is_inexact else FP64
+
+
+def _coarsest(*formats: Format) -> Format:
+    return min(formats, key=lambda fmt: (fmt.fraction_bits, fmt.bytes))
 
 
 def _named(result: Any, side: str) -> dict[str, Any]:
@@ -78,7 +106,8 @@ def _renamed_like(model: Mapping[str, Any], other: dict[str, Any], side: str) ->
     return other
 
 
-def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | None) -> PairResult:
+def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | None, known: Format) -> PairResult:
+    """Judge one pair of values. `known` is a format that they went through, whatever their dtypes say."""
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         if type(a) is type(b) and a == b:
             return PairResult(name, "identical", "the values are equal")
@@ -97,15 +126,32 @@ def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | No
     allowed = _DEFAULT_FORMATS if formats is None else formats
     stored = _stored_in(a, allowed), _stored_in(b, allowed)
     assumed = _assumed(stored, terms, formats)
-    found = _not_finite(a, b, differs, assumed.stored) or _classify_pieces(a, b, stored, assumed)
+    held = _coarsest(_held_in(a), _held_in(b), known)
+    found: Format | Objection | None = _not_finite(a, b, differs, assumed.stored)
+    assumes_more = formats is None and assumed.coarsest.roundoff > held.roundoff
+    if not found and assumes_more:
+        # First see whether the dtypes explain it, with nothing assumed.
+        by_dtype = (_coarsest(_held_in(a), known), _coarsest(_held_in(b), known))
+        plain = Assumptions(held, (held,), terms, declared=False)
+        if isinstance(_classify_pieces(a, b, by_dtype, plain), Format):
+            assumes_more = False
+            assumed = assumed if assumed.stored.roundoff <= held.roundoff else plain
+            found = assumed.stored
+    found = found or _classify_pieces(a, b, stored, assumed)
     if isinstance(found, Objection):
         return PairResult(name, "different", found.reason, distance=measure(a, b, assumed.stored, found.suspects))
     distance = measure(a, b, assumed.stored)
-    reason = _explanation(found, assumed, a.numel())
-    return PairResult(name, "rounding", reason, found, distance, tolerance(a, b, assumed.stored, distance.relative))
+    if assumes_more:
+        found = next(fmt for fmt in (found, *assumed.candidates) if fmt.roundoff > held.roundoff)
+        reason = f"{_explanation(found, a, b)}. {_condition(found, held, assumed.stored)}"
+        return PairResult(name, "rounding", reason, found, distance, only_if=found.name)
+    advice = tolerance(a, b, assumed.stored, distance.relative)
+    return PairResult(name, "rounding", _explanation(found, a, b), found, distance, advice)
 
 
-def _excusing_zeros(entries: list[PairResult], a: Mapping[str, Any], b: Mapping[str, Any]) -> list[PairResult]:
+def _excusing_zeros(
+    entries: list[PairResult], a: Mapping[str, Any], b: Mapping[str, Any], *, stated: bool
+) -> list[PairResult]:
     """Count as rounding a tensor that is only noise, since its exact value is zero, like a key bias's gradient."""
     rounded = [entry.name for entry in entries if entry.verdict == "rounding"]
     if len(rounded) < 3 or all(entry.verdict != "different" for entry in entries):
@@ -120,7 +166,10 @@ def _excusing_zeros(entries: list[PairResult], a: Mapping[str, Any], b: Mapping[
         noise = all(x.is_floating_point() and x.double().amin() < 0 < x.double().amax() for x in sides)
         if not (noise and less < _ZERO * typical and more < max(_ZERO, 16 * unit.roundoff) * typical):
             return entry
-        return PairResult(entry.name, "rounding", _ONLY_NOISE, unit, entry.distance, tolerance(*sides, unit, 0.0))
+        entry = replace(entry, verdict="rounding", reason=_ONLY_NOISE, explained_by=unit)
+        if not stated and unit.roundoff > _coarsest(*map(_held_in, sides)).roundoff:
+            return replace(entry, only_if=unit.name)
+        return replace(entry, tolerance=tolerance(*sides, unit, 0.0))
 
     return [excused(entry) for entry in entries]
 
@@ -155,7 +204,7 @@ def _stored_in(x: Tensor, allowed: Sequence[Format]) -> Format:
 
 
 def _assumed(stored: tuple[Format, Format], terms: int, formats: Sequence[Format] | None) -> Assumptions:
-    coarser = min(stored, key=lambda fmt: (fmt.fraction_bits, fmt.bytes))
+    coarser = _coarsest(*stored)
     declared = formats is not None and len({*formats} - {FP32, FP64}) == 1
     if formats is None:
         formats = () if coarser == FP16 else _DEFAULT_FORMATS  # a computation uses one 16-bit format, not both
@@ -191,20 +240,34 @@ def _classify_pieces(a: Tensor, b: Tensor, stored: tuple[Format, Format], assume
     return coarsest
 
 
-def _explanation(fmt: Format, assumed: Assumptions, elements: int) -> str:
+def _explanation(fmt: Format, a: Tensor, b: Tensor) -> str:
+    for cast, source, copy, original in ((a, b, "A", "B"), (b, a, "B", "A")):
+        is_narrower = cast.is_floating_point() and cast.itemsize < min(4, source.itemsize)
+        if not is_narrower or a.numel() < 16:
+            continue
+        others = int(unequal(cast, source.to(cast.dtype)).count_nonzero())
+        if others <= a.numel() / 20:  # rounding twice, as a merge in 16 bits does, moves a few
+            return (
+                f"{copy} is {'almost ' if others else ''}exactly {original} cast to {_dtype_name(cast)}. "
+                "The cast loses changes under "
+                f"{_held_in(cast).roundoff / 2:.0e} of a value, which matters for master weights, optimizer state "
+                "or a merged adapter"
+            )
     size = f"the difference has the size of {fmt.name} rounding"
-    reason = f"{size} and no pattern" if elements >= 16 else f"{size}, though so few elements could hide a pattern"
-    if fmt != assumed.stored:
-        reason += (
-            f". It is more than {assumed.stored.name} gives without heavy cancellation: "
-            f"if both sides ran in {assumed.stored.name} throughout, treat it as real"
-        )
+    return f"{size} and no pattern" if a.numel() >= 16 else f"{size}, though so few elements could hide a pattern"
+
+
+def _condition(needed: Format, held: Format, stored: Format) -> str:
+    reason = f"{held.name.upper()} alone does not explain it without heavy cancellation"
+    if needed == stored:
+        reason += f", and one side or both hold only values that {needed.name} can store"
     return reason
 
 
-def _severity(entry: PairResult) -> tuple[int, float, float, bool]:
+def _severity(entry: PairResult) -> tuple[int, bool, float, float, bool]:
     return (
         VERDICTS.index(entry.verdict),
+        entry.only_if is not None,
         entry.explained_by.roundoff if entry.explained_by else 0.0,
         entry.distance.relative if entry.distance and entry.reason != _ONLY_NOISE else 0.0,
         "NaN" in entry.reason,

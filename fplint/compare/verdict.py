@@ -74,7 +74,7 @@ def classify(difference: Difference, assumed: Assumptions) -> Format | Objection
 
 
 def _objection(difference: Difference, assumed: Assumptions) -> Objection | None:
-    checks = (_outliers, _bias, _lost_term, _too_large)
+    checks = (_outliers, _bias, _lost_term, _low_rank, _too_large)
     return next(filter(None, (check(difference, assumed) for check in checks)), None)
 
 
@@ -154,6 +154,20 @@ def _lost_term(difference: Difference, assumed: Assumptions) -> Objection | None
     return None
 
 
+def _low_rank(difference: Difference, assumed: Assumptions) -> Objection | None:
+    """Object if one side is stored in 16 bits or fewer, yet the difference is smooth, as a LoRA update is."""
+    if assumed.stored.bytes > 2 or difference.gap.ndim != 2 or min(difference.gap.shape) < 32:
+        return None
+    gap, value = ((x / difference.local)[:256, :256] for x in (difference.gap, difference.value))
+    # Rounding noise has a low rank too, where most elements are exact or the rows repeat.
+    if (gap == 0).double().mean() > 0.1 or _high_rank_share(gap) > 0.01 or _high_rank_share(value) < 0.1:
+        return None
+    return Objection(
+        f"the difference is a matrix of low rank. Rounding to {assumed.stored.name} leaves independent noise in each "
+        "element: look for an update, such as a LoRA adapter, that only one side has"
+    )
+
+
 def _too_large(difference: Difference, assumed: Assumptions) -> Objection | None:
     level, fmt = rms(difference.excess), assumed.coarsest
     limit = assumed.limit(fmt, matrix=next(_as_matrices(difference.gap), None) is not None)
@@ -162,9 +176,15 @@ def _too_large(difference: Difference, assumed: Assumptions) -> Objection | None
         limit *= min(1.0, 0.4 + _spread(difference.value))
     if level <= limit * (1 + 1 / math.sqrt(difference.gap.numel())):
         return None
-    reason = f"the difference is too large for rounding, which stays under about {limit:.1g} even in {fmt.name}"
+    size = f"{level:.1e} of" if level < 1 else "at least as large as"
+    reason = (
+        f"the difference is {size} the values around it, which is too large for rounding. "
+        f"Even in {fmt.name}, that stays under {limit:.1e}"
+    )
     if level < 10 * limit:
         reason += " unless cancellation or many layers amplify it"
+    if ratio(rms(difference.gap), rms(difference.value)) <= limit:
+        reason += ". The relative L2 distance is lower only because the largest values dominate it"
     return Objection(reason)
 
 
@@ -225,6 +245,12 @@ def _as_matrices(x: Tensor) -> Iterator[Tensor]:
     if x.ndim > 2:
         layouts += [x.transpose(0, 1).reshape(1, x.shape[1], -1), x.flatten(0, -3)]
     return (batch for batch in layouts if min(batch.shape[1:]) >= 4 and batch[0].numel() >= 64)
+
+
+def _high_rank_share(matrix: Tensor) -> float:
+    """Return the share of the norm that lies outside the largest half of the singular values."""
+    singular = torch.linalg.svdvals(matrix)
+    return ratio(float(singular[len(singular) // 2 :].norm()), float(singular.norm()))
 
 
 def _outer_product_part(batch: Tensor) -> tuple[float, float]:

@@ -61,6 +61,8 @@ class PairResult:
     explained_by: Format | None = None
     distance: Distance | None = None
     tolerance: Tolerance | None = None  # none where it would hide a real difference
+    only_if: str | None = None  # the format that must have been used for "rounding" to be true
+    dtypes: tuple[str, str] | None = None  # of A and B, where they differ
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,18 @@ class Comparison:
 
     @property
     def explained_by(self) -> Format | None:
-        return self.entries[0].explained_by
+        formats = [entry.explained_by for entry in self.entries if entry.explained_by]
+        return max(formats, key=lambda fmt: fmt.roundoff) if self.verdict == "rounding" else None
+
+    @property
+    def only_if(self) -> str | None:
+        """Return the format that must have been used for "rounding" to be true, if nothing says that it was."""
+        return self.entries[0].only_if
 
     @property
     def tolerance(self) -> Tolerance | None:
-        """Return a tolerance that every entry passes, or None if the results really differ."""
-        if self.verdict == "different":
+        """Return a tolerance that every entry passes, or None if it could hide a real difference."""
+        if self.verdict == "different" or self.only_if:
             return None
         each = [entry.tolerance or Tolerance(0.0, 0.0) for entry in self.entries]
         return Tolerance(max(one.rtol for one in each), max(one.atol for one in each))

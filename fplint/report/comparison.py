@@ -15,21 +15,28 @@ _ENTRIES_SHOWN = 10
 
 def comparison_text(comparison: Comparison) -> str:
     worst, several = comparison.entries[0], len(comparison.entries) > 1
-    verdict = comparison.verdict + (f" ({worst.explained_by.name})" if worst.explained_by else "")
+    verdict = comparison.verdict + (f" ({comparison.explained_by.name})" if comparison.explained_by else "")
+    if comparison.only_if:
+        verdict = f"rounding ({comparison.only_if}) only if {comparison.only_if} was used, and otherwise a bug"
     if not several:
         lines = [_wrapped(f"{verdict}: {worst.reason}.")]
     else:
         counts = Counter(entry.verdict for entry in comparison.entries)
         tally = ", ".join(f"{counts[kind]:,} {kind}" for kind in reversed(VERDICTS) if counts[kind])
-        lines = [f"{verdict}: of {len(comparison.entries):,} entries, {tally}."]
+        lines = [_wrapped(f"{verdict}: of {len(comparison.entries):,} entries, {tally}.")]
         lines += _table([entry for entry in comparison.entries if entry.verdict != "identical"])
         if worst.verdict != "identical" or "NaN" in worst.reason:
             lines += ["", _wrapped(f"{_printable(worst.name)}: {worst.reason}.")]
-    details = _distance_rows(worst.distance, "A", "B") if worst.distance else []
+    details = _dtype_rows(comparison.entries)
+    if worst.distance:
+        details += _distance_rows(worst.distance, "A", "B")
     if comparison.closeness:
         details.append(_row("reference", _closer(comparison.closeness)))
     if comparison.verdict == "rounding" and (tolerance := comparison.tolerance):
         details.append(_row("in a test", f"rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"))
+    if comparison.only_if:
+        advice = f"no tolerance, since it could hide the bug. If {comparison.only_if} was used, add --formats"
+        details.append(_row("in a test", f"{advice} {comparison.only_if} to get one"))
     if comparison.assumptions:
         details.append(_row("assumed", "; ".join(comparison.assumptions)))
     return "\n".join([*lines, "", *details] if details else lines)
@@ -49,6 +56,7 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
                 "name": entry.name,
                 **_verdict_json(entry),
                 "reason": entry.reason,
+                "dtypes": entry.dtypes and dict(zip("ab", entry.dtypes, strict=True)),
                 "distance": entry.distance and _distance_json(entry.distance),
             }
             for entry in comparison.entries
@@ -72,6 +80,7 @@ def _verdict_json(judged: Comparison | PairResult) -> dict[str, Any]:
     return {
         "verdict": judged.verdict,
         "explained_by": judged.explained_by and judged.explained_by.name,
+        "only_if": judged.only_if,
         "rtol": judged.tolerance.rtol if judged.tolerance else exact,
         "atol": judged.tolerance.atol if judged.tolerance else exact,
     }
@@ -90,10 +99,27 @@ def _table(entries: list[PairResult]) -> list[str]:
     for entry in shown:
         size = f"{entry.distance.relative:.1e}  " if entry.distance else ""
         note = entry.explained_by.name if entry.explained_by else entry.reason.partition(". ")[0]
+        if entry.only_if:
+            note = f"only if {entry.only_if} was used"
         lines.append(f"  {_printable(entry.name):{width}}  {entry.verdict:9}  {size}{note}")
     if len(entries) > len(shown):
         lines.append(f"  and {len(entries) - len(shown):,} more (--output-format json lists all)")
     return lines
+
+
+def _dtype_rows(entries: tuple[PairResult, ...]) -> list[str]:
+    """Return a row for each change of dtype, with the entries that it affects."""
+    changes: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        if entry.dtypes:
+            changes.setdefault(entry.dtypes, []).append(_printable(entry.name))
+    rows = []
+    for (a, b), names in changes.items():
+        text = f"changes from {a} in A to {b} in B"
+        if len(entries) > 1:
+            text += f": {', '.join(names[:3])}" + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        rows.append(_row("dtype", text))
+    return rows
 
 
 def _distance_rows(distance: Distance, a: str, b: str) -> list[str]:

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -69,6 +70,11 @@ def test_honest_differences_name_their_format_and_a_tolerance_that_passes(name, 
     (a, b), (fmt, other) = operands(sample), HONEST[name]
     result = compare(a @ b.T, other(a, b))
     assert (result.verdict, result.explained_by.name) == ("rounding", fmt)
+    assert result.only_if == (fmt if fmt in ("tf32", "bf16") else None)
+    if result.only_if:
+        assert result.tolerance is None
+        assert compare(a @ b.T, other(a, b), formats=[FP32]).verdict == "different"
+        result = compare(a @ b.T, other(a, b), formats=[result.explained_by])
     x, y, tolerance = (a @ b.T).double(), other(a, b).double(), result.tolerance
     assert all(torch.allclose(*pair, tolerance.rtol, tolerance.atol) for pair in [(x, y), (y, x)])
     assert not torch.allclose(x, y, tolerance.rtol / 100, tolerance.atol / 100)
@@ -152,9 +158,79 @@ def test_distances_match_numpy(run):
 
 def test_text_shows_bias_assumptions_and_a_tolerance(run):
     a, b = operands()
-    text = run(HONEST["truncated"][1](a, b), a @ b.T, status=0)
-    for words in ("rounding (tf32)", "A is smaller than B", "ULPs", "rtol=", "assumed", "not FP8"):
+    pair = HONEST["truncated"][1](a, b), a @ b.T
+    assert "not FP8" in run(*pair, status=0)
+    text = run(*pair, "--formats", "tf32", status=0)
+    for words in ("rounding (tf32): ", "A is smaller than B", "ULPs", "rtol=", "assumed"):
         assert words in text
+
+
+def test_rounding_that_needs_an_unstated_format_says_so_and_offers_no_tolerance(run):
+    a, b = operands()
+    pair = a @ b.T, HONEST["tf32"][1](a, b)
+    text = run(*pair, status=0)
+    assert text.startswith("rounding (tf32) only if tf32 was used, and otherwise a bug")
+    assert "rtol" not in text
+    found = run(*pair, "--output-format", "json", status=0)
+    for part in (found, found["entries"][0]):
+        assert (part["verdict"], part["only_if"], part["rtol"], part["atol"]) == ("rounding", "tf32", None, None)
+    assert run(*pair, "--formats", "tf32", "--output-format", "json", status=0)["only_if"] is None
+
+
+@pytest.mark.parametrize("noise", [1e-6, 2e-5, 4e-5, 1e-4, 3e-3])
+def test_the_condition_is_given_exactly_when_fp32_alone_is_refused(y, noise):
+    noisy = y + noise * y.std() * torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    result = compare(y, noisy)
+    assert result.verdict == "rounding"
+    assert (result.only_if is not None) == (compare(y, noisy, formats=[FP32]).verdict == "different")
+
+
+def test_one_conditional_entry_makes_the_whole_conditional_unless_another_differs(y):
+    a, b = {"stored": y, "hidden": y}, {"stored": y.bfloat16(), "hidden": HONEST["tf32"][1](*operands())}
+    result = compare(a, b)
+    assert (result.only_if, result.entries[0].name, result.tolerance) == ("tf32", "hidden", None)
+    assert compare(a | {"step": 1}, b | {"step": 2}).only_if is None
+
+
+def test_fp64_files_need_fp32_to_have_been_used_but_python_floats_do_not(y):
+    exact = y.double() / 3
+    assert compare(exact, (y / 3).double()).only_if == "fp32"
+    assert compare({"y": y, "loss": exact[0, 0].item()}, {"y": y, "loss": (y / 3)[0, 0].item()}).only_if is None
+    losses = exact[0].tolist(), exact[0].bfloat16().tolist()
+    assert compare({"y": y, "loss": losses[0]}, {"y": y.bfloat16(), "loss": losses[1]}).only_if is None
+
+
+def test_a_difference_called_too_large_is_shown_above_its_limit():
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(64, 64, generator=generator)
+    x[:4] *= 100
+    noisy = x + 0.1 * torch.randn(64, 64, generator=generator)
+    entry = compare(x, noisy).entries[0]
+    level, limit = map(float, re.findall(r"\d\.\de-\d\d", entry.reason))
+    assert (x - noisy).norm() / noisy.norm() < limit < level
+    assert "largest values dominate" in entry.reason
+
+
+def test_a_change_of_dtype_is_reported(run, y):
+    saved = {"master": y, "count": torch.ones(3), "lr": 0.1}
+    resumed = {"master": y.bfloat16(), "count": torch.ones(3).bfloat16(), "lr": 0.1}
+    text = run(saved, resumed, status=0)
+    assert "changes from float32 in A to bfloat16 in B: master, count" in text
+    assert "B is exactly A cast to bfloat16" in text
+    entries = run(saved, resumed, "--output-format", "json", status=0)["entries"]
+    assert [entry["dtypes"] for entry in entries] == [{"a": "float32", "b": "bfloat16"}] * 2 + [None]
+
+
+def test_an_adapter_that_was_never_merged_is_not_rounding():
+    generator = torch.Generator().manual_seed(0)
+    base = (torch.randn(128, 128, generator=generator) / 20).bfloat16()
+    merged = base + 1e-5 * torch.randn(128, 8, generator=generator) @ torch.randn(8, 128, generator=generator)
+    result = compare(base, merged)
+    assert result.verdict == "different"
+    assert "low rank" in result.entries[0].reason
+    assert "merged adapter" in compare(merged.bfloat16(), merged).entries[0].reason
+    for honest in (merged[:2].repeat(64, 1), torch.cat([base[:120].float(), merged[120:]])):
+        assert compare(honest.bfloat16(), honest).verdict == "rounding"
 
 
 def test_reference_says_which_side_is_closer(run, tmp_path, y):
