@@ -1,5 +1,6 @@
-"""What `assert_accurate` learns from running a function: as it is given, and in FP64 with simulated rounding."""
+"""What `assert_accurate` learns from running a function: op by op, and in FP64 with simulated rounding."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,21 +10,24 @@ from torch import Tensor
 from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
-from fplint.ops.events import OpEvent, OpId, OpStream
+from fplint.ops.events import Observer, OpEvent, OpId, OpStream
 from fplint.ops.private import OpOverload, tree_leaves
 from fplint.ops.promotion import Promotion, is_plain_draw
 from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, matmul_of
 
 _CONSTANTS = {"arange", "linspace", "logspace", "_to_copy", "mul", "div", "pow"}  # when made without a float tensor
+_SMALL_STEP = 16  # roundoffs; a state that moves less than this in a step loses much of each step
+_MANY_STEPS = 32
 
 
 class Observed(OpStream):
-    """Runs the function as it is, and notes what the tolerance depends on and what could explain a failure."""
+    """Runs the function in its own dtypes, and notes what the tolerance depends on and what could explain a failure."""
 
-    def __init__(self) -> None:
-        super().__init__([self._note], Locator(), views=True)
+    def __init__(self, *observers: Observer) -> None:
+        super().__init__([self._note, *observers], Locator(), views=True)
         self.draws: list[Tensor] = []
+        self.generators: list[tuple[torch.Generator, Tensor]] = []  # the function's own, each with its earlier state
         self.ops = 0
         self.longest_sum = 1
         self.first_overflow: str | None = None
@@ -31,6 +35,10 @@ class Observed(OpStream):
 
     def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
         return SPLIT_DRAWS.get(op)
+
+    def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
+        self.generators += [(x, x.get_state()) for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+        return super().execute(op, op_id, args, kwargs)
 
     def _note(self, event: OpEvent) -> None:
         self.ops += 1
@@ -50,27 +58,34 @@ class Observed(OpStream):
         return next(((used, at) for used, at in uses if used.roundoff > fmt.roundoff or used.max < fmt.max / 2), None)
 
 
+@dataclass(frozen=True)
+class Noise:
+    inputs: float  # arguments, parameters and buffers
+    constants: float  # what the function makes from nothing, such as positions
+    ops: float  # every other result
+
+
 class Perturbed(Promotion):
-    """Runs in FP64, scaling each floating input by 1 ± `input_noise` and each result by 1 ± `op_noise`."""
+    """Runs in FP64, scaling each floating value by 1 ± the noise for its kind."""
 
     def __init__(
-        self, draws: list[Tensor], written_for: torch.dtype, seed: int, input_noise: float, op_noise: float
+        self, draws: list[Tensor], written_for: torch.dtype, seed: int, noise: Noise, *observers: Observer
     ) -> None:
-        super().__init__(draws=draws, written_for=written_for)
+        super().__init__(observers, Locator() if observers else None, draws, written_for)
         self._generator = torch.Generator().manual_seed(seed)
-        self._input_noise, self._op_noise = input_noise, op_noise
+        self._noise = noise
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         copy = super().copy_of(tensor)
-        self._shake(copy, self._input_noise)
+        self._shake(copy, self._noise.inputs)
         return copy
 
     def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
         result = super().execute(op, op_id, args, kwargs)
         if op_id.name == "_log_softmax":
             # The kernel takes the log of a sum near 1, so its error is absolute. No formula of the user's avoids that.
-            result.add_(self._signs(result.new_empty(())), alpha=min(self._input_noise, 2 * FP32.epsilon))
-        noise = self._input_noise if op_id.name in _CONSTANTS and not _inexact(args) else self._op_noise
+            result.add_(self._signs(result.new_empty(())), alpha=min(self._noise.inputs, 2 * FP32.epsilon))
+        noise = self._noise.constants if op_id.name in _CONSTANTS and not _inexact(args) else self._noise.ops
         if noise and not op.is_view and not is_plain_draw(op):
             self._shake(result, noise)
         return result
@@ -89,14 +104,19 @@ class Perturbed(Promotion):
 class Cancellations:
     """Observes an FP64 run, and finds the addition that loses the most."""
 
+    roundoff: float
     factor: float = 16.0  # a smaller loss than this is not worth naming
     description: str = ""
+    total_loss: str = ""  # of the first subtraction that leaves some elements no digit, though most may be fine
 
     def __call__(self, event: OpEvent) -> None:
         if event.name not in ("add", "sub", "rsub"):
             return
         x, y = (torch.as_tensor(term).abs().double() for term in event.args[:2])
         large, small = torch.maximum(x, y), torch.minimum(x, y)
+        lost = ((event.result != 0) & (event.result.abs() < self.roundoff * large)).double().mean().item()
+        if lost > 0.02 and not self.total_loss:
+            self.total_loss = f"subtracting nearly equal numbers{_at(event.site)} leaves some elements no correct digit"
         for left, what in (
             (event.result.abs(), "subtracting nearly equal numbers{} magnifies their rounding errors {:.0e} times"),
             (small, "a number is added{} to one {:.0e} times larger, and loses its digits"),
@@ -104,6 +124,43 @@ class Cancellations:
             factors = (large / left)[left > 0]
             if len(factors) and (factor := factors.median().item()) > 1.5 * self.factor:
                 self.factor, self.description = factor, what.format(_at(event.site), factor)
+
+
+class NarrowValues:
+    """Observes a run in its own dtypes, and finds positions or a running state that 16 bits cannot hold."""
+
+    def __init__(self) -> None:
+        self._positions = ""
+        self._latest: dict[tuple[Site, str], Tensor] = {}
+        self._small_steps: Counter[tuple[Site, str, Format]] = Counter()
+
+    def __call__(self, event: OpEvent) -> None:
+        result = event.result
+        if event.op.is_view or not isinstance(result, Tensor) or not _inexact(result) or result.itemsize > 2:
+            return
+        fmt, values = format_of(result.dtype), result.detach().float()
+        if event.name in ("arange", "linspace") or (event.name == "_to_copy" and not _inexact(event.args)):
+            wanted = len(event.args[0].unique()) if event.name == "_to_copy" else values.numel()
+            if not self._positions and (distinct := len(values.unique())) < wanted:
+                self._positions = (
+                    f"{wanted:,} positions are held in {fmt.name}{_at(event.site)}, which leaves {distinct:,} distinct "
+                    "values. Make them in FP32, and keep what is computed from them in FP32."
+                )
+        before = self._latest.get((event.site, event.name))
+        self._latest[event.site, event.name] = values
+        if before is not None and before.shape == values.shape:
+            is_small = 0 < (values - before).norm() < _SMALL_STEP * fmt.roundoff * values.norm()
+            self._small_steps[event.site, event.name, fmt] += bool(is_small)
+
+    @property
+    def cause(self) -> str:
+        for (site, _, fmt), steps in self._small_steps.items():
+            if steps >= _MANY_STEPS:
+                return (
+                    f"A running value is rounded to {fmt.name}{_at(site)} on every step, and {steps:,} steps are so "
+                    "small beside it that much of each is lost. Keep that value in FP32."
+                )
+        return self._positions
 
 
 def _at(site: Site) -> str:

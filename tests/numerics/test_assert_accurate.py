@@ -181,3 +181,152 @@ def test_a_default_epsilon_and_a_draw_that_computes_are_accurate(dtype):
     assert_accurate(lambda x: x[torch.randperm(8)] + torch.rand(64) + torch.randint(5, (64,)), x.float())
     with pytest.raises(AssertionError, match="narrowed to e5m2"):
         assert_accurate(lambda x: torch.normal(x.to(torch.float8_e5m2).to(dtype), 1e-6), x)
+
+
+def failure(*args, **kwargs):
+    with pytest.raises(AssertionError) as raised:
+        assert_accurate(*args, **kwargs)
+    return " ".join(str(raised.value).split())
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(8, 8), nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        return self.norm(self.linear(x)).tanh()
+
+
+def scaling_backend(factor):
+    return lambda graph, _: lambda *inputs: [factor * output for output in graph(*inputs)]
+
+
+def compiled_in_place(backend):
+    model = Block()
+    model.compile(backend=backend)
+    return model
+
+
+COMPILED = {
+    "function": lambda backend: torch.compile(lambda x: x.sin() * 2, backend=backend),
+    "module": lambda backend: torch.compile(Block(), backend=backend),
+    "in place": compiled_in_place,
+    "submodule": lambda backend: nn.Sequential(torch.compile(Block(), backend=backend), nn.Tanh()),
+}
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_code_is_judged_by_what_it_returns(name):
+    x = R(16, 8)
+    assert_accurate(COMPILED[name](scaling_backend(1.0)), x)
+    wrong = COMPILED[name](scaling_backend(1.01))
+    for _ in range(2):  # the check must leave it compiled
+        assert "torch.compile" in failure(wrong, x)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_backward_pass_is_judged_too():
+    def backend(graph, _):
+        return lambda *inputs: [y + (y - y.detach()) / 100 for y in graph(*inputs)]
+
+    sine = torch.compile(lambda x: x.sin(), backend=backend)
+    x = R(100, requires_grad=True)
+    assert_accurate(sine, x)
+    assert "relative error is 1.0e-02" in failure(lambda x: torch.autograd.grad(sine(x).sum(), x), x)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_code_that_draws_other_numbers_is_refused():
+    def backend(graph, _):
+        return lambda *inputs: (R(1), graph(*inputs))[1]
+
+    assert_accurate(torch.compile(lambda x: F.dropout(x), backend=scaling_backend(1.0)), R(100))
+    with pytest.raises(FplintError, match="other random numbers"):
+        assert_accurate(torch.compile(lambda x: F.dropout(x), backend=backend), R(100))
+
+
+def test_the_function_gets_the_callers_strides():
+    def assumes_contiguous(x):  # as a hand-written kernel might
+        return x * 2 if x.dtype == torch.float64 else x.as_strided(x.shape, (1,)) * 2
+
+    assert_accurate(assumes_contiguous, R(100))
+    assert "not accurate" in failure(assumes_contiguous, R(100)[::2])
+
+
+def test_a_generator_or_a_gradient_that_the_function_holds_is_no_error():
+    generator, layer = torch.Generator().manual_seed(0), nn.Linear(8, 8)
+
+    def weight_gradient(x):
+        layer(x).tanh().sum().backward()
+        return layer.weight.grad
+
+    assert assert_accurate(lambda x: x + R(8, generator=generator) * R(8, generator=generator), R(4, 8)) is None
+    assert assert_accurate(weight_gradient, R(4, 8)) is None
+
+
+def test_a_division_by_a_cancelled_variance_fails():
+    reward = torch.tensor([0.3, 0.35, 0.4, 0.45, 0.6, 0.7, 0.15, 0.9])[:, None].repeat(1, 8)
+    reward[:, 0] = 1.0
+
+    def advantage(reward, stable):
+        peers = 1 - torch.eye(8)
+        mean = reward @ peers / 7
+        if stable:
+            std = (((reward[:, None] - mean[..., None]) * peers).square().sum(-1) / 7).sqrt()
+        else:
+            std = (reward**2 @ peers / 7 - mean**2).sqrt().nan_to_num(0)
+        return torch.where(std > (1e-3 if stable else 0), (reward - mean) / (std + 1e-6), reward - mean)
+
+    assert_accurate(advantage, reward, stable=True)
+    assert "subtracting nearly equal numbers at test_assert_accurate.py" in failure(advantage, reward, stable=False)
+
+
+def test_a_state_kept_in_bf16_fails():
+    def moving_average(x, dtype):
+        state = torch.zeros(x.shape[1], dtype=dtype)
+        for row in x.float():
+            state = (state.float() * 0.98 + 0.02 * row).to(dtype)
+        return state
+
+    x = (1 + 0.01 * R(160, 16)).bfloat16()
+    assert_accurate(moving_average, x, torch.float32)
+    assert "A running value is rounded to bf16 at test_assert_accurate.py" in failure(moving_average, x, x.dtype)
+
+
+def test_positions_made_in_bf16_fail():
+    def shifted(image, shift, dtype):
+        across = (torch.arange(640, dtype=dtype) + shift) * (2 / 639) - 1
+        grid = torch.stack([across, torch.zeros_like(across)], -1)
+        return F.grid_sample(image.float(), grid.float(), align_corners=True).to(image.dtype)
+
+    image, shift = torch.rand(1, 3, 1, 640).bfloat16(), 0.3 * R(1, 1, 640).bfloat16()
+    assert_accurate(shifted, image, shift, torch.float32)
+    distinct = len(torch.arange(640, dtype=torch.bfloat16).unique())
+    message = failure(shifted, image, shift, torch.bfloat16)
+    assert "640 positions are held in bf16" in message
+    assert f"{distinct} distinct" in message
+
+
+def test_sensitivity_excuses_no_useless_result_unless_it_is_zero_by_nature():
+    hilbert = 1 / (torch.arange(9.0)[:, None] + torch.arange(9.0) + 1)
+    assert "never excuses more than 20%" in failure(torch.linalg.solve, hilbert, hilbert.sum(1))
+    assert "never excuses more than 20%" in failure(lambda x: (301 * x).sin(), R(100).bfloat16())
+    a, x = R(32, 32), R(32)
+    assert_accurate(lambda a, x, b: a @ x - b, a, x, a @ x)
+
+
+def test_an_error_that_hides_the_spread_fails_if_the_results_dtype_could_hold_it():
+    logits = (6 + R(100)).bfloat16()
+    assert "of the spread" in failure(lambda x: x.sigmoid().float(), logits)
+    assert_accurate(lambda x: x.float().sigmoid(), logits)
+    assert_accurate(torch.sigmoid, logits)
+    assert_accurate(lambda x: x.softmax(-1).float().sum(-1), R(64, 64).bfloat16())
