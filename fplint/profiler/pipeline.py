@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP64
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import JUDGED_WITH, Plan
@@ -61,6 +62,11 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
     analyses, references = _analyse(task, batches, planned_on, options, ranks)
     runner = Runner(task, gpu, corrections=_corrections(analyses, budget), metric=options.metric, budget=budget)
     verifier, notes = _verifier(runner, references, planned_on, ranks, options.local_gpu)
+    if prepared and (failure := next(filter(None, (each.fp32_failure for each in references)), "")):
+        raise FplintError(
+            f"the gradient of {subject.name} is finite in FP64 but not in FP32, so no step can be taken. {failure}"
+            "Make that formula stable, and profile again."
+        )
     training = assess(prepared, verifier.runner, options, ranks) if prepared else None
 
     decider = Decider(verifier, options, budget, training)

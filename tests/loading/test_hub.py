@@ -55,7 +55,7 @@ def test_a_bf16_folder_keeps_its_head_and_is_widened(saved, subject):
     found = subject("saved", train=True)
     batch = found.batches[0]
     assert (type(found.model).__name__, found.model.dtype) == ("BertForMaskedLM", torch.float32)
-    assert "bf16 weights" in found.assumptions[0]
+    assert found.today.stored == "bf16"
     assert torch.equal(batch.kwargs["input_ids"] == VOCABULARY.index("[MASK]"), batch.targets[0] >= 0)
 
 

@@ -146,7 +146,7 @@ def test_a_loss_outside_the_scripts_autocast_stays_outside(write, subject):
         assert found.training.loss(torch.ones(6, 3), found.batches[0]).item() == pytest.approx(18.018)
 
 
-def test_the_loss_replays_in_fp64_on_fewer_samples(write, subject):
+def test_the_loss_replays_with_its_own_casts_on_fewer_samples(write, subject):
     loop = """
         for step in range(100):
             x, _ = batch(step + 1)
@@ -159,7 +159,7 @@ def test_the_loss_replays_in_fp64_on_fewer_samples(write, subject):
     found = subject(write(SETUP, loop), train=True)
     out = torch.tensor([[0.0, 1.0, 3.0]] * 2, dtype=torch.float64, requires_grad=True)
     loss = found.training.loss(out, found.batches[0].map(lambda tensor: tensor[:2]))
-    assert (loss.dtype, loss.item()) == (torch.float64, 6)
+    assert (loss.dtype, loss.item()) == (torch.float32, 6)
     assert torch.autograd.grad(loss, out)[0][0].tolist() == [-0.5, 0, 2]
 
 

@@ -330,3 +330,14 @@ def test_an_error_that_hides_the_spread_fails_if_the_results_dtype_could_hold_it
     assert_accurate(lambda x: x.float().sigmoid(), logits)
     assert_accurate(torch.sigmoid, logits)
     assert_accurate(lambda x: x.softmax(-1).float().sum(-1), R(64, 64).bfloat16())
+
+
+def test_padded_positions_of_torchs_encoder_are_no_error():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    padding = torch.arange(6) >= torch.tensor([[6], [3]])
+    with torch.no_grad():
+        assert_accurate(encoder, torch.randn(2, 6, 16), src_key_padding_mask=padding)
+        with pytest.raises(AssertionError, match="narrowed to bf16"):
+            assert_accurate(
+                lambda x: encoder(x.bfloat16().float(), src_key_padding_mask=padding), torch.randn(2, 6, 16)
+            )

@@ -187,7 +187,7 @@ def test_a_harmless_nan_does_not_hide_what_follows():
         def forward(self, x):
             h = self.layer(x)
             roots = torch.where(h > 0, h.sqrt(), h)
-            return (roots * -1e5).tanh()  # planted
+            return (roots * -1e5 * 1e-5).tanh()  # planted
 
     (hazard,) = fplint.profile(Guarded(True), torch.randn(64, 32)).hazards
     assert (hazard.code, hazard.line) == ("FP901", planted_line(Guarded))

@@ -100,7 +100,7 @@ def test_a_model_of_another_dtype_is_profiled_from_fp32(dtype):
     model = network().to(dtype)
     report = fplint.profile(model, torch.randn(16, 256, dtype=dtype))
     assert 1e-8 < report.to_dict()["recipes"]["highest"]["error"] < 1e-6
-    assert ("widened" in str(report)) == (dtype == torch.bfloat16)
+    assert ("taken as exact" in str(report)) == (dtype == torch.bfloat16)
     assert ("model.float()" in str(report)) == (dtype == torch.float64)
     assert model[0].weight.dtype == dtype
 

@@ -26,7 +26,7 @@ def trained(case, make, dtype, steps):
 def test_curves_are_real_runs_from_one_start(setup, adamw):
     case = setup(adamw(1e-3), batches=2, steps=8, formats="bf16,fp16")
     curves = case.assess(Plan("autocast-bf16", {"4": "fp32"})).curves
-    assert list(curves) == ["fp64", "highest", "the plan", "autocast-bf16", "autocast-fp16", "bf16"]
+    assert list(curves) == ["fp64", "highest", "autocast-bf16", "autocast-fp16", "bf16", "the plan"]
     exact = trained(case, adamw(1e-3), torch.float64, 8)
     assert curves["fp64"].losses == pytest.approx(exact, rel=1e-12)
     gaps = {name: math.dist(curve.losses, exact) for name, curve in curves.items()}

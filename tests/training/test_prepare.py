@@ -15,8 +15,9 @@ def gradient(case, x, scale=1.0, recipe="highest"):
     return torch.cat([part.flatten() for part in parts]) / scale
 
 
-def test_the_budget_is_a_third_of_the_noise(setup):
-    case = setup(batches=2)
+def test_the_budget_is_a_third_of_the_noise_and_at_most_a_tenth(setup):
+    assert setup(batches=2).prepare().budget == 0.1
+    case = setup(inputs=[torch.randn(1024, 16) for _ in range(2)])
     one, two = (gradient(case, x) for x in case.inputs)
     assert case.prepare().budget == pytest.approx(float((one - two).norm() / one.norm()) / 3, rel=0.15)
 

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from fplint.domain.formats import Format
 from fplint.domain.schemes import Scheme
-from fplint.numerics.rounding import format_of
 from fplint.ops.events import OpEvent
 from fplint.ops.sites import Site
 from fplint.profiler.hazards.choices import FlipCount, Flips, ReferenceChoices
+from fplint.profiler.hazards.differences import Differences
 from fplint.profiler.hazards.integers import Casts, Integers
 from fplint.profiler.hazards.ranges import Extreme, Ranges, RangeWatch
 from fplint.profiler.hazards.seen import Seen
-from fplint.profiler.hazards.values import SUMS
-from fplint.runtime.emulate.halves import HALVES
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,8 @@ class ObservedRun:
     ranges: Ranges
     flips: Mapping[tuple[Site, str], FlipCount]
     casts: Mapping[tuple[Site, Format], Integers]
-    narrow_sums: Mapping[Site, Format]  # the additions and subtractions that have a 16-bit term
+    narrow_sums: Mapping[Site, Format]
+    near_poles: Mapping[tuple[Site, str], Format]
     failure: str | None
     failure_site: Site | None
     damage: tuple[Seen, ...] = ()  # what refuses the run, whatever its error
@@ -34,7 +33,7 @@ class ObservedRun:
 
     @classmethod
     def failed(cls, failure: str) -> "ObservedRun":
-        return cls(math.inf, {}, Ranges(), {}, {}, {}, failure, None)
+        return cls(math.inf, {}, Ranges(), {}, {}, {}, {}, failure, None)
 
 
 class Detectors:
@@ -42,18 +41,15 @@ class Detectors:
         self, choices: ReferenceChoices, inputs: list[Tensor], stored: Iterable[tuple[Tensor, Tensor]]
     ) -> None:
         self._schemes: dict[Site, set[Scheme]] = {}
-        self._narrow_sums: dict[Site, Format] = {}
+        self._differences = Differences()
         self._ranges, self._flips, self._casts = RangeWatch(inputs, stored), Flips(choices), Casts()
 
     def __call__(self, event: OpEvent) -> None:
         if event.scheme:
             self._schemes.setdefault(event.site, set()).add(event.scheme)
-        terms = event.operands if event.name in SUMS and not event.site.backward else ()
-        if dtype := next((each.dtype for each in terms if each.dtype in HALVES), None):
-            self._narrow_sums[event.site] = format_of(dtype)
-        for observer in (self._ranges, self._flips, self._casts):
+        for observer in (self._ranges, self._flips, self._casts, self._differences):
             observer(event)
 
     def found(self, error: float, failure: str | None = None, site: Site | None = None) -> ObservedRun:
-        found = (self._schemes, self._ranges.found, self._flips.counts, self._casts.found, self._narrow_sums)
-        return ObservedRun(error, *found, failure, site)
+        found = (self._schemes, self._ranges.found, self._flips.counts, self._casts.found)
+        return ObservedRun(error, *found, self._differences.narrow, self._differences.near_poles, failure, site)

@@ -80,7 +80,8 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, bud
     yield from map(_underflow, trial.ranges.underflows.values())
     first = trial.ranges.first_infinity or trial.ranges.first_nan
     if first and trial.error == math.inf and not trial.ranges.underflows:
-        message = f"{_named(first.op)} gives the first {first.value} in fp16: an epsilon or an operand may round to 0"
+        where = f"{_named(first.op)} gives the first {first.value} in {recipe.format.name}"
+        message = f"{where}: an epsilon or an operand may round to 0"
         yield Seen(kinds.OVERFLOW, first.site, 0.0, message)
     yield from _cancellations(recipe, values, budget)
 

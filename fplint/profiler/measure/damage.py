@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fplint.domain.formats import Format
+from fplint.domain.hazards import CANCELLATION
 from fplint.domain.schemes import scheme_of
 from fplint.profiler.capture.graph import ancestors, info
 from fplint.profiler.hazards.detectors import ObservedRun
@@ -15,7 +16,7 @@ _CLEAR_FLIPS = 0.05  # of the choices made
 
 
 def damage_on_the_way(reference: Reference, run: ObservedRun, fmt: Format) -> Iterator[Seen]:
-    """Yield the damage to positions and choices in a run, whose recipe has this format."""
+    """Yield the damage to positions, choices and logarithms in a run, whose recipe has this format."""
     trace = reference.trace
     live = {site for site, _ in trace.live}
     for (site, rounding), integers in reference.values.integers.items():
@@ -26,6 +27,15 @@ def damage_on_the_way(reference: Reference, run: ObservedRun, fmt: Format) -> It
         if count.clear > max(1, _CLEAR_FLIPS * count.made) and (node := trace.live.get((site, op))):
             reason = f"{share(count.changed / count.made)} of choices flip"
             yield replace(flipped(site, op, count, fmt), reason=reason, source=trace.layer_before(node))
+    for (site, op), rounding in run.near_poles.items():
+        if node := trace.live.get((site, op)):
+            message = (
+                f"`{op}` is given a difference that is a few {rounding.name} roundings from 0: "
+                "a little further, it is 0 and the result is infinite"
+            )
+            yield Seen(
+                CANCELLATION, site, 1 / rounding.roundoff, message, "nearly takes log(0)", trace.layer_before(node)
+            )
 
 
 def damage_in_the_loss(reference: Reference, run: ObservedRun) -> Iterator[Seen]:
