@@ -100,7 +100,9 @@ def _depends_on_rounding(program: Program, comparison: Value, value: Value, othe
     if expected is None:
         if not is_computed or comparisons.picks_from(value, other):
             return False
-        return _is_computed_differently(value, other) or _is_used_as_index(program, comparison)
+        if _is_computed_differently(value, other):
+            return not (program.is_test and comparison.op == "equal" and value.half)  # which tests bits on purpose
+        return _is_used_as_index(program, comparison)
     if _is_worked_example(program, value, expected) or _is_an_end(value, expected):
         return False
     is_rounded = is_computed or (comparisons.is_arithmetic(value) and any(map(comparisons.is_inexact, expected)))

@@ -54,7 +54,7 @@ _DEFAULT_TOLERANCES = {
 def check(program: Program) -> Iterator[Violation]:
     for comparison, sides, rtol, atol in _tolerances(program):
         precision = _resolution(program, *sides)
-        if precision is None or not 0 < max(rtol, atol) < precision.format.epsilon:
+        if precision is None or not 0 < rtol + atol < precision.format.epsilon:
             continue
         if (rtol, atol) != _DEFAULT_TOLERANCES.get(comparison.op) and _is_a_parity_test(*sides):
             continue

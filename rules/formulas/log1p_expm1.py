@@ -40,7 +40,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.formulas import exp_in, may_overflow
-from fplint.lint.query.graph import consumers, is_whole, origin, other_operand, unshaped
+from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin, other_operand, unshaped
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -61,6 +61,8 @@ def check(program: Program) -> Iterator[Violation]:
         is_step = len({user.node for user in program.users(exp)}) == 1
         if not is_step or not _may_be_tiny(exp.args[0]) or _leaves_log_space(program, exp, difference):
             continue
+        if _is_a_difference_of_logs(exp.args[0]):
+            continue
         if any(user.op == "log" for user in consumers(program, difference)):
             message = "log(exp(x) - 1) loses a small x, and in float32 it is infinite above x = 88.7"
             yield Violation(difference, message, "use x + torch.log(-torch.expm1(-x))")
@@ -72,6 +74,12 @@ def _may_be_tiny(value: Value) -> bool:
     """Returns whether it may be close to 0 without being 0. What has to be cast to float first is usually a count."""
     is_count = value.op == "cast" and value.args[0].dtype is None
     return not is_count and not is_whole(value) and bounds(value).low < 0.01
+
+
+def _is_a_difference_of_logs(value: Value) -> bool:
+    """Returns whether it is a log-ratio, as an ODE solver's step is. A tiny one has lost its digits already."""
+    steps = [each.op for each in ancestors(value, MOVES | {"neg", "mul", "sub"})]
+    return "sub" in steps and steps.count("log") >= 2
 
 
 def _is_loss_term(value: Value) -> bool:

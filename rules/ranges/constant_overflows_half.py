@@ -105,4 +105,4 @@ def _use_limit(use: ConstantUse, end: str) -> Rewrite | None:
     )
 
 
-RULE = Rule("FP401", "constant-overflows-half", __doc__, check, sees=Sees.SCENARIOS)
+RULE = Rule("FP401", "constant-overflows-half", __doc__, check, in_tests=False, sees=Sees.SCENARIOS)

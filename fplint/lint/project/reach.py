@@ -13,6 +13,7 @@ from fplint.lint.project.outline import ANY_OPTION, PART, Outline, Use
 from fplint.lint.project.settings import Setting
 
 _MAX_CALLER_DEPTH = 3
+_MAX_IMPORT_DEPTH = 3
 _VERBS = {
     Mode.CAST: "the model is cast",
     Mode.LOAD: "the model is loaded",
@@ -29,6 +30,7 @@ class Reach:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._settings_for = cache(self._find_settings)
+        self._imported = cache(self._find_imported)
 
     def evidence(self, cls: Symbol) -> list[Evidence]:
         """Returns the nearest evidence for each mode and dtype."""
@@ -127,16 +129,29 @@ class Reach:
         )
 
     def _applies(self, source: str, setting: Setting, file: str) -> bool:
-        return source == file or (not setting.is_local and self._graph.governs(source, file))
+        if source == file or setting.is_local or not self._graph.governs(source, file):
+            return source == file
+        return not setting.is_of_script or file in self._imported(source) or source in self._imported(file)
+
+    def _find_imported(self, file: str) -> set[str]:
+        """Returns the files that this one imports, directly or through a few others."""
+        found, level = {file}, {file}
+        for _ in range(_MAX_IMPORT_DEPTH):
+            level = {each for importer in level for each in self._imports(importer)} - found
+            found |= level
+        return found
+
+    def _imports(self, file: str) -> set[str]:
+        outline = self._graph.outline(file)
+        names = outline.imports.values()
+        modules = filter(None, (name.rpartition(".")[0] for name in names))
+        return {each.file for each in self._graph.targets(file, (*names, *modules, *outline.stars))}
 
     def _is_for_another_script(self, source: str, setting: Setting, script: str) -> bool:
         if setting.programs:
             return PurePath(script).name not in setting.programs
         is_rival = source != script and any(each.is_in_script for each in self._outlines[source].uses)
-        imported = self._graph.targets(
-            script, (*self._outlines[script].imports.values(), *self._outlines[script].stars)
-        )
-        return is_rival and all(each.file != source for each in imported)
+        return is_rival and source not in self._imports(script)
 
     @cached_property
     def _settings(self) -> dict[str, list[tuple[str, Setting]]]:

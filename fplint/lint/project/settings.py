@@ -27,6 +27,7 @@ class Setting(NamedTuple):
     span: Span
     is_local: bool = False  # the code only tests for it, which says nothing of other files
     programs: tuple[str, ...] = ()  # the Python files that a launch script names in the same command
+    is_of_script: bool = False  # its own option, which reaches only the code that it imports
 
 
 def setting(key: str, value: object, span: Span) -> Setting | None:

@@ -78,11 +78,12 @@ class _Finder:
                 for value, at in values:
                     if isinstance(value, ast.Call) and (name.startswith("self.") or self._is_a_module(name)):
                         self.variables.models(value, at, built[name.removeprefix("self.")])
+        settings = [each._replace(is_of_script="__main__" in self.file.text) for each in self.settings]
         return outline._replace(
             uses=tuple(
                 each._replace(is_pinned=each.is_framework and self._is_pinned) for each in self.uses[:_MAX_USES]
             ),
-            settings=tuple({(*each[:3], each.is_local): each for each in reversed(self.settings)}.values())[::-1],
+            settings=tuple({(*each[:3], each.is_local): each for each in reversed(settings)}.values())[::-1],
             built={name: tuple(each.references) for name, each in built.items() if each.references},
             passed={name: tuple(each.references) for name, each in passed.items() if each.references},
         )

@@ -13,6 +13,7 @@ from fplint.lint.project.outline import BODY, PART
 LOADERS = ("from_pretrained", "from_config", "from_single_file", "load_from_checkpoint")
 _RETURN_SELF = {"to", "cuda", "cpu", "eval", "train", "half", "bfloat16", "float", "requires_grad_", "type", "to_empty"}
 _WRAPPER = re.compile(r"(prepare|setup|unwrap)(_model|_module)?|compile|deepcopy|\w*Parallel|DDP|FSDP|get_peft_model")
+_BUILDER = r"self\.\w*(build|create|make|init|load|get\w*(model|net|module|backbone|coder))\w*"
 _MAX_TRACED = 60  # expressions, for one variable
 
 
@@ -206,7 +207,7 @@ class Variables:
         function = self.function(callee, scope)
         if function and "<result>" in function.values:
             return function.values["<result>"]
-        if re.fullmatch(r"self\.\w*(build|create|make|init|load|get)\w*", dotted(callee)) and scope.cls:
+        if re.fullmatch(_BUILDER, dotted(callee)) and scope.cls:
             return [(ast.Name("self"), scope)]  # a subclass or a base class builds it
         if isinstance(callee, ast.Subscript | ast.Call):  # a class from a table, unless it is one of a model's layers
             is_instance = dotted(getattr(callee, "func", callee)).rpartition(".")[2][:1].isupper()
