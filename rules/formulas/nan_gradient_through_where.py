@@ -5,8 +5,8 @@
 Finds `torch.where` whose condition keeps a tensor away from a `log`, `sqrt`, `exp` or division in one of its
 branches. Clamped operands and a second, inner `where` are left alone. So is code that nothing differentiates: under
 `no_grad`, on tensors that need no gradient, with a result that is only detached, compared or used to pick an index, or
-with NaN as the other branch, which is how a metric says "undefined". A long file that never speaks of modules,
-losses or gradients is taken to process data.
+with NaN as the other branch, which is how a metric says "undefined". Outside a module's `forward`, a file of over
+60 lines must show that it has gradients or defines a loss.
 
 ## Why it matters
 
@@ -44,7 +44,7 @@ from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.bounds import bounds
-from fplint.lint.query.formulas import ARITHMETIC, largest_exponent, needs_gradient, without_guard
+from fplint.lint.query.formulas import ARITHMETIC, is_in_a_forward, largest_exponent, needs_gradient, without_guard
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin, same_value, squared, unshaped
 from fplint.lint.symbolic.dtypes import BOOL, INT
 from fplint.lint.symbolic.values import Tensor, items_of
@@ -52,8 +52,8 @@ from fplint.lint.symbolic.values import Tensor, items_of
 _SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
 _ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 _MAX_USES = 100
-_LONG_FILE = 200  # lines
-_OF_GRADIENTS = re.compile(r"(?i)_grad|grad\b|differentia|backward|loss|optim|\bnn\b|\bforward\(|log_prob")
+_SHORT_FILE = 60  # lines, too few to tell what the code is for
+_OF_GRADIENTS = re.compile(r"(?i)requires_grad|differentia|backward\(|def \w*(loss|log_prob)|class \w*loss")
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -73,7 +73,7 @@ def _may_be_differentiated(program: Program, where: Value) -> bool:
     """Returns whether the result can be part of a loss: it is not NaN by design, and some use keeps its gradient."""
     if not where.context.grad or any(math.isnan(constant_of(branch) or 0) for branch in where.args[1:]):
         return False
-    if program.source.count("\n") > _LONG_FILE and not _OF_GRADIENTS.search(program.source):
+    if not (_is_for_training(program, where) or program.source.count("\n") < _SHORT_FILE):
         return False
     result = where.context.root.result
     returned = {result, *items_of(result)}
@@ -88,6 +88,10 @@ def _may_be_differentiated(program: Program, where: Value) -> bool:
         if len(pending) > _MAX_USES:
             return True
     return False
+
+
+def _is_for_training(program: Program, where: Value) -> bool:
+    return is_in_a_forward(where) or _OF_GRADIENTS.search(program.source) is not None
 
 
 def _guarded_singularity(where: Value) -> Value | None:

@@ -47,7 +47,8 @@ _DEFAULT_GUARDS = {"normalize": (3, 1e-12), "cosine_similarity": (3, 1e-8)}
 def check(program: Program) -> Iterator[Violation]:
     for guard in _guards(program):
         precision = guard.at.precision
-        if is_seeded_without_data(guard.at) or (guard.source is None and is_seeded(guard.at)):
+        is_of_activations = is_seeded(guard.at) or (precision is not None and precision.how == "loaded in")
+        if is_seeded_without_data(guard.at) or (guard.source is None and is_of_activations):
             continue  # a learned scale or a whole row of activations is hardly ever exactly 0
         if precision and precision.dtype == FLOAT16 and 0 < guard.number <= precision.format.min_subnormal / 2:
             what = f"{guard.at.op}'s default eps of {guard.number:g}" if guard.source is None else f"{guard.number:g}"

@@ -57,11 +57,24 @@ def _overflow(program: Program, at: Value) -> str | None:
     elif at.op == "sum":
         is_of_squares = squared(origin(at.args[0])) is not None and bounds(at.args[0]).high > 65504
         is_widened = any(widens_a_total(program, user) for user in program.users(at))  # that is FP405's
-        if is_unbounded_total(at) and not is_of_squares and not is_widened:
+        if is_unbounded_total(at) and not is_of_squares and not is_widened and not _is_size_unused(program, at):
             return "this sum over a whole tensor is rounded to float16, and is infinite above 65,504"
     elif bounds(at.args[0]).magnitude > 255 and (at.op == "prod" or _is_area(at)):
         return "this product is computed in float16, and is infinite from 256 x 256"
     return None
+
+
+def _is_size_unused(program: Program, total: Value) -> bool:
+    """Returns whether the total is only compared with a number, as a count of flags is, or is multiplied by 0."""
+
+    def ignores_it(user: Value) -> bool:
+        numbers = [each.number for each in user.args if each.number is not None]
+        return bool(numbers) and (
+            user.op in ("eq", "ne", "gt", "ge", "lt", "le") or (user.op == "mul" and 0 in numbers)
+        )
+
+    users = [each for each in consumers(program, total, {"add", "item"}) if each.op not in ("add", "item")]
+    return bool(users) and all(map(ignores_it, users))
 
 
 def _is_part_of_a_norm(program: Program, square: Value) -> bool:

@@ -37,7 +37,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.casting import casts, widens_a_total
 from fplint.lint.query.comparisons import has_inexact_steps, is_inexact, literals
-from fplint.lint.query.graph import MOVES, ancestors, is_whole, origin, same_value
+from fplint.lint.query.graph import MOVES, ancestors, comes_from, is_whole, origin, same_value
 from fplint.lint.symbolic.dtypes import FLOAT32, FLOAT64
 from fplint.lint.symbolic.values import Const, Obj, Seq, Tensor
 
@@ -78,7 +78,8 @@ def _rounded_before(program: Program, widening: Value) -> Value | None:
         if step.op == "cast" and step.args[0].dtype == FLOAT64 and not is_whole(step.args[0]):
             others = (arg for user in program.users(widening) for arg in user.args if arg is not widening)
             is_measured = any(same_value(arg, step.args[0]) for arg in others)
-            return None if is_measured else step
+            is_of_a_model = comes_from(step, "forward", "call")  # whose output never had more digits
+            return None if is_measured or is_of_a_model else step
         if _is_built_inexactly(step) and _is_constant(value):
             return step
         if _narrows_data(step) and step in ancestors(value, MOVES):

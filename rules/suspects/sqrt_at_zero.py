@@ -48,7 +48,7 @@ No fix is offered.
 from collections.abc import Iterator
 
 from fplint.lint import Program, Rule, Value, Violation
-from fplint.lint.query.formulas import ARITHMETIC, needs_gradient
+from fplint.lint.query.formulas import ARITHMETIC, is_in_a_forward, needs_gradient
 from fplint.lint.query.graph import MOVES, consumers, origin, selecting_test, squared
 from fplint.lint.query.patterns import scaled, square_roots
 from fplint.lint.symbolic.events import BACKWARDS
@@ -88,11 +88,8 @@ def _source_of_zero(value: Value, depth: int = 4) -> Value | None:
 def _is_differentiated(program: Program, root: Value) -> bool:
     if any(user.op in ("detach", "item") for user in program.users(root)):
         return False
-    call = root.context.call
-    while call and not (call.receiver and call.name in ("forward", "training_step", "compute_loss")):
-        call = call.caller
     users = consumers(program, root, ARITHMETIC | {"sum", "mean", "scale"})
-    return (call is not None and root.library == "torch") or any(isinstance(user, BACKWARDS) for user in users)
+    return (is_in_a_forward(root) and root.library == "torch") or any(isinstance(user, BACKWARDS) for user in users)
 
 
 RULE = Rule("FP706", "sqrt-at-zero", __doc__, check, default=False, in_tests=False, defers_to=("FP506",))

@@ -52,7 +52,7 @@ def test_a_cast_is_followed_through_forty_calls(lint, order, cast, codes):
     assert [finding.code for finding in lint("".join(order(chain)))] == codes
 
 
-@pytest.mark.parametrize(("mention", "codes"), [("", []), ("from torch import nn\n", ["FP506"])])
+@pytest.mark.parametrize(("mention", "codes"), [("", []), ("def loss(x):\n    return lightness(x)\n", ["FP506"])])
 def test_a_long_file_with_no_word_of_gradients_processes_data(lint, mention, codes):
     text = f"import torch\n{mention}def lightness(x):\n    return torch.where(x > 0.1, x.sqrt(), x)\n" + "pass\n" * 200
     assert [finding.code for finding in lint(text)] == codes

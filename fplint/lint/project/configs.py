@@ -20,6 +20,7 @@ _WORTH_PARSING = re.compile(r"(?i)16|half|amp|autocast|precision|\w\.[A-Z]")
 _DOTTED_CLASS = re.compile(r"(?:[A-Za-z_]\w*\.)+[A-Z]\w*$")
 # `--key value`, `key=value` or a bare `--key`.
 _ARGUMENT = re.compile(r"""(?<![\w$./+-])(--[\w.-]++|[\w.+]++(?= *=))(?:(?: *= *| +)["']?(\w[\w.-]*))?""")
+_NOT_RUN = re.compile(r"#|\b(?:echo|printf)\s")  # comments and messages
 _PROGRAM = re.compile(r"(?<![\w-])[\w-]+\.py\b")
 _NOT_OF_MODELS = re.compile(r"(?i)data(set|loader)?s?|export|onnx|quantization(_config)?|(kv_)?cache")
 _MAX_NESTING = 100
@@ -79,7 +80,7 @@ def _entries(suffix: str, text: str) -> Iterator[_Entry]:
 
 def _of_lines(text: str) -> Iterator[_Entry]:
     for row, line in enumerate(text.split("\n"), start=1):
-        for match in _ARGUMENT.finditer(line.partition("#")[0]):
+        for match in _ARGUMENT.finditer(_NOT_RUN.split(line, 1)[0]):
             if value := match[2] or (
                 "true" if match[1].startswith("--") and "$" not in line[match.end() :][:3] else ""
             ):

@@ -21,6 +21,7 @@ _MAY_MATTER = re.compile(
 _FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
 _FRAMEWORKS = ("Trainer", "Fabric", "Accelerator")
 _MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
+_TENSOR_METHODS = r"\.(?:shape\b|ndim\b|(?:size|dim|view|reshape|unsqueeze)\()"
 _SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
 _MAX_USES = 200  # in one file
 
@@ -158,7 +159,7 @@ class _Finder:
             dtypes, options = ((_SHORTHANDS[name],), ()) if name in _SHORTHANDS else self._dtypes(given, scope)
             models = self.variables.models(receiver, scope) if dtypes or options else Models()
             is_class = any(re.search(r"(^|[.@])[A-Z]\w*\+?$", each) for each in models.references)
-            if is_statement or is_class or self._is_a_module(dotted(receiver)):
+            if is_statement or self._is_a_module(dotted(receiver)) or (is_class and not self._is_a_tensor(receiver)):
                 self._add(Mode.CAST, dtypes, options, models, call, scope)
         elif framework := self._framework(call, name, receiver):
             first = _keyword(call, "model", "model_class") or next(iter(call.args), call)
@@ -184,17 +185,28 @@ class _Finder:
         """Returns whether the file uses the variable as only a module is used."""
         return name == "self" or name in self._modules
 
+    def _is_a_tensor(self, node: ast.expr) -> bool:
+        return dotted(node) in self._tensors
+
     @cached_property
     def _modules(self) -> set[str]:
-        lines = filter(re.compile(_MODULE_METHODS).search, self.file.lines)
-        return {name for line in lines for name in re.findall(rf"(?<![\w.])([\w.]+){_MODULE_METHODS}", line)}
+        return self._followed_by(_MODULE_METHODS)
+
+    @cached_property
+    def _tensors(self) -> set[str]:
+        return self._followed_by(_TENSOR_METHODS)
+
+    def _followed_by(self, pattern: str) -> set[str]:
+        lines = filter(re.compile(pattern).search, self.file.lines)
+        return {name for line in lines for name in re.findall(rf"(?<![\w.])([\w.]+){pattern}", line)}
 
     def _dtypes(self, expressions: list[ast.expr], scope: Scope) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Returns the half dtypes that the expressions may be, and the names of options that they may come from."""
         parts = [part for each in expressions for part in self.variables.parts(each, scope)]
         literals = [each.attr for each in parts if isinstance(each, ast.Attribute) and self._is_torch(each.value)]
         literals += [each.value for each in parts if isinstance(each, ast.Constant) and isinstance(each.value, str)]
-        names = [_option_name(each).lstrip("_").lower() for each in parts]
+        read = (each for each in parts if not (isinstance(each, ast.Attribute) and self._is_a_tensor(each.value)))
+        names = [_option_name(each).lstrip("_").lower() for each in read]
         options = [name for name in names if setting(name, "bf16", (0, 0, 0, 0))]
         return tuple(dict.fromkeys(filter(None, map(spelled_half, literals)))), tuple(dict.fromkeys(options))
 

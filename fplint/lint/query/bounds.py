@@ -28,7 +28,7 @@ _FIXED = {
     **dict.fromkeys(("log_softmax", "logsigmoid"), Bounds(-INF, 0)),
     **dict.fromkeys(("norm", "vector_norm", "var", "std", "cdist", "pairwise_distance", "softplus"), POSITIVE),
     **dict.fromkeys(("mse_loss", "l1_loss", "cross_entropy", "binary_cross_entropy_with_logits", "rsqrt"), POSITIVE),
-    **dict.fromkeys(("randn", "layer_norm", "rms_norm"), Bounds(-8, 8)),
+    **dict.fromkeys(("randn", "normal", "layer_norm", "rms_norm"), Bounds(-8, 8)),
     **dict.fromkeys(("acos", "asin", "atan", "atan2"), Bounds(-4, 4)),
     "zeros": Bounds(0, 0),
     "ones": Bounds(1, 1),

@@ -31,6 +31,8 @@ def may_overflow(exp: Value, any_shift: bool = False) -> bool:
         return False
     if any(map(_is_logarithm, _linear_parts(exp.args[0]))):
         return False  # back from log space
+    if origin(exp.args[0]).op == "tensor" and isinstance(origin(exp.args[0]).args[0], Obj):
+        return False  # stored numbers that are exponentiated are log-probabilities
     if _is_of_similarities(exp.args[0]) or _is_of_weights(exp.args[0]):
         return False
     shifts = (each for each in _linear_parts(exp.args[0]) if each.op == "sub")
@@ -95,6 +97,13 @@ def probability_behind(value: Value) -> Value | None:
         sources = [origin(part) for part in parts.items]
         source = sources[0] if len({each.op for each in sources}) == 1 else source
     return source if source.op in ("softmax", "sigmoid") and source.library == "torch" else None
+
+
+def is_in_a_forward(value: Value) -> bool:
+    call = value.context.call
+    while call and not (call.receiver and call.name in ("forward", "training_step", "compute_loss")):
+        call = call.caller
+    return call is not None
 
 
 def requires_grad(value: Value) -> bool:

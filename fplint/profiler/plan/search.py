@@ -67,7 +67,7 @@ class Planner:
             result = verify(candidate.plan)
             if self._holds(result, is_fitted=bool(result.plan.overrides)):
                 accepted.append(result)
-                candidates.remove(candidate)
+                candidate.loosen(result)
             else:
                 candidate.learn(result)
         if not accepted:
@@ -156,7 +156,8 @@ class _Candidate:
         self._scale = min(max(self._measured_over_estimated(twin), 0.5), 100.0)
         added = self._scale * self._estimated(base)
         measured = base.planning_error**2 if self._recipe.kind == "cast" and base.planning_error < math.inf else 0.0
-        self._limit = (0.95 * MARGIN * planner.budget / planner.offset) ** 2 - max(0.0, measured - added)
+        self._target = 0.95 * MARGIN * planner.budget / planner.offset
+        self._limit = self._target**2 - max(0.0, measured - added)
         self._propose()
 
     def learn(self, result: PlanResult) -> None:
@@ -171,6 +172,13 @@ class _Candidate:
         else:
             over = max(result.planning_error / (MARGIN * budget), result.error / budget, 1.0)
             self._limit = min(self._limit, self._variance) * (0.9 / over) ** 2
+        self._propose()
+
+    def loosen(self, result: PlanResult) -> None:
+        """Spend what a plan that holds has left of the budget, once. The estimates can err on either side."""
+        spare = self._target**2 - result.planning_error**2
+        self._tries = max(self._tries + 1, _TRIES - 1) if spare > 0 else _TRIES
+        self._limit = self._variance + spare
         self._propose()
 
     def _avoid_overflow(self, result: PlanResult) -> bool:
