@@ -41,7 +41,7 @@ class Decider:
         plans = [Plan(name) for name in names if name not in (HIGHEST.name, *_SAME_AS)]
         results = {each.plan.recipe: each for each in (*found, *self.verifier.verify(plans, "running the recipes"))}
         if self.training:
-            self.training.train_leading(names)
+            self.training.train_leading(names, has_own_fp16=found[0].peak is not None)
         return self.judged({name: results[_SAME_AS.get(name, name)] for name in names})
 
     def judged(self, recipes: Mapping[str, PlanResult]) -> dict[str, PlanResult]:
@@ -55,6 +55,8 @@ class Decider:
         formats = [FORMATS[today.autocast]] if today.autocast else []
         if lacking := [fmt for fmt in (*formats, *map(format_of, today.weights.values())) if not gpu.has(fmt)]:
             return _failed(recipes[HIGHEST.name], f"the {gpu.label} has no {lacking[0].name}")
+        if today.failure:
+            return _failed(recipes[HIGHEST.name], today.failure)
         same = recipes.get(name)
         differs = today.is_narrow or self.is_fp64 or runner.task.wide_loss or (today.autocast and flag != HIGHEST.name)
         if same and not differs and (runner.scales_loss or not self.training or same.peak is None):
@@ -65,8 +67,15 @@ class Decider:
         return result
 
     def checked(self, plan: Plan) -> PlanResult:
-        result = self.verifier.verify([plan], "checking the plan")[0]
-        return self.training.after_training(result) if self.training else result
+        """Return the result of the plan, on the model as `apply` would leave it."""
+        runner, today = self.verifier.runner, self.verifier.runner.task.subject.today
+        if today and today.is_narrow and not plan.widen_to_fp32:
+            runner = replace(runner, start=Today(weights=today.weights, inputs=today.inputs))
+        result = replace(self.verifier, runner=runner).verify([plan], "checking the plan")[0]
+        if self.training is None:
+            return result
+        result = self.training.after_training(result)
+        return result if runner is self.verifier.runner else self.training.with_stored_weights(result)
 
     def search(self, recipes: Mapping[str, PlanResult], analyses: Sequence[LayerAnalysis]) -> PlanResult:
         """Return the best plan. One that training refuses rules out its coarsest format, and the search goes on."""

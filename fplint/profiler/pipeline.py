@@ -120,6 +120,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
 def _recorded(plan: Plan, outcome: Outcome, subject: Subject, options: Options, budget: float) -> Plan:
     """Return the plan with what was measured, on which model, and how it was judged."""
     is_cast_whole = RECIPES[plan.recipe].kind == "cast" and not plan.overrides
+    widens = plan.widen_to_fp32 if options.check else subject.today and subject.today.is_narrow and not is_cast_whole
     return Plan(
         recipe=plan.recipe,
         overrides=plan.overrides,
@@ -130,7 +131,7 @@ def _recorded(plan: Plan, outcome: Outcome, subject: Subject, options: Options, 
         gpu=options.gpu.name,
         model=model_name(subject.model),
         fingerprint=fingerprint(subject.model),
-        widen_to_fp32=True if subject.today and subject.today.is_narrow and not is_cast_whole else None,
+        widen_to_fp32=True if widens else None,
         judged_with={name: getattr(options, name) for name in JUDGED_WITH if getattr(options, name)} or None,
     )
 

@@ -72,6 +72,8 @@ class Today:
     flag: str = "highest"
     autocast: str | None = None  # the format
     scaler: bool | None = None  # None unless a script showed it
+    has_masters: bool = False  # its optimizer steps other tensors than the model's
+    failure: str | None = None  # of its scaler
     weights: Mapping[str, torch.dtype] = field(default_factory=dict)  # the parameters and buffers that are 16-bit
     inputs: tuple[torch.dtype, ...] = ()  # of a batch's tensors
 

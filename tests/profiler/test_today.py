@@ -52,8 +52,8 @@ model.bfloat16()
 
 @pytest.fixture
 def trained(profile_file):
-    def run(*options, **parts):
-        result = profile_file(LOOP.format(**USUAL | parts), "--train", "--output-format", "json", *options)
+    def run(*options, source=LOOP, **parts):
+        result = profile_file(source.format(**USUAL | parts), "--train", "--output-format", "json", *options)
         assert result.exit_code < 2, result.stderr
         return json.loads(result.stdout)
 
@@ -215,3 +215,46 @@ def test_assert_plan_holds_takes_a_calls_arguments():
         assert_plan_holds(model, plan, 1e5 * x)
     with pytest.raises(fplint.FplintError, match="made for Linear"):
         assert_plan_holds(nn.Linear(256, 8), plan, x)
+
+
+def test_a_plan_is_checked_on_the_weights_as_it_would_leave_them():
+    model, x = nn.Linear(256, 256), torch.randn(8, 256)
+    plan = fplint.profile(model, x, formats="tf32", budget=1e-3).plan
+    model, x = model.bfloat16(), x.bfloat16()
+    with pytest.raises(AssertionError, match="does not widen"):
+        assert_plan_holds(model, plan, x)
+    assert_plan_holds(model, fplint.profile(model, x, formats="tf32", budget=1e-3).plan, x)
+
+
+def test_a_models_own_fp16_gets_a_scaler():
+    model = nn.Linear(512, 512)
+    model.forward = torch.autocast("cpu", torch.float16)(model.forward)
+    report = fplint.profile(
+        model, torch.randn(8, 512), train=True, loss=lambda y: 1e-4 * y.float().square().mean(), formats="fp16"
+    )
+    assert "GradScaler" in str(report)
+
+
+def test_a_hand_written_step_on_16_bit_weights_loses_updates(trained):
+    step = "loss.backward(); [p.data.sub_(1e-5 * p.grad) for p in model.parameters()]"
+    report = trained("--formats=", setup="model.bfloat16()", optimizer="model", step=step)
+    assert report["current"]["verdict"] == "loses updates"
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(1, "within budget"), (256, "unsafe")])
+def test_today_divides_the_loss_as_the_script_does(trained, steps, verdict):
+    step = f"(loss / {steps}).backward()"
+    source = LOOP.replace("optimizer.zero_grad()", "pass")
+    parts = {"dtype": "float16", "mixed": True, "loss": "1e-3 * F.cross_entropy(out.float(), y)", "step": step}
+    assert trained("--formats=fp16", source=source, **parts)["current"]["verdict"] == verdict
+
+
+def test_a_scaler_that_raises_fails_today(trained):
+    report = trained("--formats=", setup="model.half(); scaler = torch.amp.GradScaler('cpu')", step=SCALED)
+    assert (report["current"]["verdict"], "unscale FP16" in report["current"]["failure"]) == ("fails", True)
+
+
+def test_a_loss_that_the_model_keeps_is_followed(trained):
+    keep = "lambda layer, _, y: setattr(layer, 'penalty', 50 * ((y + 300) - 300).square().mean())"
+    parts = {"setup": f"model[0].register_forward_hook({keep})", "loss": "F.cross_entropy(out, y) + model[0].penalty"}
+    assert trained("--formats=bf16", **parts)["recipes"]["autocast-bf16"]["error"] > 0.3

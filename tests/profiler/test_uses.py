@@ -214,3 +214,25 @@ def test_a_model_that_declares_a_new_option_gets_it():
 
     fplint.profile(model, torch.randn(4, 4), max_batches="mine", formats="")
     assert seen == {"mine"}
+
+
+def test_a_score_beside_large_coordinates_is_judged_alone():
+    def detections(y, _):
+        return torch.cat([y[:, :4] * 500, (y[:, 4:] + 7).sigmoid()], 1)
+
+    report = fplint.profile(With(detections, outputs=5), torch.randn(200, 32))
+    assert report.to_dict()["recipes"]["bf16"]["error"] < 1e-2
+    assert (verdicts(report)["bf16"], hazard(report, "FP907").message[:8]) == ("unsafe", "column 4")
+
+
+def test_one_query_whose_candidates_all_tie_is_enough():
+    def relevance(y, _):
+        return (y + torch.linspace(-7, 8, 8, dtype=y.dtype)[:, None]).sigmoid()
+
+    report = fplint.profile(With(relevance, outputs=100), torch.randn(8, 32))
+    assert (verdicts(report)["bf16"], hazard(report, "FP908").value > 90) == ("unsafe", True)
+
+
+def test_an_output_of_another_shape_is_not_called_nan():
+    report = fplint.profile(With(lambda y, _: y[y[:, 0] > 0]), torch.randn(8192, 32), formats="bf16")
+    assert report.to_dict()["recipes"]["bf16"]["reason"] == "the output's shape changes"

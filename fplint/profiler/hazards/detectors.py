@@ -28,6 +28,7 @@ class ObservedRun:
     near_poles: Mapping[tuple[Site, str], Format]
     failure: str | None
     failure_site: Site | None
+    has_other_shape: bool = False  # as where a threshold selects rows, so there is no error to measure
     damage: tuple[Seen, ...] = ()  # what refuses the run, whatever its error
     harmless: tuple[Extreme, ...] = ()  # values that are too large for fp16, and were shown to change nothing
 

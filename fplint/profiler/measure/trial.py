@@ -141,10 +141,11 @@ class Runner:
 
     def task_under(self, plan: Plan) -> Task:
         """Return the task with its loss as the report tells the user to write it, or as the program has it today."""
-        recipe, is_today = RECIPES[plan.recipe], isinstance(self.start, Today)
+        recipe, is_today = RECIPES[plan.recipe], self.start is self.task.subject.today
+        steps = self.task.subject.training.accumulation if self.task.subject.training else 1
         return replace(
             self.task,
-            loss_scale=self.task.loss_scale if self.scales_loss else 1.0,
+            loss_scale=self.task.loss_scale if self.scales_loss else 1 / steps,  # as the script divides it
             wide_loss=not is_today and (self.task.wide_loss or bool(plan.overrides)),
             loss_autocast=dtype_of(recipe.format) if self.native and recipe.kind == "autocast" else None,
         )
@@ -220,6 +221,10 @@ class Runner:
             tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]
         size = math.inf if _has_broken_summary(taken, reference) else reference.error_norm.error(tensors)
         run = detectors.found(size)
+        if any(
+            ours.shape != theirs.shape for ours, theirs in zip(tensors, reference.error_norm.reference, strict=True)
+        ):
+            run = replace(run, has_other_shape=True)
         if self.budget:
             damage = [*damage_on_the_way(reference, run, RECIPES[plan.recipe].format)]
             if task.train:

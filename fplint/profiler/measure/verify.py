@@ -68,7 +68,8 @@ class PlanResult:
         if (self.headroom or math.inf) < 1:
             return Judgement("unsafe", "overflows")
         if self.error == math.inf:
-            return Judgement("unsafe", "NaN or inf")
+            is_reshaped = any(trial.run.has_other_shape for trial in self.trials)
+            return Judgement("unsafe", "the output's shape changes" if is_reshaped else "NaN or inf")
         if self.refusal and self.refusal.verdict == "unsafe":
             return self.refusal
         if self.error > budget:

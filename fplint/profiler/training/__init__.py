@@ -115,6 +115,6 @@ def assess(prepared: Prepared, runner: Runner, options: Options, ranks: Ranks) -
 def _narrow_today(prepared: Prepared, run: RecordedSteps) -> dict[str, torch.dtype]:
     """Return the 16-bit parameters that the program's optimizer steps."""
     today = prepared.task.subject.today
-    if today is None or (today.scaler is not None and prepared.optimizer.assumed):
-        return {}  # a script whose optimizer holds other tensors keeps master weights of its own
+    if today is None or today.has_masters:
+        return {}
     return {name: dtype for name, dtype in today.weights.items() if name in run.parameters}

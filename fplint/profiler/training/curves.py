@@ -33,6 +33,7 @@ class Trainer:
     optimizer: OptimizerUsed
     scaling: LossScaling | None
     ranks: Ranks
+    has_own_fp16: bool = False  # under every recipe
 
     def curves(self, plans: Mapping[str, Plan | None]) -> dict[str, Curve]:
         if not self.options.steps:
@@ -42,8 +43,8 @@ class Trainer:
 
     def _train(self, name: str, plan: Plan | None) -> Curve:
         task, steps = self.runner.task_under(plan) if plan else self.runner.task, self.options.steps or 0
-        scaled = plan is not None and FP16.name in (RECIPES[plan.recipe].format.name, *plan.overrides.values())
-        scaled &= self.runner.scales_loss
+        formats = () if plan is None else (RECIPES[plan.recipe].format.name, *plan.overrides.values())
+        scaled = bool(formats) and (FP16.name in formats or self.has_own_fp16) and self.runner.scales_loss
         if scaled and self.optimizer.needs_closure:
             return Curve((), failure=f"GradScaler cannot be used with {self.optimizer.name}, which needs a closure")
         arithmetic = nullcontext if plan else lambda: Promotion().active()

@@ -17,21 +17,22 @@ _GAP = 0.1  # of FP64's loss, besides twice the gap of `highest`, which shows ho
 _LOST = {"weight decay": "no weight decay", "moment decay": "moments do not decay", "statistics": "statistics stall"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class TrainingJudge:
     training: TrainingResult  # without curves
     stored_today: tuple[str, UpdateVerdict, float] | None  # the format of 16-bit weights, their verdict, the lost share
     trainer: Trainer
     curves: dict[str, Curve] = field(default_factory=dict)
 
-    def train_leading(self, recipes: Collection[str]) -> None:
+    def train_leading(self, recipes: Collection[str], *, has_own_fp16: bool = False) -> None:
+        self.trainer = replace(self.trainer, has_own_fp16=has_own_fp16)
         plans = {name: Plan(name) for name in (HIGHEST.name, *_LEADING) if name in recipes}
         self.curves.update(self.trainer.curves({FP64.name: None, **plans}))
 
     def of(self, result: PlanResult) -> PlanResult:
         """Return the result with any refusal that is known without further training."""
         recipe = RECIPES[result.plan.recipe]
-        refusals = [self._about_scaling(result, is_scaled=True)]
+        refusals = [self._about_scaling(result, None)]
         if not result.plan.overrides:  # a cast model fails where autocast to its format does
             refusals.append(self._about_curve(recipe.name if recipe.name in self.curves else f"autocast-{recipe.name}"))
         if recipe.kind == "cast":
@@ -48,14 +49,20 @@ class TrainingJudge:
 
     def of_today(self, result: PlanResult, runner: Runner) -> PlanResult:
         self.curves.update(replace(self.trainer, runner=runner).curves({TODAY: result.plan}))
-        refusals = [self._about_scaling(result, is_scaled=runner.scales_loss), self._about_curve(TODAY)]
-        if self.stored_today:
-            refusals.append(self._about_weights(*self.stored_today))
-        return _refused(result, refusals)
+        scale = None if runner.scales_loss else runner.task_under(result.plan).loss_scale
+        refusals = [self._about_scaling(result, scale), self._about_curve(TODAY)]
+        return self.with_stored_weights(_refused(result, refusals))
 
-    def _about_scaling(self, result: PlanResult, *, is_scaled: bool) -> Judgement | None:
-        verdict = self.training.loss_scaling.verdict if self.training.loss_scaling and result.peak else None
-        if verdict == "no scale fits" or (verdict == "underflows" and not is_scaled):
+    def with_stored_weights(self, result: PlanResult) -> PlanResult:
+        """Return the result of a run whose 16-bit weights stay as they are stored."""
+        return _refused(
+            result, [result.refusal, self._about_weights(*self.stored_today) if self.stored_today else None]
+        )
+
+    def _about_scaling(self, result: PlanResult, scale: float | None) -> Judgement | None:
+        """`scale` is the loss's fixed factor, or None under a scaler."""
+        found = self.training.loss_scaling if result.peak else None
+        if found and (found.verdict == "no scale fits" or (scale and found.lowest and scale < found.lowest)):
             return Judgement("unsafe", "gradients underflow")
         return None
 

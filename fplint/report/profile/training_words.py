@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from fplint.domain.formats import FP16
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Profile
 from fplint.domain.training import Caution, Curve, LossScaling, TrainingResult
@@ -70,19 +69,21 @@ def code(profile: Profile) -> list[str]:
             forward = ["output = model(*inputs)", "loss = loss_fn(output, targets)"]
         region = f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):'
         forward = [region, f"    {forward[0]}", *forward[1:]]
-    if FP16.name not in (recipe.format.name, *plan.overrides.values()):
-        if recipe.kind == "autocast":
-            return [*forward, "loss.backward()"]
-        return [] if plan.overrides else [f'torch.set_float32_matmul_precision("{recipe.name}")']
+    is_flag = recipe.kind == "flag" and not plan.overrides
+    flag = [f'torch.set_float32_matmul_precision("{recipe.name}")'] if is_flag else []
+    if profile.outcome.headroom is None:  # no fp16, be it the plan's or the model's own
+        return [*forward, "loss.backward()"] if recipe.kind == "autocast" else flag
     if training.optimizer.needs_closure:
         factor = _power(training.loss_scale)
         return [
+            *flag,
             *forward,
             f"(loss * {factor}).backward()  # in the closure, where GradScaler cannot be used",
             f"for p in model.parameters(): p.grad = None if p.grad is None else p.grad / {factor}",
         ]
     first = training.loss_scaling and training.loss_scaling.init_scale
     return [
+        *flag,
         f'scaler = torch.amp.GradScaler("cuda"{f", init_scale={_power(first)}" if first else ""})  # before the loop',
         *forward,
         "scaler.scale(loss).backward()",

@@ -282,6 +282,8 @@ def remarks(profile: Profile) -> list[str]:
         found.append("The plan is slower than highest, which is refused. Under highest cuDNN still uses TF32.")
     if profile.fp64 and profile.fp64.verdict == "within budget":
         found.append(f"In FP64 the model was run too, and its error is {error(profile.fp64.error)}.")
+    if profile.checked and profile.current and profile.current.stored and not profile.plan.widen_to_fp32:
+        found.append(f"The plan was applied to weights in {profile.current.stored}, since it does not widen them.")
     if profile.from_fp64:
         found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
     if profile.uncovered:

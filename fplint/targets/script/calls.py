@@ -39,6 +39,7 @@ class CalledModel:
     calls: list[ModelCall] = field(default_factory=list)
     open_tapes: deque[tuple[ModelCall, Tape]] = field(default_factory=deque)
     accumulates: bool = False
+    kept_losses: tuple[str, ...] | None = None
     first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -64,6 +65,18 @@ class CalledModel:
         ):
             calls = list(filter(preferred, calls)) or calls
         return [call for call in calls if call.method == calls[-1].method][: self.wanted]
+
+    def with_kept_losses(self, output: Any) -> Any:
+        """Return the output, and any losses that the call has left in attributes, as routers and quantisers do."""
+        found = {
+            f"{path}.{name}".lstrip("."): value
+            for path, part in self.model.named_modules()
+            for name, value in vars(part).items()
+            if isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
+        }
+        if self.kept_losses is None:
+            self.kept_losses = tuple(found)
+        return (output, *map(found.get, self.kept_losses)) if self.kept_losses else output
 
     def keep_state(self) -> None:
         """Copy the weights and buffers after the first call, which may still initialise them from its batch."""

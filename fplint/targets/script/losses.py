@@ -130,7 +130,9 @@ class Loss:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        held = "Only the gradient through one call's output is followed, not penalties on weights or other calls."
+        held = (
+            "Only the gradient through one call's output is followed, not penalties on weights, other calls or hooks."
+        )
         moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
         notes = (held,) if self._partial else ()
         return (*notes, moved) if any(step.name == _REFUSES_AUTOCAST for step in self._steps) else notes

@@ -1,10 +1,17 @@
 """Run a script, and make a subject of each model that it calls."""
 
 import ast
+import inspect
 import sys
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
+from torch import nn
 
 from fplint.domain.errors import FplintError
 from fplint.profiler.subject import Batch, Subject, Today, Training
@@ -79,6 +86,8 @@ def _after_failure(error: UserCodeError, tracer: ScriptTracer, source: Source) -
     if any(called.first_state for called in tracer.models()) and not tracer.failed_in_model:
         if ended or cause is None:
             return ()
+        if traceback.extract_tb(cause.__traceback__)[-1].filename == inspect.getfile(torch.amp.GradScaler):
+            tracer.scaler_failure = str(cause)
         note = f"{source.path} later failed, with {type(cause).__name__}: {cause}"
         return tuple(filter(None, (note, about_failure(cause))))
     if ended:
@@ -131,12 +140,26 @@ def _subject(called: CalledModel, tracer: ScriptTracer, *, train: bool) -> Subje
         batches=tuple(call.batch for call in calls),
         current_recipe=precision.recipe,
         current_detail=precision.describe(scaler=tracer.scales_loss),
-        today=Today(precision.flag, NARROW_NAMES.get(precision.autocast or torch.float32), tracer.scales_loss),
+        today=Today(
+            precision.flag,
+            NARROW_NAMES.get(precision.autocast or torch.float32),
+            tracer.scales_loss,
+            has_masters=bool(tracer.optimizers.matrices()) and not tracer.is_optimised(model),
+            failure=tracer.scaler_failure,
+        ),
         input_help="The batches are the script's own: change them through its arguments, after --.",
     )
     if calls[0].method != "forward":
         subject = replace(subject, call=method_call(calls[0].method), name=f"{subject.name}.{calls[0].method}")
+    if called.kept_losses:
+        subject = replace(subject, call=partial(_with_kept_losses, subject.call, called.kept_losses))
     return _with_training(subject, called, tracer) if train else subject
+
+
+def _with_kept_losses(
+    call: Callable[[nn.Module, Batch], Any], names: Sequence[str], model: nn.Module, batch: Batch
+) -> Any:
+    return call(model, batch), *(attrgetter(name)(model) for name in names)
 
 
 def _detach_from_framework(called: CalledModel) -> None:

@@ -49,6 +49,7 @@ class ScriptTracer(TorchFunctionMode):
         super().__init__()
         self.optimizers = Optimizers(patches)
         self.scales_loss = self.failed_in_model = False
+        self.scaler_failure: str | None = None
         self._request, self._patches = request, patches
         self._waits_for_training = trains or request.train
         self._stopper = Stopper()
@@ -199,14 +200,14 @@ class ScriptTracer(TorchFunctionMode):
 
     def _answer(self, model: nn.Module, run: Callable[..., Any], batch: Batch, owner: nn.Module) -> Any:
         is_alone = all(called.model is owner for called in self.models())
-        may_repeat = model is owner and is_alone and self._is_optimised(owner)
+        may_repeat = model is owner and is_alone and self.is_optimised(owner)
         return self._shortcuts.setdefault(id(model), Shortcuts(model)).answer(run, batch, may_repeat=may_repeat)
 
     def _after(self, called: CalledModel, call: ModelCall, output: Any) -> None:
         with self._paused():
             called.keep_state()
             if self._request.train and call.with_gradients and any(call is kept for kept in called.calls):
-                tape = Tape(called.model, output, call.precision.autocast)
+                tape = Tape(called.model, called.with_kept_losses(output), call.precision.autocast)
                 called.open_tapes.append((call, tape))
 
     def _tapes(self) -> list[Tape]:
@@ -247,7 +248,7 @@ class ScriptTracer(TorchFunctionMode):
                 called.accumulates |= any(w.grad is not None and w.grad.any() for w in called.model.parameters())
         self._stop_if_done()
 
-    def _is_optimised(self, model: nn.Module) -> bool:
+    def is_optimised(self, model: nn.Module) -> bool:
         own = set(map(id, model.parameters()))
         return any(own & trained for trained in self.optimizers.matrices())
 
@@ -272,7 +273,7 @@ class ScriptTracer(TorchFunctionMode):
 
     def _has_enough_of(self, called: CalledModel) -> bool:
         chosen = called.chosen()
-        is_trained = self._waits_for_training and self._is_optimised(called.model)
+        is_trained = self._waits_for_training and self.is_optimised(called.model)
         if not chosen[0].with_gradients:
             return called.count >= called.wanted and not is_trained
         return len(chosen) >= called.wanted and (chosen[0].reached_backward or not self._request.train)
