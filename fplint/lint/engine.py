@@ -1,5 +1,6 @@
 """Lints one file's text."""
 
+import gc
 import re
 import sys
 from collections import defaultdict
@@ -38,6 +39,9 @@ def lint_source(
 
     def lint() -> list[Finding]:
         file = parse(text, filename)
+        # A tree has no cycles. In the oldest generation, the collector leaves it to reference counting.
+        gc.freeze()
+        gc.unfreeze()
         violations = Runs(file, rules, imports, neighbours or Alone(), assume).violations()
         deferred = {(rule.code, node) for rule in rules for code, node in violations if code in rule.defers_to}
         violations = {key: found for key, found in violations.items() if key not in deferred}

@@ -21,6 +21,9 @@ _VERBS = {
 }
 
 
+_Holder = tuple[Symbol, frozenset[Mode]]  # with the modes that pass from it to the class
+
+
 def _clue(message: str, file: str, span: Span) -> Clue:
     first_row, first_column, last_row, last_column = span  # a list, if it was stored as JSON
     return Clue(message, file, (first_row, first_column, last_row, last_column))
@@ -31,23 +34,30 @@ class Reach:
         self._graph = graph
         self._settings_for = cache(self._find_settings)
         self._imported = cache(self._find_imported)
+        self._step = cache(self._find_step)
 
     def evidence(self, cls: Symbol) -> list[Evidence]:
         """Returns the nearest evidence for each mode and dtype."""
         found: dict[tuple[Mode, str, bool], Evidence] = {}
-        pending = [(cls, frozenset(Mode))]  # each holder, and the modes that pass from it to the class
+        pending = [(cls, frozenset(Mode))]
         seen = set(pending)
-        for symbol, modes in pending:
-            for each in self._attached.get(symbol, ()):
-                if each.mode in modes:
-                    found.setdefault(each[:3], each)
-            holders = (
-                (each, modes - self._spared.get((symbol, each.file), set())) for each in self._graph.holders(symbol)
-            )
-            fresh = [holder for holder in holders if holder not in seen]
-            seen.update(fresh)
-            pending += fresh
+        for holder in pending:
+            own, holders = self._step(*holder)
+            for each in own:
+                found.setdefault(each[:3], each)
+            if fresh := holders.keys() - seen:
+                seen |= fresh
+                pending += sorted(fresh, key=holders.__getitem__)
         return list(found.values())
+
+    def _find_step(self, symbol: Symbol, modes: frozenset[Mode]) -> tuple[list[Evidence], dict[_Holder, int]]:
+        """Returns the symbol's own evidence in these modes, and its holders with their order."""
+        own: dict[tuple[Mode, str, bool], Evidence] = {}
+        for each in self._attached.get(symbol, ()):
+            if each.mode in modes:
+                own.setdefault(each[:3], each)
+        holders = ((each, modes - self._spared.get((symbol, each.file), set())) for each in self._graph.holders(symbol))
+        return list(own.values()), {holder: place for place, holder in enumerate(holders)}
 
     @cached_property
     def _outlines(self) -> dict[str, Outline]:
