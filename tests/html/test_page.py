@@ -78,7 +78,10 @@ def test_picking_a_column_opens_that_layer_despite_a_filter(show, deep):
 
 def test_the_verdict_and_code_that_runs_come_first(show, unsafe):
     tab = show(html.page([unsafe]), permissions=["clipboard-read", "clipboard-write"])
-    assert tab.locator("h1").inner_text() == "Use fp16 with 1 override."
+    assert tab.locator("h1").inner_text().splitlines() == [
+        "Use fp16 with 1 override.",
+        "This covers inference, with these weights and inputs.",
+    ]
     assert tab.locator("pre").bounding_box()["y"] < 200
     tab.get_by_role("button", name="Copy").click()
     tab.get_by_role("button", name="Copied").wait_for()
