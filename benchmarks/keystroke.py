@@ -19,8 +19,11 @@ from pathlib import Path
 from lsprotocol import types
 from pytest_lsp import ClientServerConfig, client_capabilities
 
-from fplint.workspace.checking import Job, check
+from fplint.workspace.checking import Job
 from fplint.workspace.rules import default_codes
+from fplint.workspace.run import Run
+from fplint.workspace.settings import SettingsFinder
+from fplint.workspace.workers import Workers
 
 
 def timed(function, *args, **kwargs) -> float:
@@ -29,7 +32,7 @@ def timed(function, *args, **kwargs) -> float:
     return time.perf_counter() - start
 
 
-async def measure(path: Path, keystrokes: int) -> dict[str, float]:
+async def measure(path: Path, keystrokes: int, run: Run) -> dict[str, float]:
     client = await ClientServerConfig([sys.executable, "-m", "fplint", "server"]).start()
     await client.initialize_session(types.InitializeParams(client_capabilities("visual-studio-code")))
     uri, text = path.as_uri(), path.read_text()
@@ -55,7 +58,7 @@ async def measure(path: Path, keystrokes: int) -> dict[str, float]:
         {
             "keystroke": await until_diagnosed(range(version, version + 1)),
             "burst": await until_diagnosed(range(version + 1, version + 21)),
-            "lint": timed(check, Job(path, path.name, (text + "0" * version).encode(), default_codes())),
+            "lint": timed(run.check_text, Job(path, path.name, (text + "0" * version).encode(), default_codes()), ()),
             "command": timed(subprocess.run, command, capture_output=True),
         }
         for version in range(1, 21 * keystrokes, 21)
@@ -75,7 +78,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:  # the server is silent on installed packages
         edited = Path(scratch, path.name)
         edited.write_bytes(path.read_bytes() + b"\nvalue = torch.log(1 + torch.rand(3)) + 1")
-        times = asyncio.run(measure(edited, options.keystrokes))
+        with Workers(1, fork=False) as workers:
+            times = asyncio.run(measure(edited, options.keystrokes, Run(SettingsFinder(), workers, sys.exit)))
     print(f"{path.name}, {lines[path]:,} lines: a keystroke takes {times['keystroke'] * 1e3:.0f} ms")
     print(f"keystroke / `fplint check` on the file            {times['keystroke'] / times['command']:.2f}x")
     print(f"keystroke / one lint inside a running process     {times['keystroke'] / times['lint']:.2f}x")
