@@ -15,6 +15,7 @@ from fplint.domain.recipes import recipe_named
 from fplint.domain.schemes import SCHEMES, scheme_named
 
 SCHEMA = 1
+WIDE = "wide"  # as an override: the module and all inside it are stored and run in FP32
 _MAX_BYTES = 2**24
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("error", "speedup", "budget"), ((int, float), "a number")),
@@ -28,7 +29,7 @@ JUDGED_WITH = {"train": (bool,), "logits": (bool,), "lr": (int, float), "steps":
 @dataclass(frozen=True)
 class Plan:
     recipe: str
-    overrides: Mapping[str, str] = field(default_factory=dict)  # module path -> scheme name
+    overrides: Mapping[str, str] = field(default_factory=dict)  # module path -> a scheme's name, or "wide"
     # What was measured when the plan was made; None in a plan written by hand.
     error: float | None = None
     speedup: float | None = None
@@ -40,6 +41,12 @@ class Plan:
     fingerprint: str | None = None
     widen_to_fp32: bool | None = None  # the model is stored in 16 bits, and the recipe starts from FP32
     judged_with: Mapping[str, Any] | None = None  # the profile's options, which a check repeats
+
+    def override_of(self, layer: str) -> str | None:
+        """Return the layer's own override, or "wide" if it lies inside a wide module."""
+        parts = layer.split(".")
+        is_inside = any(self.overrides.get(".".join(parts[:count])) == WIDE for count in range(len(parts)))
+        return self.overrides.get(layer, WIDE if is_inside else None)
 
     def completing(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return a check's options, with those that were left out set as they were for this plan."""
@@ -126,6 +133,7 @@ def _overrides(data: object) -> dict[str, str]:
 
 def _scheme_name(layer: str, name: object) -> str:
     try:
-        return scheme_named(str(name)).name
+        return WIDE if name == WIDE else scheme_named(str(name)).name
     except FplintError:
-        raise FplintError(f"layer {layer!r} cannot be set to {name!r}: choose from {', '.join(SCHEMES)}") from None
+        known = ", ".join((*SCHEMES, WIDE))
+        raise FplintError(f"layer {layer!r} cannot be set to {name!r}: choose from {known}") from None

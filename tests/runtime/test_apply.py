@@ -171,6 +171,13 @@ def test_an_instances_own_forward_is_governed():
     assert undo(model).forward is own
 
 
+def test_a_static_forward_is_governed():
+    class Gram(nn.Module):
+        forward = staticmethod(lambda x: x @ x.T)
+
+    assert apply(Gram(), Plan("autocast-bf16"))(torch.ones(2, 2)).dtype == torch.bfloat16
+
+
 def test_a_model_entered_below_its_root(format_seen):
     model, x = Parent(), torch.randn(64, 64)
     exact = model.child(x).double()

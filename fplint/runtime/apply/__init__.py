@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
-from fplint.domain.plans import Plan
+from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import recipe_named
-from fplint.domain.schemes import SCHEMES
+from fplint.domain.schemes import IN_FP32, SCHEMES
 from fplint.ops.private import uncompiled_path
 from fplint.ops.wrappers import unwrap
 from fplint.runtime.apply import layers
@@ -39,6 +39,7 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
     if (earlier := _cast_recipe(modules)) not in (None, plan.recipe):
         raise FplintError(f"the model's weights were cast by the recipe {earlier!r}: load it again for {plan.recipe!r}")
     schemes = _schemes(plan, modules)
+    whole = {module for path, module in modules.items() if plan.override_of(path) == WIDE}
     dtype = dtype_for(recipe.format.name)
     wide = {
         module for module, scheme in schemes.items() if not SCHEMES[scheme].is_quantised and dtype_for(scheme) != dtype
@@ -50,9 +51,10 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
     # All that can fail comes before the first change.
     subclasses = [layers.subclass_of(module) for module in members]
     casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
-    if plan.widen_to_fp32:
-        stored = (each for module in modules.values() for each in _own_tensors(module) if each.dtype in HALVES)
-        casts |= {tensor: tensor.detach().float() for tensor in stored if tensor not in casts}
+    for tensor in (each for module in whole for each in _own_tensors(module)):
+        casts.pop(tensor, None)  # even if a narrow layer shares it
+    widened = (each for module in (modules.values() if plan.widen_to_fp32 else whole) for each in _own_tensors(module))
+    casts |= {tensor: tensor.detach().float() for tensor in widened if tensor.dtype in HALVES and tensor not in casts}
 
     if casts:
         _install(modules, casts)
@@ -60,7 +62,7 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
         bypasses = isinstance(module, _BYPASS_CHILDREN) and not schemes.keys().isdisjoint(module.modules())
         routed = module in schemes or bypasses
         setting = replace(common, format=schemes.get(module, ""), is_root=module is modules[""], routed=routed)
-        layers.put_under(module, subclass, setting)
+        layers.put_under(module, subclass, replace(setting, is_wide=module in whole))
     return model
 
 
@@ -124,8 +126,15 @@ def _schemes(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, st
     if isinstance(modules[""], torch.jit.ScriptModule):
         raise FplintError("a plan cannot govern TorchScript: apply it to the model that was scripted or traced")
     schemes: dict[nn.Module, str] = {}
-    for path, scheme in plan.overrides.items():
-        module, parent = modules[path], path.rpartition(".")[0]
+    for path, module in modules.items():
+        scheme, parent = plan.override_of(path), path.rpartition(".")[0]
+        if scheme is None:
+            continue
+        if scheme == WIDE and isinstance(module, torch.jit.ScriptModule):
+            raise FplintError(f"{path!r} is TorchScript, which a plan cannot keep wide")
+        if scheme == WIDE:
+            schemes.setdefault(module, IN_FP32.name)
+            continue
         if not _is_swappable(module):
             raise FplintError(f"{path!r} has no Python forward to override: name the layers that multiply")
         if path and isinstance(modules[parent], nn.MultiheadAttention):

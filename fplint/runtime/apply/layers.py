@@ -4,6 +4,7 @@ Hooks would be ignored by code that is already compiled, and an instance's own `
 Every module is swapped, because `generate` and activation checkpointing enter a model below its root.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -34,6 +35,7 @@ class Setting:
     routed: bool = False  # whether the calls in its forward must be looked at
     mixed: bool = False  # whether the plan is a cast with wider overrides
     widens: bool = False  # whether 16-bit inputs are cast to FP32
+    is_wide: bool = False  # whether all of the module's ops run in FP32, and not only its matmuls
 
 
 _SUBCLASSES: WeakValueDictionary[type, type] = WeakValueDictionary()
@@ -69,10 +71,12 @@ def _subclass(base: Any) -> type:
     if known := _SUBCLASSES.get(base):
         return known
 
+    is_bound = isinstance(inspect.getattr_static(base, "forward"), staticmethod | classmethod)
+
     @wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         own = self._fplint_forward
-        call = partial(base.forward, self) if own is None else own
+        call = own if own is not None else base.forward if is_bound else partial(base.forward, self)
         setting = self._fplint_setting
         if setting is None:  # a new instance, such as a slice of a Sequential
             return call(*args, **kwargs)
@@ -128,7 +132,8 @@ def _with_setting(module: nn.Module, setting: Setting | None) -> nn.Module:
 def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, kwargs: Any) -> Any:
     """Set up the recipe, and run the outermost module under it."""
     if setting.kind == "cast":
-        if not (setting.format and next(module.children(), None) is None):  # a lone layer casts for itself
+        is_lone = setting.format and next(module.children(), None) is None  # such a layer casts for itself
+        if not (is_lone or setting.is_wide):
             args, kwargs = cast_floats((args, kwargs), dtype_for(setting.recipe_format))
         return _enter_layer(module, setting, "", call, args, kwargs)
 
@@ -156,6 +161,9 @@ def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, 
 def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, args: Any, kwargs: Any) -> Any:
     if setting.mixed and isinstance(module, nn.RNNBase):  # it checks its input's dtype before it calls anything
         args, kwargs = cast_floats((args, kwargs), module.all_weights[0][0].dtype)
+    if setting.is_wide:
+        call = partial(_without_autocast, _device_type(module, (args, kwargs)), call)
+        args, kwargs = _widened((args, kwargs))
     outer = scope.recipe, scope.format, scope.routed
     route = not scope.routed and (setting.routed or setting.mixed or flag != "")
     scope.recipe, scope.format, scope.routed = setting.recipe, setting.format, scope.routed or route
@@ -166,6 +174,11 @@ def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, 
             return call(*args, **kwargs)
     finally:
         scope.recipe, scope.format, scope.routed = outer
+
+
+def _without_autocast(device: str, call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device, enabled=False):
+        return call(*args, **kwargs)
 
 
 def _recipe_flags(fmt: str) -> flags.Flags:
