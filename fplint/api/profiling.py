@@ -1,12 +1,13 @@
 """Define `fplint.profile` and the report that it returns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from click import unstyle
 from torch import nn
 
+from fplint.domain.blame import Blame
 from fplint.domain.errors import FplintError
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
@@ -44,6 +45,10 @@ class Report:
     def hazards(self) -> tuple[Hazard, ...]:
         return self._profile.hazards
 
+    @property
+    def blame(self) -> Mapping[str, Blame]:
+        return self._profile.blame
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `--output-format json` prints."""
         return as_dict(self._profile)
@@ -72,6 +77,7 @@ def profile(
     lr: float | None = None,
     steps: int = 0,
     max_batches: int | None = None,
+    explain: str | None = None,
     **kwargs: Any,
 ) -> Report:
     """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
@@ -81,9 +87,9 @@ def profile(
     `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
     that builds one. The other options are those of `fplint profile`.
     """
-    subject = subject_of(model, args, kwargs)
-    if max_batches is not None and _declares(model, "max_batches"):
-        subject, max_batches = subject_of(model, args, {**kwargs, "max_batches": max_batches}), None
+    newer: dict[str, Any] = {"max_batches": max_batches, "explain": explain}
+    theirs = {name: newer.pop(name) for name in list(newer) if newer[name] is not None and _declares(model, name)}
+    subject = subject_of(model, args, kwargs | theirs)
     options = Options.of(
         budget=budget,
         gpu=gpu,
@@ -94,7 +100,7 @@ def profile(
         train=train,
         lr=lr,
         steps=steps,
-        max_batches=max_batches,
+        **newer,
     )
     return profile_with(options, subject, batches, loss, optimizer)
 

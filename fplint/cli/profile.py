@@ -22,7 +22,10 @@ from fplint.domain.results import Profile
 from fplint.targets.sandbox.supervisor import run_sandboxed
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
-_ABOUT_THE_PROFILE = ("budget", "gpu", "formats", "method", "logits", "metric", "train", "lr", "steps", "max_batches")
+_ABOUT_THE_PROFILE = (
+    *("budget", "gpu", "formats", "method", "logits", "metric"),
+    *("train", "lr", "steps", "max_batches", "explain"),
+)
 _MODEL_FILES = (
     *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz"),
@@ -63,6 +66,10 @@ _MODEL_FILES = (
     "--method", type=click.Choice(["adjoint", "exact"]), default="adjoint", show_default=True,
     help="How sensitivity is found: by probes, or by a replay for each layer and format.",
 )  # fmt: skip
+@click.option(
+    "--explain", metavar="RECIPE",
+    help="Name the lines behind this recipe's error, or today's.  [default: today, and the fastest recipe that misses]",
+)  # fmt: skip
 @click.option("--logits", is_flag=True, help="The outputs are logits, whatever they are called.")
 @click.option("--metric", metavar="FILE:NAME", help="Your own metric: a function of (output, FP64 output).")
 @click.option("--train", is_flag=True, help="Judge the gradient, loss scaling and the optimizer's updates.")
@@ -72,7 +79,7 @@ _MODEL_FILES = (
 @click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
 @click.option(
     "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text",
-    help="concise and sarif list the hazards.  [default: text]",
+    help="concise and sarif list the hazards and the lines to blame.  [default: text]",
 )  # fmt: skip
 @click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
 def command(

@@ -94,6 +94,14 @@ CHANGED_INTEGERS = _kind(
     "An id that is off by one is another id. A few near a boundary change under any rounding, but not this many.",
     "Do the arithmetic on ids in integers, or compute it in FP32.",
 )
+ERROR_SOURCE = _kind(
+    "FP910",
+    "error-source",
+    "A line's rounding makes up much of the error of a recipe that misses the budget, or makes its first NaN.",
+    "Most of a model's error often comes from one or two lines, such as a running sum, a grid of positions or a cast. "
+    "The rest of the model can stay narrow if those do not.",
+    "Make the repair that the report gives, which was measured by a rerun, or apply a plan that keeps the module wide.",
+)
 
 HAZARDS = {kind.code: kind for kind in list(globals().values()) if isinstance(kind, HazardKind)}
 

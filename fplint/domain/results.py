@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fplint.domain.blame import Blame
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
 from fplint.domain.training import TrainingResult
@@ -110,3 +111,4 @@ class Profile:
     training: TrainingResult | None = None
     current: Current | None = None  # None where it is not known
     fp64: Outcome | None = None  # of `model.double()`, which is tried where no plan is within budget
+    blame: Mapping[str, Blame] = field(default_factory=dict)  # by recipe, or "today"

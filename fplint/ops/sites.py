@@ -3,7 +3,7 @@
 import linecache
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, wraps
 from itertools import islice
@@ -41,6 +41,12 @@ class Site:
     line: int | None = None
     backward: bool = False  # the op differentiates the one that this line issued
     column: int | None = field(default=None, compare=False)  # from 1; the ops of one line are still one site
+    callers: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # files and lines, the nearest first
+
+    @property
+    def source_line(self) -> "Site":
+        """The line alone, in whichever layer and pass it runs. Where there is no line, the layer stands for it."""
+        return Site("", self.file, self.line) if self.file else Site(self.layer)
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}" if self.file else repr(self.layer)
@@ -49,7 +55,8 @@ class Site:
 class Locator:
     """Follows an isolated model through a run. It wraps each `forward`, since hooks miss a direct call of one."""
 
-    def __init__(self, model: nn.Module | None = None) -> None:
+    def __init__(self, model: nn.Module | None = None, *, callers: bool = False) -> None:
+        self._callers = callers
         self._path: list[tuple[str, int | None]] = [("", None)]  # modules, and the backward op that entered each
         self._forward_sites: dict[int, Site] = {}
         self._boundary: FrameType | None = None
@@ -83,17 +90,19 @@ class Locator:
         # Checkpointing runs modules forward again in the midst of a backward op.
         if differentiated is not None and differentiated != self._path[-1][1]:
             return replace(self._forward_sites.get(differentiated, Site("")), backward=True)
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._boundary and code_owner(frame.f_code.co_filename) == "machinery":
-            frame = frame.f_back
-        if frame is None or frame is self._boundary:
-            site = Site(self._path[-1][0])
-        else:
-            site = Site(
-                self._path[-1][0], frame.f_code.co_filename, frame.f_lineno, column=_column(frame.f_code, frame.f_lasti)
-            )
+        frames, site = self._frames(sys._getframe(1)), Site(self._path[-1][0])
+        if frame := next(frames, None):
+            callers = tuple((each.f_code.co_filename, each.f_lineno) for each in frames) if self._callers else ()
+            column = _column(frame.f_code, frame.f_lasti)
+            site = Site(site.layer, frame.f_code.co_filename, frame.f_lineno, column=column, callers=callers)
         self._forward_sites.setdefault(private.latest_autograd_number(), site)
         return site
+
+    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        while frame is not None and frame is not self._boundary:
+            if code_owner(frame.f_code.co_filename) != "machinery":
+                yield frame
+            frame = frame.f_back
 
 
 @lru_cache(4096)

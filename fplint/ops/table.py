@@ -114,6 +114,10 @@ def masked_outputs(matmul: MatmulOp, args: Sequence[Any]) -> Tensor | None:
 
 # Ops that only move or convert elements, though their schemas do not call them views. The last three are the graph's.
 _COPIES = frozenset({"_to_copy", "clone", "copy", "_unsafe_view", "unsafe_split", "getitem", "reread", "overwrite"})
+# These are not tagged as pointwise.
+_ELEMENTWISE = frozenset(
+    {"_to_copy", "floor_divide", "hardswish", "polar", "_prelu_kernel", "leaky_relu_backward", "hardtanh_backward"}
+)
 # These are tagged as random, but mostly compute.
 _NOT_ONLY_DRAWS = re.compile("attention|rnn|lstm|gru|rrelu")
 
@@ -125,6 +129,11 @@ def name_of(target: Any) -> str:
 
 def only_moves(target: Any) -> bool:
     return name_of(target) in _COPIES or (isinstance(target, OpOverload) and target.is_view)
+
+
+def is_elementwise(target: Any) -> bool:
+    """Whether each element of the op's result depends only on the same elements of its operands."""
+    return isinstance(target, OpOverload) and (torch.Tag.pointwise in target.tags or name_of(target) in _ELEMENTWISE)
 
 
 @cache

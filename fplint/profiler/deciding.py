@@ -48,8 +48,11 @@ class Decider:
         """Return the recipes with what training has shown of them so far."""
         return {name: self.training.of(each) if self.training else each for name, each in recipes.items()}
 
+    def verifier_of(self, today: Today) -> Verifier:
+        return replace(self.verifier, runner=replace(self.verifier.runner, start=today))
+
     def today(self, today: Today, recipes: Mapping[str, PlanResult]) -> PlanResult:
-        gpu, runner = self.options.gpu, replace(self.verifier.runner, start=today)
+        gpu, runner = self.options.gpu, self.verifier_of(today).runner
         flag = today.flag if gpu.has(TF32) else HIGHEST.name
         name = f"autocast-{today.autocast}" if today.autocast else flag
         formats = [FORMATS[today.autocast]] if today.autocast else []
@@ -61,7 +64,7 @@ class Decider:
         differs = today.is_narrow or self.is_fp64 or runner.task.wide_loss or (today.autocast and flag != HIGHEST.name)
         if same and not differs and (runner.scales_loss or not self.training or same.peak is None):
             return same
-        result = replace(self.verifier, runner=runner).verify([Plan(name)], "running it as it is today")[0]
+        result = self.verifier_of(today).verify([Plan(name)], "running it as it is today")[0]
         if self.training:
             return self.training.of_today(result, replace(runner, task=self.training.trainer.runner.task))
         return result
@@ -77,11 +80,13 @@ class Decider:
         result = self.training.after_training(result)
         return result if runner is self.verifier.runner else self.training.with_stored_weights(result)
 
-    def search(self, recipes: Mapping[str, PlanResult], analyses: Sequence[LayerAnalysis]) -> PlanResult:
+    def search(
+        self, recipes: Mapping[str, PlanResult], analyses: Sequence[LayerAnalysis], wide: Mapping[str, Sequence[str]]
+    ) -> PlanResult:
         """Return the best plan. One that training refuses rules out its coarsest format, and the search goes on."""
         schemes: Sequence[Scheme] = self.options.schemes
         while True:
-            chosen = self._planner(schemes, analyses).search(self._candidates(recipes, schemes))
+            chosen = self._planner(schemes, analyses).search(self._candidates(recipes, schemes), wide)
             if self.training is None:
                 return chosen
             trained = self.training.after_training(chosen)

@@ -10,6 +10,7 @@ import torch
 from fplint.domain.errors import FplintError
 from fplint.domain.gpus import DEFAULT_GPU, Gpu, find_gpu, gpu_named
 from fplint.domain.plans import Plan
+from fplint.domain.recipes import RECIPES
 from fplint.domain.schemes import (
     IN_BF16,
     IN_FP16,
@@ -23,6 +24,7 @@ from fplint.domain.schemes import (
 Metric = Callable[..., Any]  # of an output, and of the reference's if it takes two arguments
 
 DEFAULT_BUDGET = 1e-2
+TODAY = "today"  # stands beside the recipes' names for the program as it runs
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Options:
     lr: float | None = None
     steps: int | None = None
     max_batches: int | None = None  # None: as many as are quick
+    explain: str | None = None  # a recipe or "today"
     check: Plan | None = None  # verify this plan instead of searching for one
     lacking: tuple[Scheme, ...] = ()  # asked for, but the GPU has none
     local_gpu: str = ""  # the name of this machine's CUDA device, if it has one
@@ -59,6 +62,9 @@ class Options:
         usable = tuple(
             each for each in SCHEMES.values() if each is IN_FP32 or (each in asked and card.has(each.multiplier))
         )
+        known = [*(name for name, recipe in RECIPES.items() if recipe.scheme in usable), TODAY]
+        if others.get("explain") not in (None, *known):
+            raise FplintError(f"cannot explain {others['explain']!r}: choose from {', '.join(known)}")
         lacking = tuple(each for each in asked if each not in usable)
         return cls(budget, card, usable, exact=method == "exact", lacking=lacking, local_gpu=local, **others)
 

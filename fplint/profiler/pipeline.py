@@ -16,6 +16,7 @@ from fplint.domain.schemes import IN_FP32
 from fplint.domain.training import TrainingResult
 from fplint.profiler.capture.graph import info
 from fplint.profiler.deciding import Decider
+from fplint.profiler.explaining import Explanations
 from fplint.profiler.hazards.findings import find_hazards, near_ties
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure import native
@@ -27,13 +28,13 @@ from fplint.profiler.measure.layers import forward_ranges, layer_rows
 from fplint.profiler.measure.reference import Reference, reference_of
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import PlanResult, Verifier
-from fplint.profiler.options import DEFAULT_BUDGET, Options
+from fplint.profiler.options import DEFAULT_BUDGET, TODAY, Options
 from fplint.profiler.plan.starts import frequency_holders
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Today
 from fplint.profiler.task import Task
 from fplint.profiler.training import TrainingJudge, assess, prepare
-from fplint.profiler.training.verdicts import PLAN, TODAY
+from fplint.profiler.training.verdicts import PLAN
 from fplint.profiler.widening import at_full_precision
 from fplint.runtime.apply import apply, fingerprint, model_name
 
@@ -51,6 +52,8 @@ def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[
 
 def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
     subject, gpu = task.subject, options.gpu
+    if options.explain == TODAY and not subject.today:
+        raise FplintError(f"nothing shows how {subject.name} runs today: explain a recipe, such as highest or bf16")
     if options.check:
         with isolated(subject.model) as model:
             apply(model, options.check)  # refuses a plan for another model before the work starts
@@ -71,9 +74,14 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
 
     decider = Decider(verifier, options, budget, training)
     recipes = decider.recipes()
-    chosen = decider.checked(options.check) if options.check else decider.search(recipes, analyses)
+    explanations = Explanations(verifier, recipes, budget, options.explain)
+    if options.check:
+        chosen = decider.checked(options.check)
+    else:
+        chosen = decider.search(recipes, analyses, explanations.wide_modules())
     recipes = decider.judged(recipes)
     today = decider.today(subject.today, recipes) if subject.today else None
+    as_today = (decider.verifier_of(subject.today), today) if today and subject.today else None
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
 
@@ -114,6 +122,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         training=_with_curves(training, chosen.plan) if training else None,
         current=_current(subject, subject.today, today.outcome(budget, baseline)) if today and subject.today else None,
         fp64=None if chosen.holds(budget) or options.check else try_fp64(verifier, budget),
+        blame=explanations.report(as_today, by_default=not options.check),
     )
 
 
@@ -209,7 +218,7 @@ def _about_the_plan(chosen: PlanResult, reference: Reference, subject: Subject) 
         more = f", as do {len(flips) - 1} more" if len(flips) > 1 else ""
         yield f"Under the plan, at {flips[0].site}, {flips[0].message}{more}: too few, or too close, to refuse it."
     if recipe.kind == "cast" and (holders := frequency_holders(reference.trace, subject.model)):
-        kept = "The plan keeps them in FP32" if holders[0] in chosen.plan.overrides else "Keep them in FP32"
+        kept = "The plan keeps them in FP32" if chosen.plan.override_of(holders[0]) else "Keep them in FP32"
         yield (
             f"Casting the whole model also rounds the frequencies in {holders[0] or 'its root'}, whose error "
             f"grows with the position. {kept}, as from_pretrained(dtype=...) does."

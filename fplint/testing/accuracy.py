@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,15 +16,29 @@ from fplint.domain.formats import FP32, FP64, Format, format_named
 from fplint.numerics.rounding import dtype_of, format_of
 from fplint.ops.containers import tensors_in
 from fplint.ops.promotion import Promotion
-from fplint.ops.sites import Locator
 from fplint.report.comparison import inaccuracy_text
 from fplint.testing.calls import Call, Returned, op_by_op
+from fplint.testing.causes import lines_behind
 from fplint.testing.limits import Failure, Fault, Output, not_finite, over_ceiling, spread_lost, too_far
-from fplint.testing.runs import Cancellations, NarrowValues, Noise, Observed, Perturbed
+from fplint.testing.runs import Noise, Observed, Perturbed
 
 _TRIALS = 4  # of each kind of noise; a few numbers say less in one trial, and get four times as many
 _FAR = 1 / 8  # a relative change of the inputs that undoes any cancellation among them
 _REARRANGE = "Rearrange it (log1p, expm1, logsumexp, subtracting the mean first), or do that step in a wider dtype."
+_DECLARE = "If that is meant, pass precision={!r}."
+_LOOK_FOR = (
+    "Look for an intermediate value that underflows, a sum kept in 16 bits, or TF32 "
+    "(on CUDA, convolutions use it by default: pass precision='tf32' to allow it)."
+)
+_KINDS = {
+    Fault.FORMULA: ("The formula is unstable, not the problem.", _REARRANGE),
+    Fault.SENSITIVITY: ("On these inputs, one rounding to {fmt} can move the result this far.", _REARRANGE),
+    Fault.OFFSET: (
+        "The elements share an offset, and differ too little for {fmt} to keep them apart.",
+        "Do the last steps in a wider dtype, or leave the offset out: return logits, or centre the data.",
+    ),
+    Fault.OTHER: ("", "Do that step in a wider dtype."),
+}
 
 
 def assert_accurate(
@@ -60,7 +73,7 @@ def assert_accurate(
                 _require_same_draws(real, eager)
                 cause = _compiler_cause(measure(uncompiled, reference.exact[name], fmt).relative)
             else:
-                cause = reference.cause(failure, result)
+                cause = reference.cause(failure, name, result)
             distance = measure(result, reference.exact[name], fmt)
             found = Inaccuracy(name or "the result", fmt, failure.problem, cause, distance)
             raise AssertionError(inaccuracy_text(found))
@@ -140,41 +153,21 @@ class _Reference:
     def _from_far_inputs(self) -> dict[str, Tensor] | None:
         return self._scatter(replace(self._input_noise, inputs=_FAR))
 
-    def cause(self, failure: Failure, result: Tensor) -> str:
-        observed, fmt = self._observed, self._fmt
-        if observed.first_overflow and not result.double().isfinite().all():
-            return f"{observed.first_overflow}. Rescale that step, or do it in a dtype with more range."
-        if failure.fault is Fault.OTHER and (narrowing := observed.narrowing(fmt)):
+    def cause(self, failure: Failure, name: str, result: Tensor) -> str:
+        exact, fmt = self.exact[name], self._fmt
+        # What a formula loses shows against what the problem itself would, which may be in its small elements.
+        inherent = self._from_inputs[name].hypot(self._noise * exact)
+        found = lines_behind(self._call, name, exact, inherent if failure.fault is Fault.FORMULA else 1.0)
+        if found and (result.double().isfinite() != exact.isfinite()).any():
+            kind, advice = "", "Rescale that step, or do it in a wider dtype."
+        elif failure.fault is Fault.OTHER and (narrowing := self._observed.narrowing(fmt)):
             narrow, place = narrowing
-            return f"A value is narrowed to {narrow.name}{place}. If that is meant, pass precision={narrow.name!r}."
-        if failure.fault is Fault.OFFSET:
-            return (
-                f"The elements share an offset, and differ too little for {fmt.name} to keep them apart. Do the last "
-                "steps in a wider dtype, or leave the offset out: return logits, or centre the data."
-            )
-        narrow_values = NarrowValues()
-        self._call.run(op_by_op(Observed(narrow_values)))
-        if narrow_values.cause:
-            return narrow_values.cause
-        if failure.fault is Fault.OTHER:
-            return (
-                "No cast explains it. Look for an intermediate value that underflows, a sum kept in 16 bits, or TF32 "
-                "(on CUDA, convolutions use it by default: pass precision='tf32' to allow it)."
-            )
-        worst = Cancellations(fmt.roundoff)
-        if failure.fault is Fault.SENSITIVITY:
-            # Noise tells terms that happen to be equal from those that always are, as in x - x.max().
-            with suppress(Exception):
-                self._call.run_in_fp64(Perturbed(observed.draws, self._written_for, 0, self._input_noise, worst))
-            if worst.total_loss:
-                return f"The result rests on rounding error: {worst.total_loss}. {_REARRANGE}"
-            return (
-                f"On these inputs, one rounding to {fmt.name} can move the result this far. Look for an "
-                "ill-conditioned step, a large angle or exponent, or a choice that flips, and use a wider dtype for it."
-            )
-        self._call.run_in_fp64(Promotion([worst], Locator(), observed.draws, self._written_for))
-        where = f": {worst.description}" if worst.description else ""
-        return f"The formula is unstable, not the problem{where}. {_REARRANGE}"
+            kind, advice = f"A value is narrowed to {narrow.name}{place}.", _DECLARE.format(narrow.name)
+        elif failure.fault is Fault.OTHER and (not found or fmt is FP32):
+            kind, advice = "No cast explains it.", _LOOK_FOR
+        else:
+            kind, advice = (each.format(fmt=fmt.name) for each in _KINDS[failure.fault])
+        return " ".join(filter(None, (kind, *found, advice)))
 
 
 def _narrowest(tree: Any) -> Format:

@@ -13,8 +13,11 @@ from fplint.compare.results import named_values
 from fplint.ops.containers import map_tensors
 from fplint.ops.decompositions import no_fast_path
 from fplint.ops.promotion import Promotion
+from fplint.ops.sites import Locator
 from fplint.ops.state import restored, seeded
 from fplint.ops.table import is_dense
+from fplint.profiler.capture.graph import Trace
+from fplint.profiler.capture.recorder import capture_results
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Call:
             results = {name: x.clone() for name, x in _tensors(returned).items() if x.is_floating_point()}
             on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
             return Returned(results, type(returned).__name__, [torch.get_rng_state(), *on_gpus])
+
+    def record(self, name: str) -> Trace:
+        """Call the function op by op, and record each op's result. The trace's one output is the named result."""
+        with self._isolated(), op_by_op(nullcontext()):
+            args, kwargs = map_tensors(cache(_copy), (self.args, self.kwargs))
+            return capture_results(Locator(callers=True), (), lambda: _tensors(self.fn(*args, **kwargs))[name])
 
     def run_in_fp64(self, mode: Promotion) -> dict[str, Tensor]:
         with self._isolated():

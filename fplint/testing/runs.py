@@ -1,6 +1,5 @@
 """What `assert_accurate` learns from running a function: op by op, and in FP64 with simulated rounding."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,27 +9,24 @@ from torch import Tensor
 from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
-from fplint.ops.events import Observer, OpEvent, OpId, OpStream
+from fplint.ops.events import OpEvent, OpId, OpStream
 from fplint.ops.private import OpOverload, tree_leaves
 from fplint.ops.promotion import Promotion, is_plain_draw
 from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, matmul_of
 
 _CONSTANTS = {"arange", "linspace", "logspace", "_to_copy", "mul", "div", "pow"}  # when made without a float tensor
-_SMALL_STEP = 16  # roundoffs; a state that moves less than this in a step loses much of each step
-_MANY_STEPS = 32
 
 
 class Observed(OpStream):
-    """Runs the function in its own dtypes, and notes what the tolerance depends on and what could explain a failure."""
+    """Runs the function in its own dtypes, and notes what the tolerance depends on."""
 
-    def __init__(self, *observers: Observer) -> None:
-        super().__init__([self._note, *observers], Locator(), views=True)
+    def __init__(self) -> None:
+        super().__init__([self._note], Locator(), views=True)
         self.draws: list[Tensor] = []
         self.generators: list[tuple[torch.Generator, Tensor]] = []  # the function's own, each with its earlier state
         self.ops = 0
         self.longest_sum = 1
-        self.first_overflow: str | None = None
         self._first_uses: dict[Format, str] = {}
 
     def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
@@ -44,13 +40,10 @@ class Observed(OpStream):
         self.ops += 1
         if is_plain_draw(event.op):
             self.draws.append(event.result.clone())
-        inputs = _inexact(event.args)
         for output in _inexact(event.result)[:1]:
             self.longest_sum = max(self.longest_sum, _terms(event, output))
             fmt = format_of(output.dtype.to_real())
             self._first_uses.setdefault(fmt, _at(event.site))
-            if not self.first_overflow and inputs and "empty" not in event.name and _overflows(inputs, output):
-                self.first_overflow = f"`{event.name}` in {fmt.name} first gives NaN or infinity{_at(event.site)}"
 
     def narrowing(self, fmt: Format) -> tuple[Format, str] | None:
         """Return the first format in use with less precision or range than `fmt`, and where it appeared."""
@@ -68,10 +61,8 @@ class Noise:
 class Perturbed(Promotion):
     """Runs in FP64, scaling each floating value by 1 ± the noise for its kind."""
 
-    def __init__(
-        self, draws: list[Tensor], written_for: torch.dtype, seed: int, noise: Noise, *observers: Observer
-    ) -> None:
-        super().__init__(observers, Locator() if observers else None, draws, written_for)
+    def __init__(self, draws: list[Tensor], written_for: torch.dtype, seed: int, noise: Noise) -> None:
+        super().__init__(draws=draws, written_for=written_for)
         self._generator = torch.Generator().manual_seed(seed)
         self._noise = noise
 
@@ -100,69 +91,6 @@ class Perturbed(Promotion):
         return torch.randint(2, like.shape, generator=self._generator, device="cpu").to(like.device).double() * 2 - 1
 
 
-@dataclass
-class Cancellations:
-    """Observes an FP64 run, and finds the addition that loses the most."""
-
-    roundoff: float
-    factor: float = 16.0  # a smaller loss than this is not worth naming
-    description: str = ""
-    total_loss: str = ""  # of the first subtraction that leaves some elements no digit, though most may be fine
-
-    def __call__(self, event: OpEvent) -> None:
-        if event.name not in ("add", "sub", "rsub"):
-            return
-        x, y = (torch.as_tensor(term).abs().double() for term in event.args[:2])
-        large, small = torch.maximum(x, y), torch.minimum(x, y)
-        lost = ((event.result != 0) & (event.result.abs() < self.roundoff * large)).double().mean().item()
-        if lost > 0.02 and not self.total_loss:
-            self.total_loss = f"subtracting nearly equal numbers{_at(event.site)} leaves some elements no correct digit"
-        for left, what in (
-            (event.result.abs(), "subtracting nearly equal numbers{} magnifies their rounding errors {:.0e} times"),
-            (small, "a number is added{} to one {:.0e} times larger, and loses its digits"),
-        ):
-            factors = (large / left)[left > 0]
-            if len(factors) and (factor := factors.median().item()) > 1.5 * self.factor:
-                self.factor, self.description = factor, what.format(_at(event.site), factor)
-
-
-class NarrowValues:
-    """Observes a run in its own dtypes, and finds positions or a running state that 16 bits cannot hold."""
-
-    def __init__(self) -> None:
-        self._positions = ""
-        self._latest: dict[tuple[Site, str], Tensor] = {}
-        self._small_steps: Counter[tuple[Site, str, Format]] = Counter()
-
-    def __call__(self, event: OpEvent) -> None:
-        result = event.result
-        if event.op.is_view or not isinstance(result, Tensor) or not _inexact(result) or result.itemsize > 2:
-            return
-        fmt, values = format_of(result.dtype), result.detach().float()
-        if event.name in ("arange", "linspace") or (event.name == "_to_copy" and not _inexact(event.args)):
-            wanted = len(event.args[0].unique()) if event.name == "_to_copy" else values.numel()
-            if not self._positions and (distinct := len(values.unique())) < wanted:
-                self._positions = (
-                    f"{wanted:,} positions are held in {fmt.name}{_at(event.site)}, which leaves {distinct:,} distinct "
-                    "values. Make them in FP32, and keep what is computed from them in FP32."
-                )
-        before = self._latest.get((event.site, event.name))
-        self._latest[event.site, event.name] = values
-        if before is not None and before.shape == values.shape:
-            is_small = 0 < (values - before).norm() < _SMALL_STEP * fmt.roundoff * values.norm()
-            self._small_steps[event.site, event.name, fmt] += bool(is_small)
-
-    @property
-    def cause(self) -> str:
-        for (site, _, fmt), steps in self._small_steps.items():
-            if steps >= _MANY_STEPS:
-                return (
-                    f"A running value is rounded to {fmt.name}{_at(site)} on every step, and {steps:,} steps are so "
-                    "small beside it that much of each is lost. Keep that value in FP32."
-                )
-        return self._positions
-
-
 def _at(site: Site) -> str:
     return f" at {site}" if site.file else ""
 
@@ -170,11 +98,6 @@ def _at(site: Site) -> str:
 def _inexact(tree: Any) -> list[Tensor]:
     tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided)
     return [x for x in tensors if x.is_floating_point() or x.is_complex()]
-
-
-def _overflows(inputs: list[Tensor], output: Tensor) -> bool:
-    finite = (x.itemsize == 1 or bool(x.isfinite().all()) for x in (output, *inputs))
-    return not next(finite) and all(finite)
 
 
 def _terms(event: OpEvent, output: Tensor) -> int:

@@ -150,7 +150,7 @@ def test_a_running_sum_is_fine_in_fp32_and_stalls_in_bf16():
 
 
 def test_overflow_names_the_op():
-    with pytest.raises(AssertionError, match="`exp` in fp16 first gives"):
+    with pytest.raises(AssertionError, match=r"`exp` overflows fp16: it reaches\s+162,755"):
         assert_accurate(lambda x: x.exp() / x.exp().sum(), torch.tensor([12.0, 1.0]).half())
 
 
@@ -287,7 +287,7 @@ def test_a_division_by_a_cancelled_variance_fails():
         return torch.where(std > (1e-3 if stable else 0), (reward - mean) / (std + 1e-6), reward - mean)
 
     assert_accurate(advantage, reward, stable=True)
-    assert "subtracting nearly equal numbers at test_assert_accurate.py" in failure(advantage, reward, stable=False)
+    assert "Subtracting nearly equal numbers at test_assert_accurate.py" in failure(advantage, reward, stable=False)
 
 
 def test_a_state_kept_in_bf16_fails():
@@ -299,7 +299,7 @@ def test_a_state_kept_in_bf16_fails():
 
     x = (1 + 0.01 * R(160, 16)).bfloat16()
     assert_accurate(moving_average, x, torch.float32)
-    assert "A running value is rounded to bf16 at test_assert_accurate.py" in failure(moving_average, x, x.dtype)
+    assert "where the cast rounds to bf16, 160 times over" in failure(moving_average, x, x.dtype)
 
 
 def test_positions_made_in_bf16_fail():
@@ -312,8 +312,7 @@ def test_positions_made_in_bf16_fail():
     assert_accurate(shifted, image, shift, torch.float32)
     distinct = len(torch.arange(640, dtype=torch.bfloat16).unique())
     message = failure(shifted, image, shift, torch.bfloat16)
-    assert "640 positions are held in bf16" in message
-    assert f"{distinct} distinct" in message
+    assert f"640 whole numbers become {distinct} distinct values" in message
 
 
 def test_sensitivity_excuses_no_useless_result_unless_it_is_zero_by_nature():

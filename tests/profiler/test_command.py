@@ -52,11 +52,11 @@ def test_json_is_alone_on_stdout_and_has_the_documented_keys(profile_file):
 
 
 def test_hazards_reach_an_editor(profile_file):
-    assert re.fullmatch(
-        r"model\.py:12:1: FP901 .*65,504.*\n", profile_file(OVERFLOWS, "--output-format", "concise").stdout
-    )
-    (found,) = strict(profile_file(OVERFLOWS, "--output-format", "sarif").stdout)["runs"][0]["results"]
-    assert found["locations"][0]["physicalLocation"]["region"]["startLine"] == 12
+    concise = profile_file(OVERFLOWS, "--output-format", "concise").stdout
+    assert re.fullmatch(r"model\.py:12:1: FP901 .*65,504.*\nmodel\.py:12:1: FP910 .*Repair: .*\n", concise)
+    found = strict(profile_file(OVERFLOWS, "--output-format", "sarif").stdout)["runs"][0]["results"]
+    lines = [(each["ruleId"], each["locations"][0]["physicalLocation"]["region"]["startLine"]) for each in found]
+    assert lines == [("FP901", 12), ("FP910", 12)]
 
 
 def test_two_hundred_layers_fit_one_screen(profile_file):
@@ -115,12 +115,13 @@ def test_odd_names_stay_text(profile_file):
 @pytest.mark.parametrize(
     ("body", "options", "said"),
     [
-        ("x.relu()", (), "no floating-point matmul"),
-        ("(x @ x.T - 1e9).sqrt()", (), "The first NaN comes from `sqrt` at"),
+        ("(x @ x.T - 1e9).sqrt()", (), "model.py:4, where `sqrt` gives NaN: it is given -1e+09"),
         ("0 * x @ x.T", (), "all zeros"),
-        ("(x @ x.T).numel()", (), "no floating-point tensor"),
+        ("(x @ x.T).numel()", (), "no tensor that is computed"),
         ("x @ x", (), 'model.py", line 4, in f'),
         ("x @ x.T", ("--budget", "-1"), "above 0"),
+        ("x @ x.T", ("--explain", "bf17"), "choose from"),
+        ("x @ x.T", ("--explain", "today"), "nothing shows how"),
         ("x @ x.T", ("--gpu", "a1000"), "choose from"),
         ("x @ x.T", ("--formats", "fp64"), "no candidate"),
         ("x @ x.T", ("-o", "nowhere/report.txt"), "no folder"),

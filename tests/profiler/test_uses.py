@@ -142,8 +142,8 @@ def test_fp64_is_advised_only_once_it_has_been_run():
 
     quantised = With(lambda y, _: (y * 1e-3).to(torch.float8_e4m3fn).to(y.dtype))
     text = " ".join(str(fplint.profile(quantised, torch.randn(8, 32))).split())
-    assert "FP64 does not help: the model's own code rounds to float8_e4m3fn at test_uses.py" in text
-    assert "model.double()" not in text
+    assert "does not help: the model's own code rounds to float8_e4m3fn at test_uses.py" in text
+    assert "model = model.double()" not in text
 
 
 def test_a_formula_that_is_all_rounding_in_fp64_too_is_not_sent_there():
@@ -154,14 +154,15 @@ def test_a_formula_that_is_all_rounding_in_fp64_too_is_not_sent_there():
 
     report = fplint.profile(deviations, torch.rand(64, 1).repeat(1, 7))
     assert report.to_dict()["fp64"]["verdict"] == "unsafe"
-    assert "model.double()" not in str(report)
+    assert "model.double() does not help" in " ".join(str(report).split())
+    assert "model = model.double()" not in str(report)
 
 
 def test_what_overflows_in_fp32_alone_gets_a_report():
     model = With(lambda y, _: (y + 100).exp() / (y + 100).exp().sum(-1, keepdim=True))
     report = fplint.profile(model, torch.randn(8, 32))
     assert (set(verdicts(report).values()), report.to_dict()["fp64"]["verdict"]) == ({"unsafe"}, "within budget")
-    assert "The first infinity comes from `exp`" in " ".join(str(report).split())
+    assert "`exp` overflows fp32" in " ".join(str(report).split())
 
 
 def test_no_plan_is_slower_than_a_highest_that_is_within_budget():

@@ -22,7 +22,7 @@ class Info:
     matmul: MatmulOp | None = None
     flops: int = 0  # of a matmul
     fused: bool = False  # inside an op that was decomposed
-    computed: bool = False  # downstream of a matmul, or one itself
+    computed: bool = False  # downstream of a matmul or, in a function that has none, of any float
     moves: bool = False  # a view, copy or cast
 
     @property
@@ -81,6 +81,7 @@ class Trace:
     overwritten: tuple[tuple[Tensor, Tensor], ...]
     decides: bool  # computed values may have steered Python, set a shape or passed through NumPy, unseen by the graph
     draws: bool  # it holds random draws
+    results: dict[fx.Node, Tensor]  # what the ops that may round gave, if it was asked for
 
     @cached_property
     def steps(self) -> tuple[fx.Node, ...]:
@@ -89,6 +90,12 @@ class Trace:
     @cached_property
     def matmuls(self) -> tuple[fx.Node, ...]:
         return tuple(node for node in self.steps if info(node).matmul)
+
+    @cached_property
+    def work(self) -> float:
+        """What a run costs, in FLOPs that would take as long."""
+        weights = sum(self.constants[node].numel() for node in self.weights)
+        return sum(info(node).flops for node in self.matmuls) + 32 * weights + 4e6 * max(len(self.steps), 1)
 
     @cached_property
     def layers(self) -> Mapping[str, tuple[fx.Node, ...]]:

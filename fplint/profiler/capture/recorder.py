@@ -5,7 +5,7 @@ removes mutation, and fixes random draws while it records, so that a replay can 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import Tensor, fx, nn
 from fplint.domain.results import Uncovered
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of, hides_matmul, unfused
 from fplint.ops.events import OpId, OpStream
-from fplint.ops.private import OpOverload, tree_leaves, tree_map_only, written_arguments
+from fplint.ops.private import OpOverload, dispatch_modes_off, tree_leaves, tree_map_only, written_arguments
 from fplint.ops.sites import Locator
-from fplint.ops.table import Args, is_draw, matmul_of, name_of, only_moves, value_of, written_tensors
-from fplint.profiler.capture.graph import Info, Trace, info
+from fplint.ops.table import Args, is_dense, is_draw, matmul_of, name_of, only_moves, value_of, written_tensors
+from fplint.profiler.capture.graph import Info, Trace, info, producer
 from fplint.profiler.capture.memory import Memory
 from fplint.profiler.capture.outputs import named_tensors
 
@@ -27,13 +27,20 @@ aten = torch.ops.aten
 _TAKES_MASK = frozenset({"index", "index_put", "_index_put_impl", "masked_scatter", "masked_select"})
 
 
-def capture(model: nn.Module, run: Callable[[], Any]) -> Trace:
-    """Record `run`, which calls the isolated model."""
-    locator = Locator(model)
-    recorder = _Recorder(locator, {weight.untyped_storage() for weight in model.parameters()})
+def capture(model: nn.Module, run: Callable[[], Any], *, every_float: bool = False) -> Trace:
+    """Record `run`, which calls the isolated model. With `every_float`, all floats count as computed."""
+    return _recorded(_Recorder(Locator(model), model.parameters(), every_float), run)
+
+
+def capture_results(locator: Locator, weights: Iterable[Tensor], run: Callable[[], Any]) -> Trace:
+    """Record `run` with each op's result. Fused ops stay whole, since their parts would round otherwise."""
+    return _recorded(_ResultRecorder(locator, weights, every_float=True), run)
+
+
+def _recorded(recorder: "_Recorder", run: Callable[[], Any]) -> Trace:
     try:
         with unfused(), recorder:
-            output = locator.run(run)
+            output = recorder.locator.run(run)
         outputs = {name: recorder.memory.read(tensor) for name, tensor in named_tensors(output)}
     finally:
         for storage, first in recorder.memory.overwritten:
@@ -49,6 +56,7 @@ def capture(model: nn.Module, run: Callable[[], Any]) -> Trace:
         overwritten=tuple(recorder.memory.overwritten),
         decides=recorder.decides or recorder.reenters,
         draws=recorder.draws,
+        results=recorder.results,
     )
 
 
@@ -67,18 +75,20 @@ def _through_copy(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 class _Recorder(OpStream):
-    def __init__(self, locator: Locator, weight_storages: set[torch.UntypedStorage]) -> None:
+    def __init__(self, locator: Locator, weights: Iterable[Tensor], every_float: bool) -> None:
         super().__init__(locator=locator, views=True)
+        self.locator, self._every_float = locator, every_float
         self.graph = fx.Graph()
+        self.results: dict[fx.Node, Tensor] = {}
         self.memory = Memory(self._constant, self._helper)
         self.constants: dict[fx.Node, Tensor] = {}
         self.weights: set[fx.Node] = set()
         self.uncovered: dict[Uncovered, None] = {}
         self.decides = self.draws = self.reenters = self._multiplied = False
-        self._weight_storages = weight_storages
+        self._weight_storages = {weight.untyped_storage() for weight in weights if weight.layout == torch.strided}
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if any(is_out for _, _, is_out in written_arguments(op)) and not decomposition_of(op, args):
+        if any(is_out for _, _, is_out in written_arguments(op)) and not self.decompose(op, args):
             with self:  # not as a decomposition: the plain form takes this call's place in the numbering
                 return _through_copy(op, args, kwargs)
         return super().__torch_dispatch__(op, types, args, kwargs)
@@ -151,18 +161,57 @@ class _Recorder(OpStream):
             shape=None if result is None else tuple(result.shape),
             dtype=None if result is None else result.dtype,
             fused=self.is_decomposing,
-            computed=any(info(source).computed for source in node.all_input_nodes),
+            computed=self._counts(result) or any(info(source).computed for source in node.all_input_nodes),
             moves=only_moves(target),
         )
         return node
+
+    def _counts(self, tensor: Tensor | None) -> bool:
+        return self._every_float and tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
     def _helper(self, function: Callable[..., Any], result: Tensor, *args: Any) -> fx.Node:
         return self._node(function, OpId(self.site, name_of(function), 0), (args, {}), result)
 
     def _constant(self, tensor: Tensor) -> fx.Node:
         node = self.graph.placeholder(f"constant_{len(self.constants)}")
-        node.meta["info"] = Info(OpId(self.site, "constant", 0), tuple(tensor.shape), tensor.dtype)
+        op_id = OpId(self.site, "constant", 0)
+        node.meta["info"] = Info(op_id, tuple(tensor.shape), tensor.dtype, computed=self._counts(tensor))
         self.constants[node] = tensor.detach()
         if tensor.layout == torch.strided and tensor.untyped_storage() in self._weight_storages:
             self.weights.add(node)
         return node
+
+
+class _ResultRecorder(_Recorder):
+    def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
+        return SPLIT_DRAWS.get(op)
+
+    def _node(self, target: Any, op_id: OpId, inputs: Any, result: Tensor | None) -> fx.Node:
+        node = super()._node(target, op_id, inputs, result)
+        if result is not None and is_dense(result) and self._may_round(node):
+            with dispatch_modes_off():
+                self.results[node] = result.detach().clone()
+        return node
+
+    def _may_round(self, node: fx.Node) -> bool:
+        if not info(node).moves:
+            return "empty" not in info(node).name
+        source = node.all_input_nodes[-1]
+        if node.target is operator.getitem:
+            return not info(source).moves
+        if info(node).name not in ("_to_copy", "copy") or holds_all(info(node).dtype, info(source).dtype):
+            return False
+        origin = producer(node)
+        return not (origin in self.weights and is_matrix(origin))
+
+
+def holds_all(dtype: torch.dtype | None, other: torch.dtype | None) -> bool:
+    """Whether a cast from the other dtype keeps every value."""
+    if dtype is None or other is None or dtype == other or other == torch.bool:
+        return True
+    return dtype.is_floating_point and other.is_floating_point and dtype.itemsize > max(other.itemsize, 2)
+
+
+def is_matrix(weight: fx.Node) -> bool:
+    """Whether a weight is large, so that its rounding is taken as a part of the op that uses it, and never stored."""
+    return len(info(weight).shape or ()) > 1

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of
 from fplint.ops.flags import default_dtype
 from fplint.ops.private import OpOverload, tree_leaves, tree_map_only, written_arguments
 from fplint.ops.promotion import promoted_call, widened
@@ -63,8 +64,12 @@ class Replay:
                 values[node] = self.evaluate(node, args, kwargs) if result is None else self.widen(result)
                 if observe:
                     observe(node, args, values[node])
-                for dead in self._dead_after.get(node, ()):
-                    del values[dead]
+                self.free(values, node)
+
+    def free(self, values: Values, node: fx.Node) -> None:
+        """Drop the values that no op after this one needs."""
+        for dead in self._dead_after.get(node, ()):
+            del values[dead]
 
     def widen(self, value: Any) -> Any:
         return widened(value, self.dtype)
@@ -100,7 +105,9 @@ def _call(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             elif name in kwargs:
                 kwargs[name] = tree_map_only(Tensor, Tensor.clone, kwargs[name])
         written = written_tensors(op, args, kwargs)
-    result = op(*args, **kwargs)
+    # Only the decompositions of fused ops run at every width, and can be differentiated.
+    parts = decomposition_of(op, args) if op in DECOMPOSITIONS else None
+    result = (parts or op)(*args, **kwargs)
     return value_of(result) if info(node).matmul else _flat(node, result, written)
 
 

@@ -16,7 +16,7 @@ from fplint.ops.events import OpEvent
 from fplint.ops.private import tree_leaves, tree_map
 from fplint.ops.promotion import widened
 from fplint.ops.sites import Site
-from fplint.ops.table import MASK_VALUE, is_draw
+from fplint.ops.table import MASK_VALUE, is_dense, is_draw
 
 HIGH = FP16.max / REQUIRED_HEADROOM
 _LOST_TO_UNDERFLOW = 0.01  # twenty times what fp16's rounding loses
@@ -58,7 +58,8 @@ class RangeWatch:
         self._masks = WeakSet(tensor.untyped_storage() for tensor in inputs if _is_mask(tensor))
         self._sources: WeakKeyDictionary[torch.UntypedStorage, tuple[int, str]] = WeakKeyDictionary()
         self._matmuls = 0
-        casts = ((now, before) for now, before in stored if now.dtype == torch.float16 and not peak(now) <= HIGH)
+        halves = ((now, before) for now, before in stored if now.dtype == torch.float16 and is_dense(now))
+        casts = ((now, before) for now, before in halves if not peak(now) <= HIGH)
         self._high_casts = {
             now.untyped_storage(): peak(before)
             for now, before in casts

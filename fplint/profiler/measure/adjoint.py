@@ -26,9 +26,7 @@ _SPARE_FLOPS = 5e11  # a model that is cheap to run gets as many as this buys
 
 def probe_count(trace: Trace) -> int:
     """Choose the number of probes from the work and not from the clock, so that every run gives the same report."""
-    weights = sum(trace.constants[node].numel() for node in trace.weights)
-    flops = sum(info(node).flops for node in trace.matmuls) + 32 * weights + 4e6 * len(trace.steps)
-    return max(_FEWEST_PROBES, min(_MOST_PROBES, int(_SPARE_FLOPS / flops)))
+    return max(_FEWEST_PROBES, min(_MOST_PROBES, int(_SPARE_FLOPS / trace.work)))
 
 
 class _Tap(torch.autograd.Function):

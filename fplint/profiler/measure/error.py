@@ -61,6 +61,13 @@ class ErrorNorm:
         error = math.hypot(*parts)
         return error if math.isfinite(error) else math.inf
 
+    def weights(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return weights whose inner product with these tensors' errors is their squared error."""
+        return [
+            self._centred(place, tensor.to(reference.device) - reference).mul_(size**-2 if size else 0.0)
+            for place, (tensor, reference, size) in enumerate(zip(tensors, self.reference, self._norms, strict=True))
+        ]
+
     def probe(self, seed: int) -> list[Tensor]:
         """Return random signs, weighted so that their mean squared inner product with a change is its squared error."""
         generator = torch.Generator().manual_seed(seed)

@@ -29,7 +29,7 @@ def judged_outputs(trace: Trace, *, logits: bool = False) -> tuple[JudgedOutput,
             return tuple(behind.values())
     if not any(info(node).computed for node in floating.values()):
         raise FplintError(
-            "the model returns no floating-point tensor that comes from its matmuls, so there is no error to "
+            "the model returns no tensor that is computed from floating-point ones, so there is no error to "
             "measure. Return the scores or activations that matter, as tensors."
         )
     return tuple(

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import fx
 
+from fplint.domain.plans import WIDE
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer
 from fplint.domain.schemes import (
@@ -91,8 +92,8 @@ def _by_name(row: Mapping[Scheme, float]) -> dict[str, float]:
 
 
 def _recommended(chosen: PlanResult, layer: str) -> str:
-    if layer in chosen.plan.overrides:
-        return chosen.plan.overrides[layer]
+    if override := chosen.plan.override_of(layer):
+        return IN_FP32.name if override == WIDE else override
     ran_in = chosen.scheme_of(layer)
     # The flag permits TF32 everywhere, though some kernels make no use of it.
     return IN_TF32.name if ran_in is IN_FP32 and RECIPES[chosen.plan.recipe].scheme is IN_TF32 else ran_in.name

@@ -16,6 +16,7 @@ from fplint.profiler.capture.outputs import named_tensors
 from fplint.profiler.capture.recorder import capture
 from fplint.profiler.capture.replay import Observe, Replay
 from fplint.profiler.hazards.choices import ReferenceChoices
+from fplint.profiler.hazards.faults import Faults, not_finite
 from fplint.profiler.hazards.values import ReferenceValues
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure.error import ErrorNorm
@@ -43,11 +44,9 @@ class Reference:
 
 def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) -> Reference:
     subject = task.subject
-    with isolated(subject.model, train=task.train) as model, seeded():
-        inputs = batch.copy()
-        with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
-            trace = capture(model, lambda: task.run(model, inputs))
-    _require_matmul(trace, subject.name)
+    trace = _captured(task, batch, every_float=False)
+    if not any(info(node).computed for node in trace.outputs.values()) and not trace.decides:
+        trace = _captured(task, batch, every_float=True)
     if task.train:
         judged = tuple(JudgedOutput(name, node) for name, node in trace.outputs.items())
     else:
@@ -79,19 +78,12 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) ->
     return Reference(batch, trace, error_norm, outputs, values, choices, frozenset(replay.unpromoted), uses, failure)
 
 
-def _require_matmul(trace: Trace, name: str) -> None:
-    if trace.matmuls:
-        return
-    if trace.uncovered:
-        ops = ", ".join(dict.fromkeys(each.op for each in trace.uncovered))
-        raise FplintError(
-            f"{name} ran no matmul or convolution that fplint can see into, only {ops}. "
-            "Profile a version that uses dense floating-point torch ops."
-        )
-    raise FplintError(
-        f"{name} ran no floating-point matmul or convolution, so there is no precision to choose. Check the target "
-        "and its inputs. To test the accuracy of other code, use fplint.testing.assert_accurate."
-    )
+def _captured(task: Task, batch: Batch, *, every_float: bool) -> Trace:
+    subject = task.subject
+    with isolated(subject.model, train=task.train) as model, seeded():
+        inputs = batch.copy()
+        with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
+            return capture(model, lambda: task.run(model, inputs), every_float=every_float)
 
 
 def _broken(outputs: Mapping[str, Tensor]) -> str | None:
@@ -99,20 +91,19 @@ def _broken(outputs: Mapping[str, Tensor]) -> str | None:
 
 
 def _first_failure(trace: Trace) -> str:
-    """Say which op first gives a NaN in FP32, and which first overflows if that comes before."""
+    """Say which op makes the NaN or infinity that reaches the output in FP32, and why."""
+    faults, replay, in_fp64 = Faults(), Replay(trace, (), torch.float32), Replay(trace, ())
     for node, value in trace.constants.items():
-        if value.is_floating_point() and value.to_dense().isnan().any():
-            return f"{'A weight' if node in trace.weights else 'An input or buffer'} holds NaN. "
-    found: dict[str, fx.Node] = {}
+        faults.note(node, not_finite(value), value, value, ())
 
-    def observe(node: fx.Node, _: Sequence[Any], result: Any) -> None:
-        if "NaN" in found or "empty" in info(node).name or info(node).moves or not isinstance(result, Tensor):
-            return
-        if result.to_dense().isnan().any():
-            found["NaN"] = node
-        elif result.is_floating_point() and result.to_dense().isposinf().any():
-            found.setdefault("infinity", node)
+    def observe(node: fx.Node, args: Sequence[Any], result: Any) -> None:
+        marks = not_finite(result)
+        has_operands_by_name = any(isinstance(each, fx.Node) for each in node.kwargs.values())
+        wide = result if marks is None or has_operands_by_name else in_fp64.evaluate(node, args, dict(node.kwargs))
+        faults.note(node, marks, result, wide, args)
 
-    Replay(trace, (), torch.float32).run(observe=observe)
-    places = {what: f" at {info(node).site}" if info(node).site.file else "" for what, node in found.items()}
-    return "".join(f"The first {what} comes from `{info(node).name}`{places[what]}. " for what, node in found.items())
+    replay.run(observe=observe)
+    if fault := faults.first(trace.outputs.values()):
+        site = info(fault.node).site
+        return f"It starts{f' at {site}' if site.file else ''}, where {fault.why}. "
+    return ""

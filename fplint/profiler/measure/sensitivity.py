@@ -58,6 +58,8 @@ class SensitivityEstimator:
     def estimate(self, seeds: Sequence[int]) -> Sensitivity:
         """Estimate by adjoint probes, checked against replays. Where they do not hold, measure every layer."""
         trace = self.reference.trace
+        if not trace.matmuls:
+            return Sensitivity({}, {}, "adjoint")
         try:
             responses = adjoint.responses(
                 trace, self.reference.error_norm, self.local, self.schemes, self.corrections, seeds, self.ranks

@@ -26,7 +26,9 @@ from fplint.ops.private import OpOverload
 from fplint.ops.sites import Locator, Site
 from fplint.ops.state import seeded
 from fplint.ops.table import Args, matmul_of, value_of
+from fplint.profiler.capture.graph import Trace
 from fplint.profiler.capture.outputs import named_tensors
+from fplint.profiler.capture.recorder import capture_results
 from fplint.profiler.hazards.detectors import Detectors, ObservedRun
 from fplint.profiler.hazards.ranges import HIGH, STORED, Extreme
 from fplint.profiler.isolation import isolated
@@ -34,6 +36,7 @@ from fplint.profiler.measure.corrections import Corrections, Group
 from fplint.profiler.measure.cost import Meter, Work, flops_by_site
 from fplint.profiler.measure.damage import damage_in_the_loss, damage_on_the_way
 from fplint.profiler.measure.reference import Reference
+from fplint.profiler.measure.region import Region, Shadows
 from fplint.profiler.options import Metric
 from fplint.profiler.subject import Batch, Today, stored_tensors
 from fplint.profiler.task import Task, dtype_for_trials
@@ -42,6 +45,7 @@ from fplint.runtime.apply import apply
 from fplint.runtime.emulate import emulate
 from fplint.runtime.emulate.arithmetic import is_cudnn_rnn, matmul_scheme
 
+INPUT = "."  # starts the name of an input, as no path of a weight does
 _RESCALES = 3
 _MOST_EXCUSED = 4
 
@@ -54,6 +58,15 @@ class Trial:
     work: Work
     agreement: tuple[float, float] | None = None
     metric: float | None = None
+    loss_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Holds a run with each op's result."""
+
+    trace: Trace
+    outside: Mapping[str, tuple[Tensor, Tensor]]  # its weights, buffers and inputs, and those before any cast
 
 
 class _Corrected(OpStream):
@@ -63,10 +76,21 @@ class _Corrected(OpStream):
     """
 
     def __init__(
-        self, observers: Sequence[Observer], locator: Locator, corrections: Corrections, highs: _Highs
+        self,
+        observers: Sequence[Observer],
+        locator: Locator,
+        corrections: Corrections,
+        highs: _Highs,
+        shadows: Shadows | None = None,
     ) -> None:
         super().__init__(observers, locator)
-        self._corrections, self._highs = corrections, highs
+        self._corrections, self._highs, self._shadows, self._find_site = corrections, highs, shadows, locator.site
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        observed = partial(super().__torch_dispatch__, op, types)
+        if self._shadows is None:
+            return observed(args, kwargs)
+        return self._shadows.run(op, self._find_site(), args, kwargs or {}, observed)
 
     def scheme_of(self, op: OpOverload, args: Args) -> Scheme | None:
         multiplies = matmul_of(op, args) or decomposition_of(op, args) or is_cudnn_rnn(op)
@@ -102,6 +126,7 @@ class Runner:
     # How the model is stored before a plan is applied: in FP32, as the program has it today, or in FP64.
     start: Today | torch.dtype = torch.float32
     observers: Sequence[Observer] = ()
+    region: Region | None = None  # the lines to compute wide
 
     @contextmanager
     def under(self, plan: Plan, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
@@ -197,14 +222,16 @@ class Runner:
                 if (event.id, place) in entering:
                     taken[event.id, place] = arg.detach().clone()
 
-        before = _stored(task.subject.model)
+        before = _outside(task.subject.model, reference.batch)
         with self.under(plan, reference.batch) as (model, batch), no_fast_path():
             locator = Locator(model)
             meter = Meter(model, batch.tensors(), flops_by_site(reference.trace))
-            stored = [(now, before[path]) for path, now in _stored(model).items() if path in before]
+            outside = _paired(_outside(model, batch), before)
+            stored = [pair for path, pair in outside.items() if not path.startswith(INPUT)]
             detectors = Detectors(reference.choices, [*batch.tensors(), *model.buffers()], stored)
             observers: list[Observer] = [take, meter, detectors, *self.observers]
-            stream = _Corrected(observers, locator, {} if self.native else self.corrections, highs)
+            shadows = Shadows(self.region, outside) if self.region else None
+            stream = _Corrected(observers, locator, {} if self.native else self.corrections, highs, shadows)
             try:
                 with user_code(f"running {name} under {plan.recipe}"), stream:
                     output = locator.run(lambda: task.run(model, batch))
@@ -215,7 +242,7 @@ class Runner:
             finally:
                 reference.trace.restore()
 
-        taken.update(named_tensors(output))
+        taken.update((name, shadows.wide(each) if shadows else each) for name, each in named_tensors(output))
         tensors = [taken.get(each.entering or each.name, torch.empty(0)) for each in judged]
         if loss_scale != self.task.loss_scale:
             tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]
@@ -232,7 +259,16 @@ class Runner:
             elif size < math.inf:
                 damage += reference.uses.damage(tensors, taken, self.budget)
             run = replace(run, damage=tuple(damage))
-        return Trial(run, meter.work, reference.error_norm.agreement(tensors), self._measure(output, reference))
+        agreement = reference.error_norm.agreement(tensors)
+        return Trial(run, meter.work, agreement, self._measure(output, reference), loss_scale)
+
+    def record(self, plan: Plan, reference: Reference, loss_scale: float) -> Recording:
+        task = replace(self.task_under(plan), loss_scale=loss_scale)
+        before = _outside(task.subject.model, reference.batch)
+        with self.under(plan, reference.batch) as (model, batch):
+            locator, outside = Locator(model, callers=True), _paired(_outside(model, batch), before)
+            with user_code(f"running {task.subject.name}"), _Corrected((), locator, self.corrections, {}):
+                return Recording(capture_results(locator, model.parameters(), partial(task.run, model, batch)), outside)
 
     def reference_metric(self, reference: Reference) -> float | None:
         return self._measure(_exact_output(reference), reference)
@@ -248,8 +284,13 @@ class Runner:
             return float(self.metric(output) if takes_one else self.metric(output, _exact_output(reference)))
 
 
-def _stored(model: nn.Module) -> dict[str, Tensor]:
-    return {path: tensor.detach() for path, tensor in stored_tensors(model).items()}
+def _outside(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    inputs = {f"{INPUT}{place}": tensor for place, tensor in enumerate(batch.tensors())}
+    return {path: tensor.detach() for path, tensor in (stored_tensors(model) | inputs).items()}
+
+
+def _paired(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    return {path: (tensor, before[path]) for path, tensor in now.items() if path in before}
 
 
 def _has_broken_summary(outputs: Mapping[Any, Tensor], reference: Reference) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from fplint.domain import hazards as kinds
 from fplint.domain.formats import FP32, FP64
 from fplint.numerics.magnitudes import norm
+from fplint.ops.table import is_dense
 from fplint.profiler.capture.graph import Trace, ancestors, info, producer
 from fplint.profiler.hazards.choices import CHOICES
 from fplint.profiler.hazards.seen import Seen, number, share
@@ -105,7 +106,7 @@ class Uses:
     def _are_scores(self, name: str, exact: Tensor) -> bool:
         """Whether it has one number for each item or pair of items, and not features or pixels, which may saturate."""
         shape = exact.squeeze().shape
-        inputs = [each.squeeze().shape for each in self.batch.tensors() if not each.is_nested]
+        inputs = [each.squeeze().shape for each in self.batch.tensors() if is_dense(each)]
         is_of_items = any(each[: len(shape)] == shape and len(each) > len(shape) for each in inputs)
         leading = [each[0] for each in inputs if len(each) > 1]
         is_of_pairs = len(leading) >= len(shape) and set(shape) <= set(leading)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fplint.domain.formats import FP16
 from fplint.domain.gpus import Gpu
 from fplint.domain.hazards import REQUIRED_HEADROOM
-from fplint.domain.plans import Plan
+from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.schemes import (
     IN_FP32,
@@ -22,7 +22,7 @@ from fplint.profiler.measure.sensitivity import Table
 from fplint.profiler.measure.verify import PlanResult
 from fplint.profiler.plan import knapsack
 from fplint.profiler.plan.knapsack import TIE, Option
-from fplint.profiler.plan.starts import starting_plan
+from fplint.profiler.plan.starts import starting_plan, with_wide_modules
 
 # Overrides are fitted to the inputs at hand, so they must leave room for others: this share of the budget is theirs.
 MARGIN = 0.8
@@ -44,8 +44,11 @@ class Planner:
     offset: float = 1.0  # by this factor an output's error must be smaller, to be within the budget of its spread
     holding_frequencies: Sequence[str] = ()
 
-    def search(self, recipes: Mapping[str, PlanResult]) -> PlanResult:
-        """Return the best plan on these recipes or, if none is within the budget, the most accurate."""
+    def search(self, recipes: Mapping[str, PlanResult], wide: Mapping[str, Sequence[str]]) -> PlanResult:
+        """Return the best plan on these recipes or, if none is within the budget, the most accurate.
+
+        `wide` has, for some recipes, whole modules that may be worth keeping wide.
+        """
         tried = {_key(each.plan): each for each in recipes.values()}
 
         def verify(plan: Plan) -> PlanResult:
@@ -58,7 +61,14 @@ class Planner:
             for name, each in recipes.items()
         }
         accepted = [each for each in starts.values() if self._holds(each, is_fitted=False)]
-        candidates = [_Candidate(self, each, starts) for each in starts.values() if not each.failure]
+        fastest = min((each.seconds for each in accepted), default=math.inf)
+        widened = [
+            verify(with_wide_modules(each.plan, wide[name]))
+            for name, each in starts.items()
+            if name in wide and recipes[name].seconds * (1 + TIE) < fastest
+        ]
+        accepted += [each for each in widened if self._holds(each, is_fitted=True)]
+        candidates = [_Candidate(self, each, starts) for each in (*starts.values(), *widened) if not each.failure]
         while candidates := [
             candidate for candidate in candidates if candidate.plan and self._could_win(candidate, accepted)
         ]:
@@ -88,7 +98,9 @@ class Planner:
         if recipe.format is not FP16:
             return best
         needed = {*start.overrides, *_too_large_for_fp16(self.peaks)}
-        wider = [layer for layer, name in best.plan.overrides.items() if not SCHEMES[name].is_quantised]
+        wider = [
+            layer for layer, name in best.plan.overrides.items() if name != WIDE and not SCHEMES[name].is_quantised
+        ]
         added = {layer: self.sensitivity[layer][recipe.scheme] for layer in wider if layer not in needed}
         for layer in sorted(added, key=added.__getitem__)[:_MOST_PRUNED]:
             if math.hypot(best.planning_error, added[layer]) > _SPARE * self.budget / self.offset:
@@ -220,7 +232,7 @@ class _Candidate:
         if layer in self._without_fp16:
             usable = [scheme for scheme in usable if scheme.result is not FP16]
         options = []
-        is_settled = own is IN_FP64 or layer in self._base.plan.overrides  # it is that wide on purpose
+        is_settled = own is IN_FP64 or self._base.plan.override_of(layer) is not None  # it is that wide on purpose
         if own in usable or is_settled:
             seconds = sum(each.seconds(planner.gpu, each.scheme) for each in matmuls)
             options.append(Option(seconds, self._scale * errors.get(own, 0.0) ** 2))

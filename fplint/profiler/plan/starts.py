@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fplint.domain.hazards import ROUNDED_INTEGERS
-from fplint.domain.plans import Plan
+from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import RECIPES
 from fplint.domain.schemes import IN_FP32, IN_TF32, Scheme
 from fplint.profiler.capture.graph import Trace, ancestors, info
@@ -25,6 +25,12 @@ def starting_plan(result: PlanResult, schemes: Sequence[Scheme], holding_frequen
     if recipe.kind == "cast":
         overrides |= dict.fromkeys(holding_frequencies, IN_FP32.name)
     return Plan(recipe.name, overrides)
+
+
+def with_wide_modules(plan: Plan, modules: Sequence[str]) -> Plan:
+    wide = Plan(plan.recipe, dict.fromkeys(modules, WIDE))
+    others = {layer: name for layer, name in plan.overrides.items() if not wide.override_of(layer)}
+    return Plan(plan.recipe, {**others, **wide.overrides})
 
 
 def frequency_holders(trace: Trace, model: nn.Module) -> list[str]:

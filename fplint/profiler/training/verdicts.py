@@ -9,9 +9,10 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.training import Curve, TrainingResult, UpdateVerdict
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import Judgement, PlanResult
+from fplint.profiler.options import TODAY
 from fplint.profiler.training.curves import Trainer
 
-PLAN, TODAY = "the plan", "today"
+PLAN = "the plan"
 _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 _GAP = 0.1  # of FP64's loss, besides twice the gap of `highest`, which shows how much the run amplifies
 _LOST = {"weight decay": "no weight decay", "moment decay": "moments do not decay", "statistics": "statistics stall"}

@@ -1,12 +1,15 @@
 """Render a profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
 
+import linecache
 from collections.abc import Callable, Iterator
 
 from click import style
 
+from fplint.domain.blame import Blame
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Outcome, Profile
-from fplint.report.profile import training_text, words
+from fplint.report.plain import plain
+from fplint.report.profile import blame_words, training_text, words
 from fplint.report.table import paragraph, table
 
 _LAYERS, _HAZARDS, _INLINE, _NAMES = 5, 4, 6, 4  # at most
@@ -27,6 +30,7 @@ def text(profile: Profile, width: int = 80, saved_as: str | None = None) -> str:
         _recipes(profile, width),
         _plan(profile, width, saved_as),
         training_text.section(profile.training, width) if profile.training else (),
+        *(_blame(name, blame, profile, width) for name, blame in blame_words.shown(profile).items()),
         _hazards(profile, width),
         _layers(profile, width),
         _notes(profile, width),
@@ -77,13 +81,26 @@ def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
     if len(plan.overrides) > _INLINE or saved_as or profile.checked:
         for fmt in dict.fromkeys(plan.overrides.values()):
             names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
-            yield from paragraph(words.some(names, _NAMES), width, f"  in {fmt}: ", "    ")
+            yield from paragraph(words.some(names, _NAMES), width, f"  {words.overridden_as(fmt)}: ", "    ")
     if lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
         lines = words.code(profile, "plan.json")
         lines[lines.index("import fplint")] += "  # run again with --save-plan plan.json first"
     if lines:
         yield ""
         yield from (style(f"    {line}", fg="cyan") for line in lines)
+
+
+def _blame(name: str, blame: Blame, profile: Profile, width: int) -> Iterator[str]:
+    yield style(blame_words.title(name, blame), bold=True)
+    for line in blame_words.top_lines(blame.lines):
+        source = plain(linecache.getline(line.file or "", line.line or 0).strip())
+        head = f"{line.share:>6.0%}  {words.place(line.file, line.line) or blame_words.layer(line)}"
+        room = max(width - len(head) - 2, 16)
+        source = source if len(source) <= room else source[: room - 3] + "..."
+        yield plain(head) + (f"  {style(source, fg='cyan')}" if source else "")
+        yield from paragraph(blame_words.explanation(line), width, " " * 8, " " * 8)
+    for sentence in filter(None, (*blame.notes, blame_words.repair(name, blame, profile))):
+        yield from paragraph(sentence, width, "  ", "    ")
 
 
 def _hazards(profile: Profile, width: int) -> Iterator[str]:
@@ -99,6 +116,8 @@ def _hazards(profile: Profile, width: int) -> Iterator[str]:
 
 def _layers(profile: Profile, width: int) -> Iterator[str]:
     shown = words.by_sensitivity(profile)[:_LAYERS]
+    if not shown:
+        return
     formats = [name for name in shown[0].sensitivity if name != "fp32"] or ["fp32"]
     title = style("Most sensitive layers", bold=True)
     yield f"{title} ({len(shown)} of {len(profile.layers)}): the error if that layer alone uses a format"

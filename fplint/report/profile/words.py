@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import REQUIRED_HEADROOM, Hazard
-from fplint.domain.plans import Plan
+from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
@@ -136,7 +136,7 @@ def _without_a_plan(profile: Profile) -> str:
         problem = f"FP32 itself {'fails' if outcome.failure else 'is unsafe'} here ({how.rstrip('.')})"
     if fp64 is None or fp64.verdict == "within budget":
         return f"{problem}: this needs FP64."
-    return f"{problem}, and FP64 does not help: {fp64.reason or f'it errs by {error(fp64.error)}'}."
+    return f"{problem}, and model.double() does not help: {fp64.reason or f'it errs by {error(fp64.error)}'}."
 
 
 def verdict(outcome: Outcome, budget: float) -> str:
@@ -218,7 +218,7 @@ def _undoing_today(profile: Profile) -> Iterator[str]:
         yield "# First take out your own autocast."
     if profile.from_fp64 or plan.widen_to_fp32:
         yield "model = model.float()  # and cast floating inputs likewise"
-    has_fp32_matmuls = any(layer.recommended == "fp32" and layer.name not in plan.overrides for layer in profile.layers)
+    has_fp32_matmuls = any(layer.recommended == "fp32" and not plan.override_of(layer.name) for layer in profile.layers)
     if current and current.flag != HIGHEST.name and kind != "flag" and has_fp32_matmuls:
         yield 'torch.set_float32_matmul_precision("highest")'
 
@@ -245,6 +245,10 @@ def _applying(plan: Plan, saved_as: str | None) -> list[str]:
     return ["import fplint", opening, *entries, "}})"]
 
 
+def overridden_as(name: str) -> str:
+    return "kept wide" if name == WIDE else f"in {name}"
+
+
 def _quoted(text: str) -> str:
     """Return the text as a Python string literal on one printable line."""
     return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
@@ -252,6 +256,8 @@ def _quoted(text: str) -> str:
 
 def by_sensitivity(profile: Profile) -> list[Layer]:
     """Sort the layers, the most sensitive first: those that overflow, then by their error in the coarsest format."""
+    if not profile.layers:
+        return []
     names = list(profile.layers[0].sensitivity)
     coarsest = min(names, key=lambda name: SCHEMES[name].coarsest.fraction_bits)
     return sorted(
@@ -296,7 +302,7 @@ def remarks(profile: Profile) -> list[str]:
         if outcome.failure:
             failures.setdefault(outcome.failure, []).append(name)
     found += [f"Under {' and '.join(names)} the model raises: {failure}" for failure, names in failures.items()]
-    for fmt in profile.layers[0].sensitivity:
+    for fmt in profile.layers[0].sensitivity if profile.layers else ():
         if corrected := {layer.name: layer.corrected[fmt] for layer in profile.layers if fmt in layer.corrected}:
             where = count(len(corrected), "layer") if fmt == "fp32" else some(folded(corrected), 2)
             found.append(

@@ -1,0 +1,176 @@
+"""From each op's share to each source line's, with the reason in words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from fplint.domain.blame import Line, Place
+from fplint.domain.formats import FP32
+from fplint.ops.sites import Site
+from fplint.profiler.blame.attribution import Attribution, busiest
+from fplint.profiler.capture.graph import info, producer
+from fplint.profiler.hazards.faults import op_name
+from fplint.profiler.hazards.seen import number
+from fplint.profiler.measure.trial import INPUT
+
+_LEAST, _MOST = 0.005, 20  # the smallest share that is listed, and the most lines
+_MOST_OF = 0.85  # of a line's share, from few of its callers
+_SOME = 0.02  # of the worst layer's share, from which another layer counts
+_REPEATED = 16
+
+
+def is_input_cast(node: fx.Node) -> bool:
+    """Whether it is a cast recipe's cast of an input, which no line of the user's asks for."""
+    site = info(node).site
+    return info(node).name == "_to_copy" and site == Site("") and producer(node).op == "placeholder"
+
+
+def site_of(node: fx.Node) -> Site:
+    """Return the site that answers for the node's rounding. For an input that is where it is first used."""
+    if is_input_cast(node) or (node.op == "placeholder" and info(node).site == Site("")):
+        return next((site_of(user) for user in node.users if user.op != "output"), info(node).site)
+    return info(node).site
+
+
+def kind_of(path: str) -> str:
+    """Return a module's or weight's path without its layer numbers, if it has more to it than those."""
+    parts = path.split(".")
+    return ".".join(["*" if part.isdigit() else part for part in parts[:-1]] + parts[-1:])
+
+
+def by_line(shares: Mapping[fx.Node, float]) -> dict[Site, dict[fx.Node, float]]:
+    """Return the shares grouped by source line, the largest line first."""
+    lines: dict[Site, dict[fx.Node, float]] = defaultdict(dict)
+    for node, share in shares.items():
+        lines[site_of(node).source_line][node] = share
+    return dict(sorted(lines.items(), key=lambda item: -sum(item[1].values())))
+
+
+def ranked(found: Attribution) -> tuple[Line, ...]:
+    if found.fault:
+        return (_line(found, {found.fault.node: 1.0}, _fault_reason(found)),)
+    if not found.is_trusted:
+        return ()
+    lines = by_line(found.shares.own).values()
+    least = max([_LEAST, *sorted(abs(sum(shares.values())) for shares in lines)[-_MOST : -_MOST + 1]])
+    return tuple(_line(found, each, _reason(found, each)) for each in lines if abs(sum(each.values())) >= least)
+
+
+def _line(found: Attribution, shares: Mapping[fx.Node, float], reason: str) -> Line:
+    layers: Counter[str] = Counter()
+    for node, share in shares.items():
+        layers[site_of(node).layer] += share  # type: ignore[assignment]
+    site, total = site_of(next(iter(shares))), sum(shares.values())
+    layer = max(layers, key=lambda name: layers[name] * total)
+    losing = sum(abs(each) >= _SOME * abs(layers[layer]) for each in layers.values())
+    return Line(site.file, site.line, layer, total, reason, losing, _callers(found, site, shares))
+
+
+def _callers(found: Attribution, site: Site, shares: Mapping[fx.Node, float]) -> tuple[Place, ...]:
+    """Return the few calls that lose, if the line is reached from other places too."""
+    everywhere = (info(node).site for node in found.sweep.trace.steps)
+    stacks = {each.callers for each in everywhere if (each.file, each.line) == (site.file, site.line)}
+    total = sum(shares.values())
+    for depth in range(max(map(len, stacks), default=0) if total > 0 else 0):
+        calls = {stack[depth]: 0.0 for stack in stacks if depth < len(stack)}
+        for node, share in shares.items():
+            for call in site_of(node).callers[depth : depth + 1]:
+                calls[call] = calls.get(call, 0.0) + share
+        losing = sorted(calls, key=lambda call: (-calls[call], call))
+        for count in range(1, min(len(calls) // 2, 3) + 1):
+            if sum(calls[call] for call in losing[:count]) >= _MOST_OF * total:
+                return tuple(Place(*call) for call in losing[:count])
+    return ()
+
+
+def _reason(found: Attribution, shares: Mapping[fx.Node, float]) -> str:
+    """Say what the line's worst op does, or its worst two if neither has most of the share."""
+    kinds: dict[tuple[str, bool], dict[fx.Node, float]] = defaultdict(dict)
+    for node, share in shares.items():
+        kinds[_subject(found, node), site_of(node).backward][node] = share
+    total = sum(shares.values()) or 1.0
+    (key, nodes), *others = sorted(kinds.items(), key=lambda item: -sum(item[1].values()) * total)
+    node = max(nodes, key=lambda each: nodes[each] * total)
+    if fault := found.sweep.faults.made_by(node):
+        return fault.why
+    subjects = [key[0]]
+    if others and sum(nodes.values()) / total < 0.6 and others[0][0][0] != key[0]:
+        subjects.append(others[0][0][0])
+    is_stored = node.op == "placeholder" or is_input_cast(node)
+    verb = f"{'are' if subjects[1:] else 'is'} rounded" if is_stored else "round" if subjects[1:] else "rounds"
+    fmt = found.format_of(node).name if info(node).floating else "a whole number"
+    is_inside = info(node).dtype == torch.float32 and fmt != FP32.name  # as for TF32
+    reason = f"{' and '.join(subjects)} {verb}{' its operands' if is_inside and not subjects[1:] else ''} to {fmt}"
+    rounding = found.sweep.roundings[node]
+    merging = (found.sweep.roundings[each].distinct for each, share in shares.items() if share / total > 0.2)
+    if distinct := next(filter(None, merging), None):
+        reason += ", so {:,} whole numbers become {:,} distinct values".format(*distinct)
+    elif rounding.flushed >= 0.1:
+        reason += f", which makes {rounding.flushed:.0%} of the values 0"
+    elif (calls := _calls(found, node)) >= _REPEATED:
+        reason += f", {calls:,} times over"
+    return reason + (", in the backward pass" if key[1] else "")
+
+
+def _calls(found: Attribution, node: fx.Node) -> int:
+    ours = info(node)
+    same = (info(each) for each in found.sweep.trace.steps if each.target is node.target)
+    return sum(each.site == ours.site and each.site.column == ours.site.column for each in same)
+
+
+def _subject(found: Attribution, node: fx.Node) -> str:
+    name = found.names.get(node)
+    if is_input_cast(node) or (name or "").startswith(INPUT):
+        return "the input"
+    if node.op == "placeholder":
+        return f"`{name.rpartition('.')[2]}`" if name else "a constant"
+    return op_name(node)
+
+
+def _fault_reason(found: Attribution) -> str:
+    assert found.fault
+    reason = found.fault.why + (", in the backward pass" if info(found.fault.node).site.backward else "")
+    for shares in list(by_line(found.shares.own).values())[:1]:
+        node = max(shares, key=shares.__getitem__)
+        reason += f". That error arises{_at(node)}, where {_reason(found, shares)}"
+    return reason
+
+
+def notes(found: Attribution) -> Iterator[str]:
+    """Say what turns the lines' small errors into a large one, or why no line is named."""
+    sweep, through = found.sweep, found.shares.through
+    if not found.is_trusted:
+        why = "they mostly cancel, as in a chaotic system" if abs(found.total - 1) < 0.1 else _why_short(found)
+        yield f"The lines' shares sum to {found.total:.2f}, and cannot be trusted: {why}."
+        return
+    if node := found.cancellation:
+        _, gain = found.shares.cancelled[node]
+        effect = f"magnifies their errors {number(gain)} times" if gain < 1e12 else "leaves only their errors"
+        yield f"Subtracting nearly equal numbers{_at(node)} {effect}."
+    elif node := busiest({each: share for each, share in through.items() if each in sweep.gains}):
+        yield f"{_capital(op_name(node))}{_at(node)} magnifies its operands' error {number(sweep.gains[node])} times."
+    flips: dict[tuple[Site, str], list[fx.Node]] = defaultdict(list)
+    for node in filter(sweep.flips.__contains__, through):
+        flips[info(node).site.source_line, info(node).name].append(node)
+    by_first = {nodes[0]: nodes for nodes in flips.values()}
+    if node := busiest({first: sum(map(through.__getitem__, nodes)) for first, nodes in by_first.items()}):
+        flipped, size = map(sum, zip(*map(sweep.flips.__getitem__, by_first[node]), strict=True))
+        yield f"Rounding changes {flipped:,} of the {size:,} results of {op_name(node)}{_at(node)}."
+
+
+def _why_short(found: Attribution) -> str:
+    if found.sweep.trace.decides:
+        return "values steer the Python code, and the rounded ones take it down another path"
+    return "some of the error arises outside torch's ops, or in code that depends on the dtype"
+
+
+def _at(node: fx.Node) -> str:
+    site = site_of(node)
+    return f" at {Path(site.file).name}:{site.line}" if site.file else f" in {site.layer or 'the model'}"
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
