@@ -1,6 +1,6 @@
 """The profiler's time and memory, as ratios within one run.
 
-python benchmarks/profile_speed.py [passes] [exact] [layers] [memory]
+python benchmarks/profile_speed.py [passes] [exact] [explain] [layers] [memory]
 
 Times are CPU times. `memory` needs about 10 GB.
 """
@@ -10,6 +10,7 @@ import copy
 import multiprocessing
 import resource
 import time
+from unittest import mock
 
 import models
 import torch
@@ -17,6 +18,7 @@ import transformers
 from torch import nn
 
 import fplint
+from fplint.profiler.explaining import Explanations
 
 
 def seconds(function):
@@ -25,10 +27,32 @@ def seconds(function):
     return time.process_time() - start
 
 
-def smollm2(with_exact):
+def smollm2_and_its_forward_pass():
     model, ids = models.load("smollm2"), models.tokens("smollm2", " ".join(models.TEXTS))[:, :128]
     wide = copy.deepcopy(model).double().requires_grad_(False)
-    forward = sorted(seconds(lambda: wide(ids)) for _ in range(5))[2]
+    return model, ids, sorted(seconds(lambda: wide(ids)) for _ in range(5))[2]
+
+
+def explain():
+    """Times the explanation alone, under a budget so loose that no repair is searched for."""
+    model, ids, forward = smollm2_and_its_forward_pass()
+    report, times = Explanations.report, []
+
+    def timed(*args, **kwargs):
+        start = time.process_time()
+        found = report(*args, **kwargs)
+        times.append(time.process_time() - start)
+        return found
+
+    for recipe in ("bf16", "autocast-bf16", "highest"):
+        with mock.patch.object(Explanations, "report", timed):
+            blame = fplint.profile(model, ids, budget=0.5, formats="bf16", explain=recipe).blame[recipe]
+        cost = f"{times[-1] / forward:.1f} FP64 forward passes"
+        print(f"SmolLM2-135M, 128 tokens: explaining {recipe} costs {cost}; its shares sum to {blame.total:.3f}")
+
+
+def smollm2(with_exact):
+    model, ids, forward = smollm2_and_its_forward_pass()
     default = seconds(lambda: fplint.profile(model, ids))
     print(f"SmolLM2-135M, 128 tokens: the default profile costs {default / forward:.0f} FP64 forward passes")
     if with_exact:
@@ -50,7 +74,8 @@ def memory():
     config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
     model = transformers.LlamaForCausalLM(config)
     weights = sum(each.numel() for each in model.parameters())
-    fplint.profile(model, torch.randint(1000, (1, 8)))
+    report = fplint.profile(model, torch.randint(1000, (1, 8)), explain="bf16")
+    assert report.blame["bf16"].lines
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
         f"{weights / 1e9:.2f}B parameters, 8 tokens: the process peaks at {peak / (4 * weights):.2f}x the FP32 weights"
@@ -59,11 +84,13 @@ def memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["passes", "exact", "layers", "memory"])
+    parser.add_argument("parts", nargs="*", default=["passes", "exact", "explain", "layers", "memory"])
     parts = parser.parse_args().parts
     fplint.profile(nn.Linear(8, 8), torch.randn(8, 8))  # torch imports much on first use
     if {"passes", "exact"} & set(parts):
         smollm2("exact" in parts)
+    if "explain" in parts:
+        explain()
     if "layers" in parts:
         layers()
     if "memory" in parts:  # in a process of its own, whose peak is this profile's
