@@ -23,6 +23,7 @@ _TRAINING_FACTOR = 3
 _FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
 _QUICK_SECONDS, _MOST_SECONDS = 30, 3600
 _QUICK_BYTES = 1e9
+_HELD = 0.6  # of the FP64 activations that an inference makes, the most that its profile holds at once
 _SAMPLES_FOR_NOISE = 4
 _SLOW = 4  # times what is quick
 
@@ -95,6 +96,7 @@ def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
     factor = _TRAINING_FACTOR if train else 1
     seconds_per_flop = _PASSES * factor / _FLOPS_PER_SECOND[device.type]
     spare = memory_of(device) - BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
+    spare /= 1 if train else _HELD
     quick = Cost(_QUICK_SECONDS / seconds_per_flop, _QUICK_BYTES)
     return _Limits(quick, Cost(_MOST_SECONDS / seconds_per_flop, max(spare, _QUICK_BYTES)), seconds_per_flop)
 
