@@ -89,7 +89,12 @@ class Locator:
         differentiated = private.running_backward_number()
         # Checkpointing runs modules forward again in the midst of a backward op.
         if differentiated is not None and differentiated != self._path[-1][1]:
-            return replace(self._forward_sites.get(differentiated, Site("")), backward=True)
+            site = replace(self._forward_sites.get(differentiated, Site("")), backward=True)
+            # A custom function's `backward`, or a hook, has lines of its own.
+            if frame := next(self._frames(sys._getframe(1), until=private.RUN_BACKWARD[1]), None):
+                column = _column(frame.f_code, frame.f_lasti)
+                return replace(site, file=frame.f_code.co_filename, line=frame.f_lineno, column=column, callers=())
+            return site
         frames, site = self._frames(sys._getframe(1)), Site(self._path[-1][0])
         if frame := next(frames, None):
             callers = tuple((each.f_code.co_filename, each.f_lineno) for each in frames) if self._callers else ()
@@ -98,8 +103,8 @@ class Locator:
         self._forward_sites.setdefault(private.latest_autograd_number(), site)
         return site
 
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        while frame is not None and frame is not self._boundary:
+    def _frames(self, frame: FrameType | None, until: str = "") -> Iterator[FrameType]:
+        while frame is not None and frame is not self._boundary and frame.f_code.co_name != until:
             if code_owner(frame.f_code.co_filename) != "machinery":
                 yield frame
             frame = frame.f_back

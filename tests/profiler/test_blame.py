@@ -262,3 +262,67 @@ def test_the_terminal_shows_the_line_and_its_repair(profile_file, tmp_path, save
 def test_json_holds_the_lines_and_the_repair(profile_file):
     blame = json.loads(profile_file(SHIFTED, "--input", "64", "--output-format", "json").stdout)["blame"]["bf16"]
     assert [each["line"] for each in (blame["lines"][0], *blame["repair"]["lines"])] == [6, 6, 7]
+
+
+def test_a_custom_backward_is_blamed_on_its_own_line():
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            return grad * ((x + 0.01).tanh() - (x - 0.01).tanh()) * 50  # backward
+
+    class Loss(nn.Linear):
+        def forward(self, x):
+            return (Tanh.apply(super().forward(x)) - 1).pow(2).mean()
+
+    blame = explained(Loss(8, 8), torch.randn(8, 8), train=True, budget=1e-2)
+    assert (mark(blame.lines[0]), marks(blame.repair.lines)) == ("backward", ["backward"])
+
+
+def test_a_repair_covers_every_overflow_and_not_only_the_first():
+    def overlap(sides):
+        inner = sides[:, 0] * sides[:, 1]  # inner
+        scale = (sides[:, 0] + 1).sqrt()
+        outer = (sides[:, 0] + 50) * (sides[:, 1] + 50)  # outer
+        return inner / outer * scale  # ratio
+
+    repair = explained(overlap, 300 + 100 * torch.rand(16, 2), recipe="fp16").repair
+    assert marks(repair.lines) == ["inner", "outer", "ratio"]
+
+
+def log_of_zero(x):
+    level = (x * 0).clamp(min=1e-10).log()  # first
+    return level @ x.T
+
+
+def whole_row_masked(x):
+    mask = torch.full(x.shape, -1e9).to(x.dtype)  # first
+    return (x * 1e3 + mask).softmax(-1) + x
+
+
+@pytest.mark.parametrize("function", [log_of_zero, whole_row_masked])
+def test_minus_infinity_is_traced_to_where_it_was_made(function):
+    assert marks(explained(function, torch.randn(8, 8), recipe="fp16").lines) == ["first"]
+
+
+def test_values_that_leave_torch_are_named_as_the_reason_for_no_ranking():
+    def stepped(levels, x):
+        return x * (levels[1].item() - levels[0].item())
+
+    (note,) = explained(stepped, torch.tensor([14.6, 14.53]), torch.randn(8).bfloat16().float()).notes
+    assert "rounded values leave torch at test_blame.py" in note
+
+
+def test_under_autocast_the_repair_says_to_switch_it_off():
+    def centred(points, pose):
+        world = points @ pose
+        return world - world.mean(0)
+
+    blame = explained(centred, torch.randn(64, 3) + 100, torch.eye(3), recipe="autocast-bf16")
+    assert "autocast's cast rounds to bf16" in [line.reason for line in blame.lines]
+    assert blame.repair.edit.endswith(", with autocast off.")

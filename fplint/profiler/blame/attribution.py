@@ -28,6 +28,7 @@ class Attribution:
     schemes: Mapping[Site, Collection[Scheme]] = field(default_factory=dict)  # in which each line's matmuls ran
     names: Mapping[fx.Node, str] = field(default_factory=dict)  # of the weights, buffers and inputs
     rounded: Mapping[fx.Node, Tensor] = field(default_factory=dict)  # the constants that were, with their exact values
+    under_autocast: bool = False
 
     def format_of(self, node: fx.Node) -> Format:
         """Return the format that a floating node's op rounds to. For FP32 matmuls that may be TF32."""

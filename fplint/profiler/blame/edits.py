@@ -15,7 +15,7 @@ from fplint.profiler.measure.trial import INPUT
 _NAMED = 4
 
 
-def edit_for(region: Region) -> str:
+def edit_for(region: Region, *, under_autocast: bool = False) -> str:
     """Return a sentence such as "Keep `total` in float32 from line 14 to line 16 of model.py."."""
     dtype = str(region.dtype).removeprefix("torch.")
     files: dict[str, list[int]] = defaultdict(list)
@@ -25,6 +25,8 @@ def edit_for(region: Region) -> str:
     clauses = [_in_file(file, lines, dtype) for file, lines in files.items()]
     if layers := sorted(f"layer `{site.layer}`" for site in region.lines if not site.file and site.layer):
         clauses.append(f"run {_listed(layers)} in {dtype}")
+    if clauses and under_autocast:
+        clauses[-1] += ", with autocast off"
     stored = sorted({_stored(name) for name in region.tensors if not name.startswith(INPUT)})
     if Site("") in region.lines or any(name.startswith(INPUT) for name in region.tensors):
         stored.append("the inputs" if clauses else "the whole model")

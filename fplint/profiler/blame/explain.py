@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from fplint.domain import hazards as kinds
 from fplint.domain.blame import Blame, Place, Repair
+from fplint.domain.recipes import RECIPES
 from fplint.profiler.blame import attribution, lines
 from fplint.profiler.blame.attribution import Attribution
 from fplint.profiler.blame.edits import edit_for
@@ -46,6 +47,10 @@ class Explainer:
 
         return max(zip(self.result.trials, self.verifier.references, strict=True), key=badness)
 
+    @property
+    def _is_autocast(self) -> bool:
+        return RECIPES[self.result.plan.recipe].kind == "autocast"
+
     @cached_property
     def _damage(self) -> Seen | None:
         """What refuses a run whose error is within the budget. The shares are then of that."""
@@ -73,7 +78,7 @@ class Explainer:
         shares, what = (
             (attribution.of_fault(sweep, fault), "NaN or infinity") if fault else self._shares(sweep, damaged)
         )
-        return Attribution(sweep, shares, fault, trial.run.schemes, names, originals), what
+        return Attribution(sweep, shares, fault, trial.run.schemes, names, originals, self._is_autocast), what
 
     def _shares(self, sweep: Sweep, damaged: Sequence[fx.Node]) -> tuple[Shares, str]:
         trial, reference = self._worst
@@ -111,7 +116,7 @@ class Explainer:
         search = RepairSearch(lambda parts: self._rerun(self._region(parts), [self._worst[1]]), self.budget, reruns)
         needed = needed_parts(found, dtype)
         ranking = dict.fromkeys((*needed, *ranked_parts(found, dtype, known)))
-        parts = search.smallest(within_limits(list(ranking), found.sweep.trace), needed)
+        parts = search.smallest(within_limits(list(ranking), found), needed)
         if search.reruns <= 0:
             better = "a smaller one" if parts else "one"
             note = f"The search for a repair stopped after {len(search.tried)} runs, and may have missed {better}."
@@ -141,7 +146,12 @@ class Explainer:
         region = self._region(parts)
         places = sorted((site.file, site.line) for site in region.lines if site.file and site.line)
         tensors = sorted(name for name in region.tensors if not name.startswith(INPUT))
-        return Repair(tuple(Place(*each) for each in places), result.error, edit_for(region), tuple(tensors))
+        return Repair(
+            tuple(Place(*each) for each in places),
+            result.error,
+            edit_for(region, under_autocast=self._is_autocast),
+            tuple(tensors),
+        )
 
 
 def _op_of(node: fx.Node) -> tuple[str, object]:

@@ -8,10 +8,10 @@ import torch
 from torch import fx
 
 from fplint.domain.blame import Line, Place
-from fplint.domain.formats import FP32
+from fplint.domain.formats import FP16, FP32
 from fplint.ops.sites import Site
 from fplint.profiler.blame.attribution import Attribution, busiest
-from fplint.profiler.capture.graph import info, producer
+from fplint.profiler.capture.graph import consumers, info, producer
 from fplint.profiler.hazards.faults import op_name
 from fplint.profiler.hazards.seen import number
 from fplint.profiler.measure.trial import INPUT
@@ -20,6 +20,7 @@ _LEAST, _MOST = 0.005, 20  # the smallest share that is listed, and the most lin
 _MOST_OF = 0.85  # of a line's share, from few of its callers
 _SOME = 0.02  # of the worst layer's share, from which another layer counts
 _REPEATED = 16
+_ONE_ROUNDING = ("_to_copy", "mul", "div", "exp", "pow")
 
 
 def is_input_cast(node: fx.Node) -> bool:
@@ -100,7 +101,7 @@ def _reason(found: Attribution, shares: Mapping[fx.Node, float]) -> str:
     if others and sum(nodes.values()) / total < 0.6 and others[0][0][0] != key[0]:
         subjects.append(others[0][0][0])
     is_stored = node.op == "placeholder" or is_input_cast(node)
-    verb = f"{'are' if subjects[1:] else 'is'} rounded" if is_stored else "round" if subjects[1:] else "rounds"
+    verb = "round" if subjects[1:] else "is rounded" if is_stored else "rounds"
     fmt = found.format_of(node).name if info(node).floating else "a whole number"
     is_inside = info(node).dtype == torch.float32 and fmt != FP32.name  # as for TF32
     reason = f"{' and '.join(subjects)} {verb}{' its operands' if is_inside and not subjects[1:] else ''} to {fmt}"
@@ -108,8 +109,12 @@ def _reason(found: Attribution, shares: Mapping[fx.Node, float]) -> str:
     merging = (found.sweep.roundings[each].distinct for each, share in shares.items() if share / total > 0.2)
     if distinct := next(filter(None, merging), None):
         reason += ", so {:,} whole numbers become {:,} distinct values".format(*distinct)
-    elif rounding.flushed >= 0.1:
-        reason += f", which makes {rounding.flushed:.0%} of the values 0"
+    elif rounding.flushed >= (_LEAST if found.fault else 0.1):
+        reason += f", and {rounding.flushed:.0%} of the values underflow to 0"
+    elif (
+        info(node).dtype == torch.float16 and rounding.relative > 8 * FP16.roundoff and info(node).name in _ONE_ROUNDING
+    ):
+        reason += ", where values this small keep few digits"
     elif (calls := _calls(found, node)) >= _REPEATED:
         reason += f", {calls:,} times over"
     return reason + (", in the backward pass" if key[1] else "")
@@ -127,13 +132,23 @@ def _subject(found: Attribution, node: fx.Node) -> str:
         return "the input"
     if node.op == "placeholder":
         return f"`{name.rpartition('.')[2]}`" if name else "a constant"
+    if found.under_autocast and info(node).name == "_to_copy" and _feeds_a_matmul_there(node):
+        return "autocast's cast"
     return op_name(node)
+
+
+def _feeds_a_matmul_there(node: fx.Node) -> bool:
+    return any(info(user).matmul and info(user).site == info(node).site for user in consumers(node))
 
 
 def _fault_reason(found: Attribution) -> str:
     assert found.fault
     reason = found.fault.why + (", in the backward pass" if info(found.fault.node).site.backward else "")
-    for shares in list(by_line(found.shares.own).values())[:1]:
+    # Rounding upstream may move a tiny value further than the underflow does, but only that makes it 0.
+    flushing = {
+        node: 1.0 for node, share in found.shares.own.items() if share > 0.01 and found.sweep.roundings[node].flushed
+    }
+    for shares in list(by_line(flushing or found.shares.own).values())[:1]:
         node = max(shares, key=shares.__getitem__)
         reason += f". That error arises{_at(node)}, where {_reason(found, shares)}"
     return reason
@@ -162,8 +177,8 @@ def notes(found: Attribution) -> Iterator[str]:
 
 
 def _why_short(found: Attribution) -> str:
-    if found.sweep.trace.decides:
-        return "values steer the Python code, and the rounded ones take it down another path"
+    if exits := [str(site) for site in found.sweep.trace.exits if site.file]:
+        return f"rounded values leave torch at {' and '.join(exits[:2])}, as Python numbers or through a branch"
     return "some of the error arises outside torch's ops, or in code that depends on the dtype"
 
 

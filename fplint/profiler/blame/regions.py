@@ -17,7 +17,7 @@ from fplint.ops.promotion import widened
 from fplint.ops.sites import Site
 from fplint.profiler.blame.attribution import Attribution
 from fplint.profiler.blame.lines import by_line, is_input_cast, kind_of, site_of
-from fplint.profiler.capture.graph import Trace, info, producer
+from fplint.profiler.capture.graph import info, producer
 from fplint.profiler.capture.recorder import is_matrix
 
 _NEXT, _BEYOND = 0.95, 0.2  # of a score: for an op that takes the value, and for those after one that rounds it
@@ -49,7 +49,7 @@ def ranked_parts(found: Attribution, dtype: torch.dtype, also: Iterable[Site] = 
         if total > _LEAST:
             sources |= {node: abs(sum(shares.values())) * abs(share) / largest for node, share in shares.items()}
     if found.fault:
-        sources[found.fault.node] = 1.0
+        sources |= dict.fromkeys(sweep.faults.overflows, _NEXT) | {found.fault.node: 1.0}
     lines: dict[Site, float] = defaultdict(float, {site.source_line: _NEXT for site in also})
     tensors: dict[Site, dict[str, float]] = defaultdict(dict)
     wanted: dict[fx.Node, float] = {}  # how much it matters that the node's result stays wide
@@ -109,9 +109,10 @@ def needed_parts(found: Attribution, dtype: torch.dtype) -> tuple[Part, ...]:
     return (Part(info(node).site.source_line),) if node and widened(held_in, dtype) != held_in else ()
 
 
-def within_limits(parts: Sequence[Part], trace: Trace) -> tuple[Part, ...]:
+def within_limits(parts: Sequence[Part], found: Attribution) -> tuple[Part, ...]:
     """Return the first parts. A region with many lines or most of the matmuls is not a repair."""
-    matmuls = Counter(site.source_line for site in {info(node).site for node in trace.matmuls} if not site.backward)
+    sites = set() if found.fault else {info(node).site for node in found.sweep.trace.matmuls}  # a NaN is worth any
+    matmuls = Counter(site.source_line for site in sites if not site.backward)
     left, lines = max(_FEW_MATMULS, matmuls.total() // 2), 0
     kept: list[Part] = []
     for part in parts:

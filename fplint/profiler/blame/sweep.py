@@ -177,8 +177,8 @@ class Sweep:
             self.narrow[node] = result
         if size:
             self._errors[node] = compressed(error)
-            is_short = result.is_floating_point() and result.dtype != torch.bfloat16 and result.itemsize < 4
-            flushed = float((error == -wide).logical_and_(wide != 0).float().mean()) if is_short else 0.0
+            may_flush = result.is_floating_point() and (result.itemsize == 1 or not result.all())
+            flushed = float((error == -wide).logical_and_(wide != 0).float().mean()) if may_flush else 0.0
             self.roundings[node] = Rounding(
                 size / (_size(wide, self.dtype) or size), flushed, _merged(node, result, wide)
             )

@@ -80,6 +80,7 @@ class Trace:
     uncovered: tuple[Uncovered, ...]
     overwritten: tuple[tuple[Tensor, Tensor], ...]
     decides: bool  # computed values may have steered Python, set a shape or passed through NumPy, unseen by the graph
+    exits: tuple[Site, ...]  # the lines at which they may have
     draws: bool  # it holds random draws
     results: dict[fx.Node, Tensor]  # what the ops that may round gave, if it was asked for
 

@@ -16,7 +16,7 @@ from fplint.domain.results import Uncovered
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of, hides_matmul, unfused
 from fplint.ops.events import OpId, OpStream
 from fplint.ops.private import OpOverload, dispatch_modes_off, tree_leaves, tree_map_only, written_arguments
-from fplint.ops.sites import Locator
+from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, is_dense, is_draw, matmul_of, name_of, only_moves, value_of, written_tensors
 from fplint.profiler.capture.graph import Info, Trace, info, producer
 from fplint.profiler.capture.memory import Memory
@@ -54,7 +54,8 @@ def _recorded(recorder: "_Recorder", run: Callable[[], Any]) -> Trace:
         weights=frozenset(recorder.weights),
         uncovered=tuple(recorder.uncovered),
         overwritten=tuple(recorder.memory.overwritten),
-        decides=recorder.decides or recorder.reenters,
+        decides=bool(recorder.exits) or recorder.reenters,
+        exits=tuple(recorder.exits),
         draws=recorder.draws,
         results=recorder.results,
     )
@@ -84,7 +85,8 @@ class _Recorder(OpStream):
         self.constants: dict[fx.Node, Tensor] = {}
         self.weights: set[fx.Node] = set()
         self.uncovered: dict[Uncovered, None] = {}
-        self.decides = self.draws = self.reenters = self._multiplied = False
+        self.exits: dict[Site, None] = {}
+        self.draws = self.reenters = self._multiplied = False
         self._weight_storages = {weight.untyped_storage() for weight in weights if weight.layout == torch.strided}
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -115,7 +117,8 @@ class _Recorder(OpStream):
             self.reenters = True
         if random or sets_shapes or not (made or written):
             self.draws |= random
-            self.decides |= computed and not written and not name_of(op).endswith("_like")
+            if computed and not written and not name_of(op).endswith("_like"):
+                self.exits[self.site.source_line] = None
             for tensor in made:
                 node = self._constant(tensor.clone())
                 if computed and not tensor.is_floating_point():  # keep the link to the scores behind a sample
@@ -129,7 +132,8 @@ class _Recorder(OpStream):
         node = self.memory.read(tensor)
         if tensor.dtype == torch.bool and name_of(op) in _TAKES_MASK:
             # Later ops have the size of the selection built in, so a replay must select the same.
-            self.decides |= info(node).computed
+            if info(node).computed:
+                self.exits[self.site.source_line] = None
             return self._constant(tensor.clone())
         return node
 

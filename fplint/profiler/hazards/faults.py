@@ -1,5 +1,6 @@
 """Tracing a NaN or an infinity back to the op that made it, and saying why it did."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,12 +78,19 @@ class Faults:
         # An operand that is -inf on purpose may meet the real fault.
         if is_inherited and not overflows and (info(node).moves or not self._has_only_masks(node) or _is_low(found)):
             return None
-        why = _overflow(node, result.dtype, wide) if overflows else _pole(node, found, marks, args, exact)
-        self._made[node] = Fault(node, why, overflows, _is_low(found) and bool((wide.real <= MASK_VALUE).all()))
+        why = _overflow(node, result.dtype, wide) if overflows else _pole(node, found, marks, args, exact, is_inherited)
+        is_written = node.op == "placeholder" or -math.inf in tree_leaves((node.args, node.kwargs))
+        may_be_mask = _is_low(found) and (bool((wide.real <= MASK_VALUE).all()) if overflows else is_written)
+        self._made[node] = Fault(node, why, overflows, may_be_mask)
         return self._made[node]
 
     def _has_only_masks(self, node: fx.Node) -> bool:
-        return all(each.may_be_mask for each in self._behind(node.all_input_nodes))
+        """Whether all that is wrong with its operands is -inf that was written as such."""
+        return all(each.may_be_mask and not each.overflows for each in self._behind(node.all_input_nodes))
+
+    @property
+    def overflows(self) -> list[fx.Node]:
+        return [node for node, fault in self._made.items() if fault.overflows and not fault.may_be_mask]
 
     def _behind(self, nodes: Iterable[fx.Node]) -> list[Fault]:
         reached = set(ancestors(filter(self.is_broken, nodes), self.is_broken))
@@ -116,12 +124,14 @@ def _overflow(node: fx.Node, dtype: torch.dtype, wide: Tensor) -> str:
     return f"{op_name(node)} overflows {fmt.name}: it reaches {number(size)}, and the largest is {number(fmt.max)}"
 
 
-def _pole(node: fx.Node, found: Tensor, marks: Tensor, args: Sequence[Any], exact: Sequence[Any]) -> str:
+def _pole(
+    node: fx.Node, found: Tensor, marks: Tensor, args: Sequence[Any], exact: Sequence[Any], is_masked: bool
+) -> str:
     gives = f"{op_name(node)} gives {'NaN' if found[0].isnan() else 'infinity'}"
     if node.op == "placeholder":
         return f"an input, weight or buffer holds {gives.rpartition(' ')[2]}"
     if not is_elementwise(node.target):
-        return f"{gives} from operands that hold none"
+        return f"{gives} from -inf, as where a whole row is masked" if is_masked else f"{gives} from finite operands"
     place = tuple(marks.nonzero()[0].tolist())
 
     def spelt(values: Sequence[Any], digits: int = 9) -> str:

@@ -81,7 +81,7 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, bud
     first = trial.ranges.first_infinity or trial.ranges.first_nan
     if first and trial.error == math.inf and not trial.ranges.underflows:
         where = f"{_named(first.op)} gives the first {first.value} in {recipe.format.name}"
-        message = f"{where}: an epsilon or an operand may round to 0"
+        message = f"{where}: an operand may have rounded to 0, or out of the op's domain"
         yield Seen(kinds.OVERFLOW, first.site, 0.0, message)
     yield from _cancellations(recipe, values, budget)
 

@@ -242,7 +242,13 @@ class Runner:
             finally:
                 reference.trace.restore()
 
-        taken.update((name, shadows.wide(each) if shadows else each) for name, each in named_tensors(output))
+        taken.update(named_tensors(output))
+        if shadows and self.region:  # a gradient has its weight's dtype
+            taken |= {
+                name: shadows.wide(each)
+                for name, each in named_tensors(output)
+                if not task.train or name in self.region.tensors
+            }
         tensors = [taken.get(each.entering or each.name, torch.empty(0)) for each in judged]
         if loss_scale != self.task.loss_scale:
             tensors = [tensor.float() * (self.task.loss_scale / loss_scale) for tensor in tensors]

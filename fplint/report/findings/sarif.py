@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from fplint import __version__
 from fplint.domain.findings import Position
+from fplint.domain.hazards import ERROR_SOURCE
 from fplint.domain.located import Located
 from fplint.report.findings.ci import cell_note, fingerprints
 from fplint.report.plain import plain
@@ -58,7 +59,7 @@ def _result(located: Located, rule_index: int, fingerprint: str) -> dict[str, An
     result: dict[str, Any] = {
         "ruleId": finding.code,
         "ruleIndex": rule_index,
-        "level": "error",
+        "level": "warning" if located.finding.code == ERROR_SOURCE.code else "error",
         "message": _message(cell_note(located) + finding.message + advice),
         "locations": [_location(located, finding.start, finding.end)] if located.path else [],
         "partialFingerprints": {"fplint/v1": fingerprint},

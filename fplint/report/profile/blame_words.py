@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fplint.domain.blame import Blame, Line
+from fplint.domain.recipes import HIGHEST
 from fplint.domain.results import Profile
 from fplint.report.profile import words
 
@@ -62,9 +63,13 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
     if blame.repair:
         luck = profile.fp64 and "unstable" in (profile.fp64.reason or "") and "float64" in blame.repair.edit
         doubt = " That holds by luck alone, since the formula is unstable in FP64 too: rearrange it." if luck else ""
-        return f"Repair: {blame.repair.edit} Rerun that way, it errs by {words.error(blame.repair.error)}.{doubt}"
+        result = "errs by" if blame.of == "error" else "is within budget, and errs by"
+        return f"Repair: {blame.repair.edit} Rerun that way, it {result} {words.error(blame.repair.error)}.{doubt}"
     if outcome is None or outcome.verdict not in ("over budget", "unsafe") or not (blame.lines or blame.closest):
         return ""
+    if name != HIGHEST.name and profile.recipes[HIGHEST.name].error > profile.budget:
+        where_else = "" if HIGHEST.name in profile.blame else " `--explain highest` looks for a repair in FP64."
+        return f"Computing lines in FP32 is not enough, since FP32 itself misses the budget.{where_else}"
     if blame.closest:
         best = f"{blame.closest.edit} Rerun that way, it errs by {words.error(blame.closest.error)}."
         return f"No small region, computed wide, brings it within budget. The closest: {best}"
