@@ -24,7 +24,7 @@ def main():
         report = fplint.profile(models.load(name), ids, formats="bf16", explain="bf16", budget=0.5 if is_long else 1e-2)
         blame, plan = report.blame["bf16"], report.plan
         print(f"{name}, {ids.numel():,} tokens: bf16 errs by {blame.error:.1e}")
-        for line in blame.lines[:4]:
+        for line in blame.lines[:12]:
             print(f"  {line.share:4.0%} {Path(line.file).name}:{line.line} {line.reason} ({line.layer})")
         print(f"  {plan.recipe} with {dict(plan.overrides)} errs by {plan.error:.1e}", flush=True)
 
