@@ -34,6 +34,7 @@ from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Today
 from fplint.profiler.task import Task
 from fplint.profiler.training import TrainingJudge, assess, prepare
+from fplint.profiler.training.lost import NoFiniteStep
 from fplint.profiler.training.verdicts import PLAN
 from fplint.profiler.widening import at_full_precision
 from fplint.runtime.apply import apply, fingerprint, model_name
@@ -70,7 +71,12 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             f"the gradient of {subject.name} is finite in FP64 but not in FP32, so no step can be taken. {failure}"
             "Make that formula stable, and profile again."
         )
-    training = assess(prepared, verifier.runner, options, ranks) if prepared else None
+    try:
+        training = assess(prepared, verifier.runner, options, ranks) if prepared else None
+    except NoFiniteStep:
+        if verifier.verify([Plan(HIGHEST.name)], "running the recipes")[0].judge(budget).verdict != "unsafe":
+            raise
+        training, notes = None, [*notes, "No step is finite even with FP32 weights, so updates were not judged."]
 
     decider = Decider(verifier, options, budget, training)
     recipes = decider.recipes()

@@ -326,3 +326,28 @@ def test_under_autocast_the_repair_says_to_switch_it_off():
     blame = explained(centred, torch.randn(64, 3) + 100, torch.eye(3), recipe="autocast-bf16")
     assert "autocast's cast rounds to bf16" in [line.reason for line in blame.lines]
     assert blame.repair.edit.endswith(", with autocast off.")
+
+
+def test_a_gradient_that_the_models_own_cast_ruins_is_explained():
+    class Loss(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).half() * 1000).float().pow(2).mean()  # own cast
+
+    report = fplint.profile(Loss(8, 8), 1000 * torch.randn(8, 8), train=True, formats="fp16")
+    assert (report.plan.meets_budget, marks(report.blame["highest"].lines)) == (False, ["own cast"])
+
+
+def test_a_repair_leaves_a_buffer_that_the_model_writes_as_it_was():
+    class State(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", 100 + torch.rand(64))
+
+        def forward(self, x):
+            self.total += x
+            return self.total - 100
+
+    model = State()
+    before = model.total.clone()
+    assert explained(model, torch.randn(64)).repair.tensors == ("total",)
+    assert torch.equal(model.total, before)

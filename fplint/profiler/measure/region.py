@@ -38,8 +38,18 @@ class Shadows:
         """`rounded` has each tensor from outside the run as it is now, and as it was before any cast."""
         self._region = region
         self._shadows: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
+        self._borrowed: set[torch.UntypedStorage] = set()  # whose shadow is the model's own tensor, until it is written
         for name in region.tensors & rounded.keys():
-            self._keep(*rounded[name])
+            tensor, original = rounded[name]
+            if (
+                original.dtype == widened(tensor.dtype, region.dtype) != tensor.dtype
+                and _fills(tensor)
+                and _fills(original)
+            ):
+                self._shadows[tensor.untyped_storage()] = tensor.dtype, original.view(-1)
+                self._borrowed.add(tensor.untyped_storage())
+            else:
+                self._keep(tensor, original)
 
     def wide(self, tensor: Tensor) -> Tensor:
         """Return the tensor's shadow, or the tensor if it has none."""
@@ -54,6 +64,10 @@ class Shadows:
         if op is torch.ops.aten.lift_fresh.default:
             self._note_literal(args[0], site)
         written = written_tensors(op, args, kwargs)
+        for storage in self._borrowed.intersection(each.untyped_storage() for each in written if is_dense(each)):
+            dtype, flat = self._shadows[storage]
+            self._shadows[storage] = dtype, flat.clone()
+            self._borrowed.remove(storage)
         if site.source_line in self._region.lines and not (op.is_view or is_draw(op) or _changes_layout(op)):
             return self._run_wide(op, args, kwargs, written, observed)
         result = observed(args, kwargs)
@@ -104,6 +118,10 @@ class Shadows:
         for rounded, exact in self._region.literals if site.source_line in self._region.lines else ():
             if rounded.dtype == tensor.dtype and rounded.equal(tensor):
                 self._keep(tensor, exact)
+
+
+def _fills(tensor: Tensor) -> bool:
+    return is_dense(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _changes_layout(op: OpOverload) -> bool:

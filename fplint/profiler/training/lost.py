@@ -20,6 +20,10 @@ _UNSETTLED = 0.2  # the first part of a run, whose steps are unlike the later on
 _SECOND_RUN = 5_000_000  # parameters, up to which fp16 gets a run of its own
 
 
+class NoFiniteStep(FplintError):
+    pass
+
+
 @dataclass(frozen=True)
 class Followed:
     unmoved: Tensor  # for each sampled element, the share of the settled steps that left it as it was
@@ -43,7 +47,7 @@ def record_runs(task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = F
     """
     run = record(task, FP32 if is_kept else BF16, lr, ranks)
     if not run.updates:
-        raise FplintError("the optimizer's first step is not finite: try a lower learning rate, with --lr")
+        raise NoFiniteStep("the optimizer's first step is not finite: try a lower learning rate, with --lr")
     small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
     second = record(task, FP16, lr, ranks) if small and not is_kept else run
     return {BF16.name: run, FP16.name: run if second.diverged else second}

@@ -8,7 +8,7 @@ from fplint.domain.recipes import HIGHEST
 from fplint.domain.results import Profile
 from fplint.report.profile import words
 
-_SHOWN, _LEAST, _ENOUGH = 5, 0.03, 0.9  # lines at most, each with this share, until they have that much
+_SHOWN, _LEAST, _ENOUGH = 8, 0.03, 0.9  # lines at most, each with this share, until they have that much
 _UNDOES = 0.2  # a negative share of this size is shown too, or the others would make no sense
 
 
