@@ -2,7 +2,7 @@
 
 python benchmarks/profile_speed.py [passes] [exact] [explain] [layers] [memory]
 
-Times are CPU times. `memory` needs about 10 GB.
+Times are CPU times. `memory` needs about 12 GB.
 """
 
 import argparse

@@ -94,6 +94,8 @@ def qualifier(profile: Profile) -> str:
         steps = max((len(curve.losses) for curve in profile.training.curves.values()), default=0)
         span = f"for {count(steps, 'step')} from these weights" if steps else "at these weights, not later in the run"
         return f"{training_words.answer(profile)} This covers training on these batches, {span}."
+    if (profile.plan.judged_with or {}).get("train"):
+        return "This covers the gradient on these batches, at these weights."
     hint = ": if this script trains, add --train" if profile.current_recipe else ""
     return f"This covers inference, with these weights and inputs{hint}."
 
