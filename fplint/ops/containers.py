@@ -93,6 +93,8 @@ def named_leaves(
 
 
 def leaves_in(kind: type, value: Any, *, objects: bool = False) -> list[Any]:
+    if isinstance(value, kind):
+        return [value]
     leaves = named_leaves(value, objects=objects, is_leaf=lambda leaf: isinstance(leaf, kind))
     return [leaf for _, leaf in leaves if isinstance(leaf, kind)]
 

@@ -1,9 +1,11 @@
 """The one file that touches torch's private APIs, so that a new torch breaks things in one place."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +19,57 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 dispatch_modes_off = _disable_current_modes
+
+
+def never_compile(code: CodeType, *, callees: bool) -> None:
+    """Have torch.compile run this code as it is, with no graph break. Unlike `disable`, this imports no compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    )
+
+
+def is_compiled_function(function: type) -> bool:
+    """Whether this autograd function is the one in which torch.compile wraps a graph."""
+    return function.__module__.startswith("torch._functorch")
+
+
+def compile_is_used() -> bool:
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(backends.values())
+
+
+def function_modes() -> list[Any]:
+    """Return the active function modes, but for the default device's, which keeps itself at the bottom."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return [mode for mode in modes if type(mode).__name__ != "DeviceContext"]
+
+
+def push_function_mode(mode: Any) -> None:
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Take the mode off the stack, even from under others."""
+    popped = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(popped):
+        if other is not mode:
+            push_function_mode(other)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another inside `vmap` or `grad`, and so has no storage."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def each_norm(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often the tensor has been written into, other than through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def aten_op(name: str) -> Any:
@@ -74,6 +127,16 @@ def running_backward_number() -> int | None:
     """Return the number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def differentiated_op() -> str:
+    """Return the name of the op whose backward is running, such as "log_softmax"."""
+    return _op_of(type(torch._C._current_autograd_node()).__name__)
+
+
+@cache
+def _op_of(node_name: str) -> str:
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", node_name.partition("Backward")[0]).lower()
 
 
 def uncompiled(compiled: Any) -> Any:
@@ -161,3 +224,10 @@ def changes_arguments(op: OpOverload) -> bool:
 def uncompiled_path(path: str) -> str:
     """Return a module's path as it was before torch.compile wrapped any of its ancestors."""
     return path.replace("._orig_mod", "")
+
+
+functions_off = torch._C.DisableTorchFunction
+any_autocast = torch._C._is_any_autocast_enabled
+functions_on = torch._C._EnableTorchFunction
+# It gives None unless a compiled function is running, as one is at a graph break. Call it from that very frame.
+compile_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback

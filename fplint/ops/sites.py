@@ -34,6 +34,20 @@ def _own_folders() -> tuple[Path, Path]:
     return Path(__file__).parents[1], Path(torch.__file__).parent
 
 
+def calling_line(*, own: bool = False) -> tuple[str | None, int | None]:
+    """Return the nearest line outside the machinery that led here. With `own`, the user's comes before a library's."""
+    found: tuple[str | None, int | None] = None, None
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        owner = code_owner(frame.f_code.co_filename)
+        if owner == "user" or (owner == "library" and not found[0]):
+            found = frame.f_code.co_filename, frame.f_lineno
+            if owner == "user" or not own:
+                break
+        frame = frame.f_back
+    return found
+
+
 @dataclass(frozen=True)
 class Site:
     layer: str
@@ -42,6 +56,7 @@ class Site:
     backward: bool = False  # the op differentiates the one that this line issued
     column: int | None = field(default=None, compare=False)  # from 1; the ops of one line are still one site
     callers: tuple[tuple[str, int], ...] = field(default=(), compare=False)  # files and lines, the nearest first
+    forward_op: str = field(default="", compare=False)  # that a backward op differentiates
 
     @property
     def source_line(self) -> "Site":
@@ -60,10 +75,17 @@ class Locator:
         self._path: list[tuple[str, int | None]] = [("", None)]  # modules, and the backward op that entered each
         self._forward_sites: dict[int, Site] = {}
         self._boundary: FrameType | None = None
-        modules = [] if model is None else model.named_modules()
-        for name, module in modules:
+        if model is not None:
+            self.follow(model)
+
+    def follow(self, model: nn.Module) -> None:
+        for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 vars(module)["forward"] = self._tracked(module.forward, private.uncompiled_path(name))
+
+    @property
+    def layer(self) -> str:
+        return self._path[-1][0]
 
     def _tracked(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
         @wraps(forward)
@@ -94,7 +116,7 @@ class Locator:
             if frame := next(self._frames(sys._getframe(1), until=private.RUN_BACKWARD[1]), None):
                 column = _column(frame.f_code, frame.f_lasti)
                 return replace(site, file=frame.f_code.co_filename, line=frame.f_lineno, column=column, callers=())
-            return site
+            return replace(site, forward_op=private.differentiated_op())
         frames, site = self._frames(sys._getframe(1)), Site(self._path[-1][0])
         if frame := next(frames, None):
             callers = tuple((each.f_code.co_filename, each.f_lineno) for each in frames) if self._callers else ()

@@ -1,6 +1,7 @@
 """Running the caller's model without leaving a mark on it, or on the random generators."""
 
 import copy
+import pickle
 import random
 import sys
 from argparse import Namespace
@@ -97,19 +98,37 @@ def _put_back(value: Any, cls: type, state: dict[str, Any]) -> None:
         object.__setattr__(value, name, item)
 
 
+def _generators() -> tuple[torch.Generator, ...]:
+    return torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())
+
+
+class RandomState:
+    """Holds the states of Python's, NumPy's and torch's generators, as they are when it is made."""
+
+    def __init__(self, *, torch_only: bool = False) -> None:
+        self._others = None if torch_only else (random.getstate(), np.random.get_state(legacy=False))
+        self._torch = [generator.get_state() for generator in _generators()]
+
+    def others_have_drawn(self) -> bool:
+        """Whether Python's or NumPy's generator has been used since."""
+        return self._others is not None and pickle.dumps(self._others) != pickle.dumps(RandomState()._others)
+
+    def restore(self) -> None:
+        if self._others:
+            random.setstate(self._others[0])
+            np.random.set_state(self._others[1])
+        for generator, state in zip(_generators(), self._torch, strict=False):
+            generator.set_state(state)
+
+
 @contextmanager
 def seeded(seed: int | None = 0) -> Iterator[None]:
     """Seed torch, NumPy and Python, or with None go on from their present states. Put those back afterwards."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    generators = (torch.default_generator, *(torch.cuda.default_generators[index] for index in devices))
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
+        stack.callback(RandomState().restore)
         if seed is not None:
             random.seed(seed)
             np.random.seed(seed)
-            for generator in generators:
+            for generator in _generators():
                 generator.manual_seed(seed)
         yield

@@ -12,7 +12,7 @@ from fplint.domain.formats import FP16, FP32
 from fplint.ops.sites import Site
 from fplint.profiler.blame.attribution import Attribution, busiest
 from fplint.profiler.capture.graph import consumers, info, producer
-from fplint.profiler.hazards.faults import op_name
+from fplint.profiler.hazards.faults import op_name, which_pass
 from fplint.profiler.hazards.seen import number
 from fplint.profiler.measure.trial import INPUT
 
@@ -143,7 +143,7 @@ def _feeds_a_matmul_there(node: fx.Node) -> bool:
 
 def _fault_reason(found: Attribution) -> str:
     assert found.fault
-    reason = found.fault.why + (", in the backward pass" if info(found.fault.node).site.backward else "")
+    reason = found.fault.why + which_pass(info(found.fault.node).site)
     # Rounding upstream may move a tiny value further than the underflow does, but only that makes it 0.
     flushing = {
         node: 1.0 for node, share in found.shares.own.items() if share > 0.01 and found.sweep.roundings[node].flushed

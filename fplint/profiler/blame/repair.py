@@ -3,19 +3,29 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 from fplint.profiler.blame.regions import Part
-from fplint.profiler.measure.verify import PlanResult
 
 Parts = tuple[Part, ...]
 
 
+class Rerun(Protocol):
+    @property
+    def error(self) -> float: ...
+
+    def holds(self, budget: float, /) -> bool: ...
+
+
+Result = TypeVar("Result", bound=Rerun)
+
+
 @dataclass
-class RepairSearch:
-    rerun: Callable[[Parts], PlanResult]
+class RepairSearch(Generic[Result]):
+    rerun: Callable[[Parts], Result]
     budget: float
     reruns: int  # that may still be made
-    tried: dict[Parts, PlanResult] = field(default_factory=dict)
+    tried: dict[Parts, Result] = field(default_factory=dict)
 
     def smallest(self, parts: Parts, needed: Parts) -> Parts | None:
         """Return the fewest of the ranked parts that were found to be enough."""

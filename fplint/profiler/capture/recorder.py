@@ -29,15 +29,15 @@ _TAKES_MASK = frozenset({"index", "index_put", "_index_put_impl", "masked_scatte
 
 def capture(model: nn.Module, run: Callable[[], Any], *, every_float: bool = False) -> Trace:
     """Record `run`, which calls the isolated model. With `every_float`, all floats count as computed."""
-    return _recorded(_Recorder(Locator(model), model.parameters(), every_float), run)
+    return recorded(Recorder(Locator(model), model.parameters(), every_float), run)
 
 
 def capture_results(locator: Locator, weights: Iterable[Tensor], run: Callable[[], Any]) -> Trace:
     """Record `run` with each op's result. Fused ops stay whole, since their parts would round otherwise."""
-    return _recorded(_ResultRecorder(locator, weights, every_float=True), run)
+    return recorded(_ResultRecorder(locator, weights, every_float=True), run)
 
 
-def _recorded(recorder: "_Recorder", run: Callable[[], Any]) -> Trace:
+def recorded(recorder: "Recorder", run: Callable[[], Any]) -> Trace:
     try:
         with unfused(), recorder:
             output = recorder.locator.run(run)
@@ -75,7 +75,7 @@ def _through_copy(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return next(iter(targets.values())) if len(targets) == 1 else tuple(targets.values())
 
 
-class _Recorder(OpStream):
+class Recorder(OpStream):
     def __init__(self, locator: Locator, weights: Iterable[Tensor], every_float: bool) -> None:
         super().__init__(locator=locator, views=True)
         self.locator, self._every_float = locator, every_float
@@ -186,7 +186,7 @@ class _Recorder(OpStream):
         return node
 
 
-class _ResultRecorder(_Recorder):
+class _ResultRecorder(Recorder):
     def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
         return SPLIT_DRAWS.get(op)
 

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from fplint.numerics.rounding import format_of
 from fplint.ops.private import tree_leaves
-from fplint.ops.table import MASK_VALUE, is_elementwise
+from fplint.ops.sites import Site
+from fplint.ops.table import MASK_VALUE, MATMULS, is_elementwise
 from fplint.profiler.capture.graph import ancestors, info
 from fplint.profiler.hazards.seen import number
 
@@ -86,7 +87,11 @@ class Faults:
 
     def _has_only_masks(self, node: fx.Node) -> bool:
         """Whether all that is wrong with its operands is -inf that was written as such."""
-        return all(each.may_be_mask and not each.overflows for each in self._behind(node.all_input_nodes))
+        takes_masks = "softmax" in info(node).name or "attention" in info(node).name
+        return all(
+            each.may_be_mask and not each.overflows and (takes_masks or each.node.op != "placeholder")
+            for each in self._behind(node.all_input_nodes)
+        )
 
     @property
     def overflows(self) -> list[fx.Node]:
@@ -111,10 +116,15 @@ def op_name(node: fx.Node) -> str:
     if info(node).name == "getitem":
         node = node.all_input_nodes[0]
     name = info(node).name.removeprefix("_").removeprefix("native_").removeprefix("linalg_")
-    name = name.removesuffix("_flash_attention_for_cpu").removesuffix("_ex")
-    if info(node).matmul:
+    name = name.removesuffix("_flash_attention_for_cpu").removesuffix("_ex").removesuffix("_forward")
+    if node.target in MATMULS:
         return "the convolution" if "conv" in name else "the matmul"
     return "the FFT" if name.startswith("fft_") else _SPOKEN.get(name, f"`{name}`")
+
+
+def which_pass(site: Site) -> str:
+    """Return a clause for an op of the backward pass, which the user never wrote, or else nothing."""
+    return f", in the backward pass{f' of `{site.forward_op}`' if site.forward_op else ''}" if site.backward else ""
 
 
 def _overflow(node: fx.Node, dtype: torch.dtype, wide: Tensor) -> str:

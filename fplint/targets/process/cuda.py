@@ -14,7 +14,7 @@ import torch.utils.flop_counter  # Imported later, it would take this for a CUDA
 from torch.overrides import TorchFunctionMode
 
 from fplint.ops import private
-from fplint.targets.process.patches import Patches, nothing
+from fplint.ops.patches import Patches, nothing
 
 _really_available = torch.cuda.is_available
 _CPU = torch.device("cpu")

@@ -3,13 +3,13 @@
 import os
 import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from fplint.targets.sandbox.imports import when_imported
 from fplint.targets.sandbox.rebinding import with_arguments_adjusted
 from fplint.targets.sandbox.redirects import naming
 from fplint.targets.sandbox.view import View
@@ -73,9 +73,7 @@ _OPENERS = {
 
 
 def install(view: View) -> None:
-    sys.meta_path.insert(0, _Finder(view))
-    for name in _OPENERS.keys() & sys.modules.keys():
-        _redirect_module(view, sys.modules[name])
+    when_imported(_OPENERS.keys(), partial(_redirect_module, view))
     # With this marker TensorBoard writes through Python even if TensorFlow is installed.
     sys.modules["tensorboard.compat.notf"] = ModuleType("notf")
 
@@ -100,29 +98,3 @@ def _redirect(view: View, opener: _Opener, args: list[Any], kwargs: dict[str, An
     ):
         with naming(holder[key]):
             holder[key] = opener.redirect(view, os.fsdecode(holder[key]))
-
-
-class _Finder:
-    def __init__(self, view: View) -> None:
-        self._view = view
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _OPENERS:
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
-        if spec and spec.loader:
-            spec.loader = _Loader(self._view, spec.loader)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, view: View, loader: Any) -> None:
-        self._view, self._loader = view, loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _redirect_module(self._view, module)

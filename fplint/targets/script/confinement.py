@@ -16,10 +16,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from fplint.ops.patches import Patches, nothing
 from fplint.ops.sites import code_owner
 from fplint.targets.definitions.construction import signature_of
 from fplint.targets.process.cuda import has_cuda
-from fplint.targets.process.patches import Patches, nothing
 
 _LAUNCHER = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 

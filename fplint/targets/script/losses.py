@@ -1,10 +1,8 @@
 """Record a script's loss, the torch calls between a model's output and `backward()`, so that it can be run again."""
 
-import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -12,8 +10,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fplint.ops import flags
+from fplint.ops.calls import call_from, function_name, is_in_place
 from fplint.ops.containers import leaves_in, map_leaves, map_tensors, tensors_in
-from fplint.ops.sites import code_owner
+from fplint.ops.sites import calling_line
 from fplint.ops.state import seeded
 from fplint.profiler.subject import Batch
 from fplint.runtime.emulate.halves import HALVES
@@ -23,16 +22,6 @@ _MOST_STEPS = 20_000
 _REFUSES_AUTOCAST = "binary_cross_entropy"
 _DIVISIONS = ("div", "div_", "true_divide", "__truediv__", "__itruediv__")
 _MULTIPLICATIONS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
-_IN_PLACE_OPERATORS = (
-    "__setitem__",
-    "__iadd__",
-    "__isub__",
-    "__imul__",
-    "__itruediv__",
-    "__ipow__",
-    "__iand__",
-    "__ior__",
-)
 
 
 class _Slot:
@@ -55,15 +44,7 @@ class _TapeStep:
 
     @property
     def name(self) -> str:
-        return _name(self.function)
-
-
-def _name(function: Any) -> str:
-    return getattr(function, "__name__", "")
-
-
-def _is_in_place(name: str) -> bool:
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        return function_name(self.function)
 
 
 class OtherModel:
@@ -107,7 +88,7 @@ class Loss:
         device = given[self._outputs[0]].device
         # A recorded `.to(logits.dtype)` names the dtype that the output had then.
         renamed = {slot.dtype: tensor.dtype for slot, tensor in outputs.items() if slot.dtype in HALVES}
-        writes = any(_is_in_place(step.name) for step in self._steps)
+        writes = any(is_in_place(step.name) for step in self._steps)
         values = {key: t.clone() if writes else t for key, t in given.items() if key in needed}
         cut_sizes = {
             old for key, t in given.items() for old, new in zip(key.shape, t.shape, strict=False) if old != new
@@ -120,7 +101,7 @@ class Loss:
                     result = args[0].reshape(_cut_shape(step.results[0].shape, args[0].numel(), cut_sizes))
                 else:
                     result = step.call(step.function, args, map_tensors(lambda t: t.to(device), kwargs))
-            made = [args[0]] if _is_in_place(step.name) else tensors_in(result)
+            made = [args[0]] if is_in_place(step.name) else tensors_in(result)
             values.update(zip(step.results, made, strict=False))
         return values[self._result]
 
@@ -173,19 +154,6 @@ def _arguments(step: _TapeStep, values: Mapping[_Slot, Tensor], constants: Conta
     return map_leaves(_Slot | Tensor, read, (step.args, step.kwargs))
 
 
-_call: Callable[..., Any] = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (it must be one line)
-
-
-def _call_from_here() -> Callable[..., Any]:
-    """Return `_call` as if it stood on the script's present line, so that hazards and errors name that line."""
-    frame: FrameType | None = sys._getframe()
-    while frame and code_owner(frame.f_code.co_filename) == "machinery":
-        frame = frame.f_back
-    if frame is None:
-        return _call
-    return FunctionType(_call.__code__.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno), {})
-
-
 def recorded_loss(output: Any, batch: Batch) -> Tensor:
     *labels, loss = batch.targets
     return loss(output, labels)  # type: ignore[no-any-return]
@@ -230,11 +198,13 @@ class Tape:
         uses = self.reaches if isinstance(function, OtherModel) else lambda tensor: id(tensor) in self._values
         if not any(map(uses, tensors)) or len(self._steps) > _MOST_STEPS:
             return None
-        per_class = ("pos_weight", "weight") if _name(function) in ("cross_entropy", "nll_loss") else ("pos_weight",)
+        per_class = (
+            ("pos_weight", "weight") if function_name(function) in ("cross_entropy", "nll_loss") else ("pos_weight",)
+        )
         named = {key: item if key in per_class else map_tensors(self._read, item) for key, item in kwargs.items()}
         under = autocast_dtype() is not None
         outside = self._autocast is not None and not under
-        return _TapeStep(function, map_tensors(self._read, args), named, (), under, outside, _call_from_here())
+        return _TapeStep(function, map_tensors(self._read, args), named, (), under, outside, call_from(*calling_line()))
 
     def _read(self, tensor: Tensor) -> _Slot:
         if id(tensor) in self._values:
@@ -246,7 +216,7 @@ class Tape:
         return value
 
     def after(self, step: _TapeStep, args: tuple[Any, ...], result: Any) -> None:
-        made = tensors_in(args[:1] if _is_in_place(step.name) else result)
+        made = tensors_in(args[:1] if is_in_place(step.name) else result)
         differentiable = any(value.differentiable for value in leaves_in(_Slot, (step.args, step.kwargs)))
         if made:
             results = tuple(self._bind(tensor, differentiable and tensor.requires_grad) for tensor in made)
@@ -264,7 +234,7 @@ class Tape:
         for step in reversed(self._steps):
             # A write to a view changes its base, which no result shows.
             writes_view = (
-                _is_in_place(step.name) and step.results[0].differentiable and step.args[0] not in self._constants
+                is_in_place(step.name) and step.results[0].differentiable and step.args[0] not in self._constants
             )
             if writes_view or needed.intersection(step.results):
                 steps.append(step)
@@ -277,7 +247,7 @@ class Tape:
         return None if not others and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
 
     def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_TapeStep]) -> bool:
-        if any(_is_in_place(step.name) for step in steps):
+        if any(is_in_place(step.name) for step in steps):
             return True  # The output that was kept may have been overwritten.
         try:
             autocast = torch.autocast(loss.device.type, self._autocast, enabled=self._autocast is not None)

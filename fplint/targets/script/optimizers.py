@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fplint.ops.patches import Patches
 from fplint.targets.optimizers import optimizer_factory
-from fplint.targets.process.patches import Patches
 
 _LONGEST_WARM_UP = 50_000
 _STEPS_PAST_PEAK = 100

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
+from fplint.ops.patches import Patches, nothing
 from fplint.profiler.subject import Batch, Subject, Today, Training
 from fplint.profiler.usercode import UserCodeError, user_code
 from fplint.targets.process.importing import make_importable, new_module
-from fplint.targets.process.patches import Patches, nothing
 from fplint.targets.randomness import RandomTracker
 from fplint.targets.request import Request
 from fplint.targets.sandbox.notes import about_failure

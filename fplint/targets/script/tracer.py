@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fplint.ops.containers import tensors_in
+from fplint.ops.patches import Patches
 from fplint.ops.sites import code_owner
 from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch
-from fplint.targets.process.patches import Patches
 from fplint.targets.request import Request
 from fplint.targets.script.calls import BATCHES, CalledModel, ModelCall, snapshot, variable_names
 from fplint.targets.script.losses import OtherModel, Tape
