@@ -14,10 +14,11 @@ _EXPORTS = {
     "emulate": "fplint.runtime.emulate",
     "profile": "fplint.api.profiling",
     "undo": "fplint.runtime.apply",
+    "watch": "fplint.api.watching",
 }
 _SUBMODULES = ("numerics", "testing")
 
-__all__ = ["FplintError", "Plan", "Report", "apply", "emulate", "profile", "undo"]
+__all__ = ["FplintError", "Plan", "Report", "apply", "emulate", "profile", "undo", "watch"]
 
 
 def __getattr__(name: str) -> Any:

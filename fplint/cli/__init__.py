@@ -9,8 +9,8 @@ import click
 from fplint import __version__
 from fplint.domain.errors import FplintError
 
-_COMMANDS = ("check", "rule", "profile", "updates", "compare", "server")
-_PROFILE_EXTRA = {"torch", "numpy", "safetensors", "jinja2"}
+_COMMANDS = ("check", "rule", "profile", "run", "updates", "compare", "server")
+_PROFILE_EXTRA = {"torch", "numpy", "safetensors", "jinja2", "cloudpickle"}
 
 
 class _Commands(click.Group):

@@ -95,6 +95,8 @@ def command(
     TARGET is file.py, file.py:name, package.module:name or hf:owner/model. A script is run as far as its first few
     model calls, on a copy-on-write view of your files. Exits with 1 if nothing meets the budget.
     """
+    if os.path.isfile(saved := Path(given["target"], "step.py")):  # noqa: PTH113 (a call may be too long for a name)
+        given["target"] = str(saved)
     _check_outputs(output, save_plan, list(_inputs(given)))
     job = partial(_profiles, one_model=save_plan is not None, **given)
     code = [Path(_file_of(given["target"]))]

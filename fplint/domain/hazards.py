@@ -1,4 +1,4 @@
-"""A hazard is what the profiler saw go wrong at one place in a run. Its code is FP9xx."""
+"""A hazard is what the profiler or the watcher saw go wrong at one place in a run. Its code is FP9xx."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ class HazardKind:
     code: str
     name: str
     page: str
+    advice: str
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,13 @@ class Hazard:
     value: float  # the number in the message
 
 
-def _kind(code: str, name: str, summary: str, why: str, instead: str) -> HazardKind:
-    found = "Reported by `fplint profile`, from a run of the model."
-    return HazardKind(code, name, f"{summary}\n\n{found}\n\n## Why\n\n{why}\n\n## What to do\n\n{instead}\n")
+_PROFILE, _RUN = "`fplint profile`", "`fplint run`"
+
+
+def _kind(code: str, name: str, summary: str, why: str, instead: str, by: str = _PROFILE) -> HazardKind:
+    found = f"Reported by {by}, from a run of the model."
+    page = f"{summary}\n\n{found}\n\n## Why\n\n{why}\n\n## What to do\n\n{instead}\n"
+    return HazardKind(code, name, page, instead)
 
 
 OVERFLOW = _kind(
@@ -37,16 +42,18 @@ OVERFLOW = _kind(
 LOW_HEADROOM = _kind(
     "FP902",
     "low-headroom",
-    "An fp16 value comes within a factor of 4 of overflowing.",
+    "An fp16 value comes within a factor of 4 of overflowing, or grows so that it soon will.",
     "Peaks vary from input to input, so another input may overflow where this one did not.",
-    "Treat it as an overflow, or profile many more batches of real inputs.",
+    "Compute that line in FP32, use bf16, or stop the growth, as by normalising attention's queries and keys.",
+    f"{_PROFILE} and {_RUN}",
 )
 UNDERFLOW = _kind(
     "FP903",
     "underflow",
     "A tensor is too small for fp16, and loses its digits or flushes to zero.",
     "Under 6.1e-5 fp16 keeps ever fewer digits, and under 3e-8 it keeps none.",
-    "Rescale the values, compute that line in FP32, or use bf16.",
+    "Rescale the values (gradients with a `GradScaler`), compute that line in FP32, or use bf16.",
+    f"{_PROFILE} and {_RUN}",
 )
 CANCELLATION = _kind(
     "FP904",
@@ -101,6 +108,56 @@ ERROR_SOURCE = _kind(
     "Most of a model's error often comes from one or two lines, such as a running sum, a grid of positions or a cast. "
     "The rest of the model can stay narrow if those do not.",
     "Make the repair that the report gives, which was measured by a rerun, or apply a plan that keeps the module wide.",
+)
+LOST_UPDATES = _kind(
+    "FP911",
+    "lost-updates",
+    "Most elements of a weight or a running average do not move, since their steps are rounded away.",
+    "A step under half of the spacing changes nothing. In bf16 that is any step under 1/512 of the value, and in fp16 "
+    "under 1/4,096. The loss may still fall, since a few elements move.",
+    "Keep the weights, the optimizer's state and averages in FP32, and run the forward pass under `torch.autocast`.",
+    _RUN,
+)
+STALLED_TOTAL = _kind(
+    "FP912",
+    "stalled-total",
+    "A total has stopped growing: what is added is under half of its spacing.",
+    "Adding 1 stops at 256 in bf16, at 2,048 in fp16 and at 16,777,216 in FP32.",
+    "Keep the total in a Python number, or in a float64 or int64 tensor.",
+    _RUN,
+)
+LOSSY_WRITE = _kind(
+    "FP913",
+    "lossy-write",
+    "A merge, a load or a cast into 16 bits loses what it was to carry.",
+    "A small adapter vanishes in bf16 weights, values near one number merge, and `Optimizer.load_state_dict` casts "
+    "FP32 state to its weights' dtype. Nothing shows the loss afterwards.",
+    "Keep that tensor in FP32: cast it before the merge or the load, or put an optimizer's saved state back after it.",
+    _RUN,
+)
+LOSS_FLOOR = _kind(
+    "FP914",
+    "loss-floor",
+    "An output's spacing is nearly as large as its distance from the target, which puts a floor under the loss.",
+    "Near 300, bf16 holds only every second whole number. Rounding alone then gives a squared error of 1/3.",
+    "Run the last layer in FP32, outside autocast, or subtract the targets' offset.",
+    _RUN,
+)
+SCALE_COLLAPSE = _kind(
+    "FP915",
+    "scale-collapse",
+    "A `GradScaler` has skipped so many steps that its scale is near 1 or under it.",
+    "It halves the scale whenever a gradient is not finite. At a low scale most other gradients underflow.",
+    "Compute the line that overflows in FP32, average the loss and do not sum it, or use bf16.",
+    _RUN,
+)
+FAILED_STEP = _kind(
+    "FP916",
+    "failed-step",
+    "A step's loss or gradient is NaN or infinite.",
+    "The cause is `data` if the step was given such a value, `precision` if it is finite in FP64, and `maths` if not.",
+    "For `precision`, make the repair that was tried. For `maths`, guard the op. For `data`, check the batch.",
+    _RUN,
 )
 
 HAZARDS = {kind.code: kind for kind in list(globals().values()) if isinstance(kind, HazardKind)}

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fplint.domain.errors import FplintError
+from fplint.domain.hazards import HAZARDS
 from fplint.lint import Rule
 from fplint.workspace.notices import NOTICES, Notice
 
@@ -33,13 +34,13 @@ def catalogue() -> dict[str, Rule | Notice]:
 
 
 def default_codes() -> frozenset[str]:
-    return frozenset(code for code, entry in catalogue().items() if entry.default)
+    return frozenset(code for code, entry in catalogue().items() if entry.default).union(HAZARDS)
 
 
 def codes_of(selector: str) -> frozenset[str]:
     """Returns the codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
     prefix = _prefix(selector)
-    codes = frozenset(code for code in catalogue() if code.startswith(prefix))
+    codes = frozenset(code for code in (*catalogue(), *HAZARDS) if code.startswith(prefix))
     if not codes or not prefix.startswith("FP"):
         raise FplintError(f"no rule matches {selector!r}: `fplint rule` lists the codes")
     return codes
@@ -54,6 +55,7 @@ def apply_selectors(enabled: frozenset[str], select: Iterable[str], ignore: Iter
 
 
 def _prefix(selector: str) -> str:
-    aliases = {entry.name.upper(): code for code, entry in catalogue().items()} | {"ALL": "FP"}
+    aliases = {entry.name.upper(): entry.code for entry in HAZARDS.values()} | {"ALL": "FP"}
+    aliases |= {entry.name.upper(): code for code, entry in catalogue().items()}
     word = selector.strip().upper()
     return aliases.get(word, word)

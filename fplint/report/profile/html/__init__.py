@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Sequence
 
 from click import unstyle
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fplint.domain.gpus import GPUS
@@ -14,7 +14,7 @@ from fplint.report.profile import blame_words, training_words, words
 from fplint.report.profile.html import layers, source, summary, tradeoff, training
 from fplint.report.profile.text import text
 
-__all__ = ["embedded", "page"]
+__all__ = ["embedded", "page", "templates_in"]
 
 
 def page(profiles: Sequence[Profile], saved_as: str | None = None) -> str:
@@ -26,6 +26,11 @@ def embedded(profile: Profile) -> str:
     """Return the report for a notebook: in a shadow tree, or as the terminal's text where scripts may not run."""
     lines = unstyle(text(profile)).splitlines()
     return _TEMPLATES.get_template("embedded.html").render(profile=profile, lines=lines)
+
+
+def templates_in(package: str) -> Environment:
+    """Return another report's templates, which may use this one's parts and style."""
+    return _TEMPLATES.overlay(loader=ChoiceLoader([PackageLoader(package, "."), PackageLoader(__name__, ".")]))
 
 
 def _printable(value: object) -> object:

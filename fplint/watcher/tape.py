@@ -1,0 +1,190 @@
+"""A cheap record of one forward pass and its loss, from which they can be run again.
+
+A module's call is one entry, and so is each torch call between modules. Only what comes from outside is kept alive.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fplint.ops.calls import call_from, function_name
+from fplint.ops.containers import map_leaves, map_tensors, tensors_in
+from fplint.ops.private import any_autocast
+from fplint.ops.sites import calling_line
+from fplint.ops.wrappers import unwrap
+from fplint.watcher.state import Start
+
+_DEVICES = ("cpu", "cuda", "xpu")
+_PLAIN = (int, float, str, type(None), torch.dtype)
+_MOST_ENTRIES, MOST_BYTES = 5000, 2**28
+
+
+class Slot:
+    """Stands for one tensor of a tape."""
+
+    __slots__ = ()
+
+
+class Entry(NamedTuple):
+    function: Any
+    arguments: Any  # positional and named, with a slot for each tensor
+    results: list[Slot]
+    line: tuple[str | None, int | None]
+    autocast: dict[str, torch.dtype]  # by device
+    has_gradients: bool
+
+
+@dataclass
+class Recording:
+    start: Start
+    entries: list[Entry] = field(default_factory=list)
+    given: dict[Slot, Tensor] = field(default_factory=dict)  # the batch, and all else from outside
+    missed: set[Slot] = field(default_factory=set)  # of those, what was computed from weights off the tape
+    bytes: int = 0  # of the models' inputs, which it may be alone in keeping alive
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        called = (entry.function for entry in self.entries if isinstance(entry.function, nn.Module))
+        return list(dict.fromkeys(map(unwrap, called)))
+
+    @property
+    def last_output(self) -> Slot | None:
+        """The first result of the last module that was called."""
+        calls = (each for each in reversed(self.entries) if isinstance(each.function, nn.Module) and each.results)
+        return next((each.results[0] for each in calls), None)
+
+    def stand_ins(self) -> dict[Slot, Tensor]:
+        """Return what was given, with gradients of its own."""
+        return {slot: tensor.detach().requires_grad_(tensor.requires_grad) for slot, tensor in self.given.items()}
+
+    def run(self, wanted: Slot, values: dict[Slot, Tensor]) -> Tensor:
+        """Make the calls again, up to the one that gives the wanted tensor."""
+        self.start.restore()
+        errors = []
+        for entry in self.entries:
+            if wanted in values:
+                break
+            try:
+                args, kwargs = map_leaves(Slot, values.__getitem__, entry.arguments)
+                function = unwrap(entry.function) if isinstance(entry.function, nn.Module) else entry.function
+                with _as_recorded(entry):
+                    result = call_from(*entry.line)(function, args, kwargs)
+                values.update(zip(entry.results, tensors_in(result, objects=True), strict=False))
+            except Exception as error:  # the loss may not need this call, which may only log
+                errors.append(error)
+        if wanted not in values:
+            raise errors[0] if errors else LookupError("it gave other results")
+        return values[wanted]
+
+
+@contextmanager
+def _as_recorded(entry: Entry) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in {*entry.autocast, *filter(torch.is_autocast_enabled, _DEVICES)}:
+            dtype = entry.autocast.get(device)
+            stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False))
+        stack.enter_context(torch.set_grad_enabled(entry.has_gradients))
+        yield
+
+
+class Result(NamedTuple):
+    """Holds a tensor that must be finite. It has no slot if code that the tape missed computed it."""
+
+    slot: Slot | None
+    value: Tensor
+
+
+class Tape:
+    def __init__(self, start: Start) -> None:
+        self.recording = Recording(start)
+        self.has_gradients = False
+        self.tested: Result | None = None  # what the script last read, or tested for NaN
+        self._latest: list[weakref.ref[Tensor]] = []
+        self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
+        self._modules: set[int] = set()
+        self._is_repeating = False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.recording.entries) > _MOST_ENTRIES or (self._is_repeating and self.recording.bytes > MOST_BYTES)
+
+    @property
+    def latest(self) -> list[Result]:
+        """The last scalar or else the last module's outputs, if they have gradients and are still alive."""
+        return [self.result(tensor) for alive in self._latest if (tensor := alive()) is not None]
+
+    def has_called(self, module: nn.Module) -> bool:
+        return id(module) in self._modules
+
+    def result(self, tensor: Tensor) -> Result:
+        slot = self._find(tensor)
+        return Result(None if slot in self.recording.given else slot, tensor.detach())
+
+    def alias(self, tensor: Tensor, same_as: Tensor) -> None:
+        if slot := self._find(same_as):
+            self._slots[id(tensor)] = weakref.ref(tensor), slot
+
+    def entry(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Entry:
+        """Add a call, whose results are then given to `gave`."""
+        if isinstance(function, nn.Module):
+            self._is_repeating |= self.has_called(function)
+            self._modules.add(id(function))
+            inputs = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and not self._find(each))
+            self.recording.bytes += sum(each.numel() * each.itemsize for each in inputs)
+        devices = filter(torch.is_autocast_enabled, _DEVICES) if any_autocast() else ()
+        autocast = {device: torch.get_autocast_dtype(device) for device in devices}
+        arguments = tuple(map(self._slotted, args)), {name: self._slotted(each) for name, each in kwargs.items()}
+        self.recording.entries.append(Entry(function, arguments, [], calling_line(), autocast, torch.is_grad_enabled()))
+        return self.recording.entries[-1]
+
+    def gave(self, entry: Entry, result: Any) -> None:
+        tensors = tensors_in(result, objects=True)
+        for tensor in tensors:
+            entry.results.append(Slot())
+            self._slots[id(tensor)] = weakref.ref(tensor), entry.results[-1]
+        trained = [each for each in tensors if each.requires_grad] if entry.has_gradients else []
+        scalars = [each for each in trained if not each.dim()]
+        self.has_gradients |= bool(trained)
+        if scalars or (trained and isinstance(entry.function, nn.Module)):
+            self._latest = list(map(weakref.ref, scalars or trained))
+
+    def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Add a torch call that has returned, if it made or changed a tensor."""
+        name = function_name(function)
+        if name in _TESTS and args and args[0].requires_grad and self._find(args[0]):
+            self.tested = self.result(args[0])
+        if (
+            name == "__setitem__"
+            or isinstance(result, Tensor)
+            or (isinstance(result, tuple | list) and _has_tensor(result))
+        ):
+            self.gave(self.entry(function, args, kwargs), result)
+
+    def _find(self, tensor: Tensor) -> Slot | None:
+        alive, slot = self._slots.get(id(tensor), (None, None))
+        return slot if alive and alive() is tensor else None
+
+    def _slotted(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._read(value)
+        return value if isinstance(value, _PLAIN) else map_tensors(self._read, value)
+
+    def _read(self, tensor: Tensor) -> Slot:
+        if (slot := self._find(tensor)) is None:
+            slot = Slot()
+            self.recording.given[slot] = tensor if tensor.is_leaf else tensor.detach()
+            self.recording.missed.update(() if tensor.is_leaf else (slot,))
+            self._slots[id(tensor)] = weakref.ref(tensor), slot
+        return slot
+
+
+_TESTS = frozenset({"isnan", "isinf", "isfinite", "item", "__float__"})
+
+
+def _has_tensor(items: Any) -> bool:
+    return bool(items) and (isinstance(items[0], Tensor) or isinstance(items[-1], Tensor))

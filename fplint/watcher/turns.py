@@ -1,0 +1,68 @@
+"""Telling where one step ends, whether there is one optimizer, several, or none that can be heard."""
+
+import math
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fplint.ops.private import version_of
+
+_DYING = 0.1  # of the highest learning rate
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.went_backward = False  # since the last turn
+        self.is_steady = True  # the learning rate neither warms up nor dies away
+        self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()  # in order
+        self._round: WeakSet[Optimizer] = WeakSet()  # that have had their turn in this step
+        self._watched: tuple[Tensor, int] | None = None
+        self._are_unheard = False
+        self._rate, self._top_rate = math.inf, 0.0
+
+    @property
+    def counts_backward(self) -> bool:
+        """Whether each backward pass is taken for a step."""
+        return self._are_unheard or not self._optimizers
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._optimizers.setdefault(optimizer)
+
+    def weights(self) -> Iterator[Tensor]:
+        return (weight for optimizer in self._optimizers for weight in weights_of(optimizer))
+
+    def after_backward(self) -> None:
+        self.went_backward = not self.counts_backward
+        weight = next(self.weights(), None)
+        self._watched = None if weight is None else (weight, version_of(weight))
+
+    def missed_one(self) -> bool:
+        """Whether the weights have changed in a turn that was not heard, such as a compiled one."""
+        if not (self.went_backward and self._watched and version_of(self._watched[0]) != self._watched[1]):
+            return False
+        self._are_unheard, self.went_backward = True, False
+        return True
+
+    def steps_ended_by(self, optimizer: Optimizer) -> int:
+        """Note a turn. A step ends when all optimizers have had one, or when one has had a second."""
+        self.went_backward = False
+        self.add(optimizer)
+        rate = optimizer.param_groups[0].get("lr")
+        if isinstance(rate, float) and optimizer is next(iter(self._optimizers)):
+            self._top_rate = max(self._top_rate, rate)
+            self._rate, self.is_steady = rate, _DYING * self._top_rate <= rate <= self._rate
+        is_second = optimizer in self._round
+        if is_second:  # the others are idle, as one is that was replaced
+            self._optimizers = WeakKeyDictionary(dict.fromkeys(self._round))
+            self._round.clear()
+        self._round.add(optimizer)
+        is_last = len(self._round) >= len(self._optimizers)
+        if is_last:
+            self._round.clear()
+        return 0 if self._are_unheard else is_second + is_last
+
+
+def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
