@@ -1,14 +1,15 @@
 """What the watcher costs over 400 steps of a small transformer, beside the debuggers that people use.
 
-    python benchmarks/watch_speed.py [--steps N] [--repeats N]
+    python benchmarks/watch_speed.py [--steps N]
 
-Each figure is CPU time over that of the bare run: the median of several pairs of runs.
+Each figure is CPU time over that of the bare run. The runs are processes that take turns every ten steps, so that a busy
+machine slows them alike.
 """
 
 import argparse
 import contextlib
 import io
-import statistics
+import multiprocessing
 import time
 import warnings
 
@@ -36,13 +37,14 @@ def transformers_debugger(model, _):
 
 
 TOOLS = {
+    "bare": lambda *_: contextlib.nullcontext(),
     "fplint.watch": fplint.watch,
     "detect_anomaly": lambda *_: torch.autograd.detect_anomaly(),
     "DebugUnderflowOverflow": transformers_debugger,
 }
 
 
-def seconds(tool, dtype, steps):
+def train(tool, dtype, steps, take_turn=lambda: None):
     torch.manual_seed(0)
     model = Transformer()
     optimizer, scaler = (
@@ -51,7 +53,9 @@ def seconds(tool, dtype, steps):
     )
     start = time.process_time()
     with contextlib.redirect_stderr(io.StringIO()), tool(model, optimizer):
-        for _ in range(steps):
+        for step in range(steps):
+            if step % 10 == 0:
+                take_turn()
             ids = torch.randint(256, (8, 32))
             with torch.autocast("cpu", dtype, enabled=dtype is not None):
                 loss = nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.roll(1, 1).flatten())
@@ -62,25 +66,36 @@ def seconds(tool, dtype, steps):
     return time.process_time() - start
 
 
+def in_turns(dtype, steps):
+    """Return each tool's seconds."""
+
+    def work(tool, pipe):
+        pipe.send(train(tool, dtype, steps, lambda: (pipe.send(None), pipe.recv())))
+
+    pipes = {name: multiprocessing.Pipe() for name in TOOLS}
+    for name, (ours, theirs) in pipes.items():
+        multiprocessing.get_context("fork").Process(target=work, args=(TOOLS[name], theirs)).start()
+        ours.recv()
+    seconds = dict.fromkeys(TOOLS)
+    while None in seconds.values():
+        for name, (ours, _) in pipes.items():
+            ours.send(None)
+            seconds[name] = ours.recv()
+    return seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=400)
-    parser.add_argument("--repeats", type=int, default=5)
-    options = parser.parse_args()
+    steps = parser.parse_args().steps
     warnings.simplefilter("ignore")
-    seconds(fplint.watch, None, 2)  # imports
+    torch.set_num_threads(1)
+    train(fplint.watch, None, 2)  # imports
     for name, dtype in (("FP32", None), ("bf16 autocast", torch.bfloat16), ("fp16 autocast", torch.float16)):
-        for tool, enter in TOOLS.items():
-            repeats = options.repeats if enter is fplint.watch else 1
-            pairs = [
-                (
-                    seconds(lambda *_: contextlib.nullcontext(), dtype, options.steps),
-                    seconds(enter, dtype, options.steps),
-                )
-                for _ in range(repeats)
-            ]
-            ratio, step = statistics.median(ours / bare for bare, ours in pairs), pairs[0][0] / options.steps
-            print(f"{name:<14} {1e3 * step:5.1f} ms a step   {tool:<24}{ratio:.3f}x", flush=True)
+        seconds = in_turns(dtype, steps)
+        bare = seconds.pop("bare")
+        ratios = ", ".join(f"{tool} {each / bare:.3f}x" for tool, each in seconds.items())
+        print(f"{name}, {1e3 * bare / steps:.0f} ms a step: {ratios}", flush=True)
 
 
 if __name__ == "__main__":

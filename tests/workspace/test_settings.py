@@ -31,7 +31,7 @@ def test_which_choice_wins(project, table, command_line, on):
 
 
 def test_all_includes_the_rules_that_are_off_by_default(project):
-    assert enabled(project, "") == default_codes() < enabled(project, 'select = ["ALL"]') == set(catalogue())
+    assert enabled(project, "") == default_codes() < enabled(project, 'select = ["ALL"]') == {*catalogue(), *HAZARDS}
 
 
 def test_the_nearest_table_governs_a_file_from_any_directory(project, monkeypatch):
