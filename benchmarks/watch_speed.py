@@ -2,8 +2,8 @@
 
     python benchmarks/watch_speed.py [--steps N]
 
-Each figure is CPU time over that of the bare run. The runs are processes that take turns every ten steps, so that a busy
-machine slows them alike.
+Each figure is CPU time over that of the bare run. The runs are processes that take turns every ten steps, so that a
+busy machine slows them alike.
 """
 
 import argparse

@@ -96,7 +96,7 @@ def command(
     model calls, on a copy-on-write view of your files. Exits with 1 if nothing meets the budget.
     """
     if os.path.isfile(saved := Path(given["target"], "step.py")):  # noqa: PTH113 (a call may be too long for a name)
-        given["target"] = str(saved)
+        given |= {"target": str(saved), "train": True}  # the failure may lie in its loss or its gradient
     _check_outputs(output, save_plan, list(_inputs(given)))
     job = partial(_profiles, one_model=save_plan is not None, **given)
     code = [Path(_file_of(given["target"]))]

@@ -227,6 +227,7 @@ def uncompiled_path(path: str) -> str:
 
 
 functions_off = torch._C.DisableTorchFunction
+inside_transform = torch._C._are_functorch_transforms_active  # such as `vmap` or `grad`
 any_autocast = torch._C._is_any_autocast_enabled
 functions_on = torch._C._EnableTorchFunction
 # It gives None unless a compiled function is running, as one is at a graph break. Call it from that very frame.

@@ -28,6 +28,9 @@ from fplint.watcher.tape import Slot
 from fplint.watcher.tripwire import Pass
 
 _RERUNS = 10
+_DIVERGED = 1e30
+_PREPARED = "It comes from the data, or from a line that runs before the model is called."
+_CAST = "It is in fp16 already, so a cast before the model is called may have overflowed."
 _MISSED = "part of it was not recorded, as a compiled function is not"
 _CLOSE = 0.1  # to FP64's loss, for a repair
 
@@ -102,9 +105,9 @@ def _explained(step: int, what: str, replayer: Replayer, replayed: Replayed, mod
             )
         if not _is_literal(fault.node):
             shape = "x".join(map(str, value.shape)) or "1"
-            return Diagnosis(
-                failure("data", f"an input of size {shape} holds {_broken_part(value)}, and is first used here")
-            )
+            found = failure("data", f"an input of size {shape} holds {_broken_part(value)}, and is first used here")
+            may_be_cast = value.dtype == torch.float16 and not value.isnan().any()
+            return Diagnosis(replace(found, notes=(_CAST if may_be_cast else _PREPARED,)))
 
     operands: list[Any] = []
     culprit = fault.node
@@ -114,8 +117,17 @@ def _explained(step: int, what: str, replayer: Replayer, replayed: Replayed, mod
     is_precision = all(not_finite(_unmasked(each)) is None for each in exact)
     fault = (replayed.with_exact(operands) if is_precision else None) or fault
     reason = fault.why + which_pass(site)
+    if not is_precision and fault.overflows and replayer.recording.missed:
+        return Diagnosis(replace(failure("precision", reason), notes=(f"No repair was tried: {_MISSED}.",)))
     if not is_precision:
         return Diagnosis(replace(failure("maths", reason), notes=("The step is not finite in FP64 either.",)))
+    if exact[0].numel() == 1 and (loss := abs(float(exact[0].real))) > _DIVERGED:
+        note = (
+            f"In FP64 the loss is {loss:.1e}, so the run has diverged and no dtype cures it: lower the learning rate."
+        )
+        return Diagnosis(replace(failure("precision", reason), notes=(note,)))
+    if not replayer.recording.gives(replayer.wanted):
+        return Diagnosis(replace(failure("precision", reason), notes=("It is finite in FP64 up to where it raises.",)))
     if site.backward and fault.overflows and info(fault.node).dtype == torch.float16:
         return Diagnosis(
             _repaired(failure("precision", reason), replayer, trace, fault, exact[0]), overflows_backward=True

@@ -39,7 +39,16 @@ class Replayer:
     def traced(self) -> Replayed:
         with self._ready() as (locator, run):
             recorder = _FaultRecorder(locator, [weight for model in self.models for weight in model.parameters()])
-            trace = recorded(recorder, run)
+
+            def until_it_raises() -> list[Tensor]:
+                try:
+                    return run()
+                except (ValueError, RuntimeError, AssertionError):
+                    if recorder.last_nan is None or self.recording.gives(self.wanted):
+                        raise
+                    return [recorder.last_nan]
+
+            trace = recorded(recorder, until_it_raises)
         outputs = [node for node in trace.outputs.values() if recorder.faults.is_broken(node)]
         fault = recorder.faults.first(outputs)
         seen = recorder.seen.get(fault.node) if fault else None
@@ -63,8 +72,13 @@ class Replayer:
             locator, values = Locator(), self.recording.stand_ins()
             for model in self.models:
                 locator.follow(model)
+            # A weight that the script names must be the one that its model uses.
+            twins = {(each.data_ptr(), each.shape): each for model in self.models for each in model.parameters()}
+            for slot, given in self.recording.given.items():
+                if isinstance(given, nn.Parameter):
+                    values[slot] = twins.get((given.data_ptr(), given.shape), values[slot])
             leaves = [*(weight for model in self.models for weight in model.parameters()), *values.values()]
-            weights = [each for each in leaves if each.requires_grad]
+            weights = [each for each in dict.fromkeys(leaves) if each.requires_grad]
 
             def run() -> list[Tensor]:
                 if not self.backward:
@@ -91,6 +105,7 @@ class _FaultRecorder(Recorder):
     def __init__(self, locator: Locator, weights: Sequence[Tensor]) -> None:
         super().__init__(locator, weights, every_float=True)
         self.faults = Faults()
+        self.last_nan: Tensor | None = None
         self.seen: dict[fx.Node, tuple[Tensor, Tensor, Any, Args]] = {}  # by the ops that met a pole
         self._running: tuple[OpOverload, Args, dict[str, Any]] | None = None
 
@@ -119,6 +134,8 @@ class _FaultRecorder(Recorder):
     def _note(self, node: fx.Node, result: Tensor | None, *, is_late: bool) -> None:
         marks, args = not_finite(result), self._running[1] if self._running else ()
         wide = result if marks is None or result is None or is_late else self._wide(node, result)
+        if marks is not None and result is not None and not info(node).moves and not result.real.isneginf().any():
+            self.last_nan = result
         fault = self.faults.note(node, marks, result, wide, args if node.target is self._op else ())
         if fault and marks is not None and result is not None and not fault.may_be_mask and len(self.seen) < 4:
             self.seen[node] = marks, result.clone(), wide, args

@@ -19,7 +19,7 @@ from fplint.watcher.tripwire import Pass
 
 _FILES = SCRIPT, _STEP, _WEIGHTS, _INPUTS = "step.py", "step.pt", "weights.pt", "inputs.pt"
 _SOURCE = """\
-# Step {step} of a run, as it failed. Run this file, or give it to `fplint profile`, with or without `--train`.
+# Step {step} of a run, as it failed. Run this file, or give its folder to `fplint profile`.
 import sys
 from pathlib import Path
 

@@ -18,10 +18,11 @@ from fplint.watcher.models import Models
 from fplint.watcher.observers.base import format_name
 from fplint.watcher.record import Record
 from fplint.watcher.scaling import Scaling
-from fplint.watcher.tape import MOST_BYTES
+from fplint.watcher.tape import MOST_BYTES, Recording, Result, Slot
 from fplint.watcher.tripwire import Pass
 
 _MOST_PASSES = 256
+_RAISED = "the model raises on a value that is not finite"
 _GRADIENTS = "a gradient is not finite"
 
 
@@ -58,10 +59,17 @@ class Steps:
         reading = tripwire.read(passes, weights, scale)
         if reading.loss_scale is not None:
             self.scaling.note(reading.loss_scale, is_skipped=not reading.has_finite_gradients)
-        if reading.broken:
+        is_skip = reading.broken and reading.broken.recording and reading.broken.recording.depends_on_scale
+        if reading.broken and not is_skip:
             self._replay(reading.what, [reading.broken], is_scaled=scale is not None)
         elif not reading.has_finite_gradients and (scale is None or self.scaling.takes_a_replay()):
             self._replay(_GRADIENTS, [each for each in passes if each.went_backward], is_scaled=scale is not None)
+
+    def raised(self, recording: Recording) -> None:
+        """See whether the model raised because of a NaN, as a distribution does."""
+        if not self.record.run.failure:
+            each = Pass(recording, Result(Slot(), torch.zeros(())), recording.entries[-1].line, went_backward=False)
+            self._replay(_RAISED, [each], is_scaled=False)
 
     def loaded(self) -> None:
         self._last_update = None
@@ -81,6 +89,8 @@ class Steps:
         if is_scaled and what == _GRADIENTS and (found.overflows_backward or failure.cause is None):
             site = Site(failure.layer, failure.file, failure.line)
             self.record.warn(self.count, self.scaling.warnings(site, failure.reason if failure.cause else ""))
+            return
+        if what == _RAISED and failure.cause is None:
             return
         if found.broken_weight is not None and self._last_update:
             failure = _after_update(failure, found.broken_weight, self._last_update)

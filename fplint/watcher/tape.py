@@ -45,6 +45,7 @@ class Recording:
     entries: list[Entry] = field(default_factory=list)
     given: dict[Slot, Tensor] = field(default_factory=dict)  # the batch, and all else from outside
     missed: set[Slot] = field(default_factory=set)  # of those, what was computed from weights off the tape
+    depends_on_scale: bool = False  # as a gradient penalty does, which then overflows when the scale is too high
     bytes: int = 0  # of the models' inputs, which it may be alone in keeping alive
 
     @property
@@ -57,6 +58,9 @@ class Recording:
         """The first result of the last module that was called."""
         calls = (each for each in reversed(self.entries) if isinstance(each.function, nn.Module) and each.results)
         return next((each.results[0] for each in calls), None)
+
+    def gives(self, slot: Slot) -> bool:
+        return any(slot in each.results for each in self.entries)
 
     def stand_ins(self) -> dict[Slot, Tensor]:
         """Return what was given, with gradients of its own."""
@@ -102,7 +106,8 @@ class Result(NamedTuple):
 class Tape:
     def __init__(self, start: Start) -> None:
         self.recording = Recording(start)
-        self.has_gradients = False
+        self.has_gradients = self.has_raised = self._is_scaled = False
+        self._detached: set[Slot] = set()  # from a tensor with a gradient
         self.tested: Result | None = None  # what the script last read, or tested for NaN
         self._latest: list[weakref.ref[Tensor]] = []
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
@@ -112,6 +117,13 @@ class Tape:
     @property
     def is_full(self) -> bool:
         return len(self.recording.entries) > _MOST_ENTRIES or (self._is_repeating and self.recording.bytes > MOST_BYTES)
+
+    @property
+    def is_training(self) -> bool:
+        return (
+            any(each.training and next(each.parameters(), None) is not None for each in self.recording.modules)
+            or not self._modules
+        )
 
     @property
     def latest(self) -> list[Result]:
@@ -126,6 +138,7 @@ class Tape:
         return Result(None if slot in self.recording.given else slot, tensor.detach())
 
     def alias(self, tensor: Tensor, same_as: Tensor) -> None:
+        self._is_scaled = True
         if slot := self._find(same_as):
             self._slots[id(tensor)] = weakref.ref(tensor), slot
 
@@ -156,14 +169,18 @@ class Tape:
     def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Add a torch call that has returned, if it made or changed a tensor."""
         name = function_name(function)
-        if name in _TESTS and args and args[0].requires_grad and self._find(args[0]):
+        source = self._find(args[0]) if args and isinstance(args[0], Tensor) else None
+        is_trained = source is not None and (args[0].requires_grad or source in self._detached)
+        if name in _TESTS and is_trained:
             self.tested = self.result(args[0])
+        self.recording.depends_on_scale |= self._is_scaled and function is torch.autograd.grad
         if (
             name == "__setitem__"
             or isinstance(result, Tensor)
             or (isinstance(result, tuple | list) and _has_tensor(result))
         ):
-            self.gave(self.entry(function, args, kwargs), result)
+            self.gave(entry := self.entry(function, args, kwargs), result)
+            self._detached.update(entry.results if is_trained and name in _DETACHES else ())
 
     def _find(self, tensor: Tensor) -> Slot | None:
         alive, slot = self._slots.get(id(tensor), (None, None))
@@ -183,6 +200,7 @@ class Tape:
         return slot
 
 
+_DETACHES = frozenset({"detach", "__get__", "cpu", "float"})
 _TESTS = frozenset({"isnan", "isinf", "isfinite", "item", "__float__"})
 
 

@@ -1,5 +1,6 @@
 """Following a run through its phases: loading, forward passes, backward passes and optimizer steps."""
 
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -115,6 +116,9 @@ class Watcher:
             self._record.change(notes=(*self._record.run.notes, note))
 
     def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Around:
+        if private.inside_transform():
+            yield
+            return
         observers: list[Iterator[None]] = []
         call = None
         if (self._is_looking or self._watches_writes) and (name := function_name(function)) != "__get__":
@@ -150,7 +154,13 @@ class Watcher:
 
     def _on_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Around:
         is_compiled = self._hooks.is_inside_compiled or (isinstance(module, GraphModule) and private.compile_is_used())
-        if self._record.run.failure or self._writes.is_loading or self._stepping or is_compiled:
+        if (
+            self._record.run.failure
+            or self._writes.is_loading
+            or self._stepping
+            or is_compiled
+            or private.inside_transform()
+        ):
             yield from self._ignore()
         elif self._layers:
             path = self.models.path_of(module)
@@ -180,13 +190,14 @@ class Watcher:
         result = yield from self._inside(self.models.path_of(module) or "", module, is_entered=is_entered)
         next(learning, None)
         tape.gave(entry, result)
+        tape.has_raised = result is None and isinstance(sys.exception(), ValueError | RuntimeError | AssertionError)
         if is_looking and not is_entered and entry.has_gradients:
             self._looks.after_unseen(module, args, kwargs, result)
 
     def _tape_for(self, module: nn.Module) -> Tape:
         tape = self._tape
         if tape and tape.has_called(module) and (tape.tested or not tape.has_gradients or not module.training):
-            if tape.tested and module.training:  # the script has passed over a loss
+            if tape.tested and tape.is_training:  # the script has passed over a loss
                 self._steps.add(Pass(tape.recording, tape.tested, calling_line(), went_backward=False))
             tape = None
         if tape is None:
@@ -215,6 +226,9 @@ class Watcher:
             self._tape.alias(scaled, outputs)
 
     def _on_backward(self, *args: Any, **kwargs: Any) -> Around:
+        if self._stepping:  # a line search, which may try what it likes
+            yield from self._ignore()
+            return
         self._notice_unheard_step()
         if self._tape is None:
             self._has_no_modules = not self.models.all() and not private.compile_is_used()
@@ -291,7 +305,10 @@ class Watcher:
     def _close_tape(self) -> None:
         """Take the losses that never went backward, as where a script sees a NaN and stops."""
         tape, self._tape = self._tape, None
-        if tape and all(module.training for module in tape.recording.modules[:1]):
+        if tape and tape.has_raised and torch.is_grad_enabled() and tape.is_training:
+            self._steps.check(())
+            self._steps.raised(tape.recording)
+        elif tape and tape.is_training:
             for result in [tape.tested] if tape.tested else tape.latest:
                 self._steps.add(Pass(tape.recording, result, tape.recording.entries[-1].line, went_backward=False))
 

@@ -66,7 +66,7 @@ def test_the_report_and_a_saved_step_that_the_profiler_opens(python, tmp_path):
     assert (failure["step"], failure["cause"], failure["line"]) == (25, "precision", 6)
     assert (tmp_path / "saved" / "step.py").read_text() == "mine"
 
-    options = ("--train", "--formats", "fp16", "--output-format", "concise")
+    options = ("--formats", "fp16", "--output-format", "concise")
     assert "train.py:6:1: FP901" in python(TRAINING, "-m", "fplint", "profile", failure["saved"], *options).stdout
 
 

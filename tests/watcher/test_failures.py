@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 import random
 
 import pytest
@@ -230,3 +231,58 @@ def test_a_script_that_goes_back_to_a_checkpoint_at_a_nan(mlp):
                 loss.backward()
                 optimizer.step()
     assert (watch.failure.step, watch.failure.cause) == (3, "data")
+
+
+def test_a_model_that_raises_on_a_nan(mark):
+    class Policy(nn.Linear):
+        def forward(self, x, floor):
+            scale = (super().forward(x).sigmoid() + floor).sqrt()  # root
+            return torch.distributions.Normal(0.0, scale)
+
+    model = Policy(16, 2)
+    with pytest.raises(ValueError, match="scale"), fplint.watch(model) as watch:
+        for step in range(5):
+            model(batch(step), -(step == 3)).entropy().mean().backward()
+    assert summary(watch, mark) == (3, "maths", "root")
+
+
+def test_a_loss_that_is_passed_over_after_a_frozen_teacher_ran(mlp):
+    teacher, optimizer = nn.Linear(16, 4).eval(), torch.optim.SGD(mlp.parameters(), 0.1)
+    with fplint.watch(mlp, optimizer) as watch:
+        for step in range(6):
+            with torch.no_grad():
+                target = teacher(batch(step, poisoned=2))
+            loss = F.mse_loss(mlp(batch(step)), target)
+            if not math.isnan(float(loss.detach())):
+                loss.backward()
+                optimizer.step()
+    assert (watch.failure.step, watch.failure.cause) == (2, "data")
+
+
+@pytest.mark.parametrize("poisoned", [None, range(30, 40)])
+def test_a_scaled_gradient_penalty_may_overflow_until_the_scale_fits(train, mlp, poisoned):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
+
+    def loss_of(step):
+        with torch.autocast("cpu", torch.float16):
+            loss = F.mse_loss(mlp(batch(step, poisoned=step if step in (poisoned or ()) else None)), torch.ones(8, 4))
+        gradients = torch.autograd.grad(scaler.scale(loss), mlp.parameters(), create_graph=True)
+        return loss + sum((each / scaler.get_scale()).pow(2).sum() for each in gradients)
+
+    failure = train(mlp, loss_of, steps=40, scaler=scaler).failure
+    assert (failure and failure.cause) == (poisoned and "data")
+
+
+def test_a_line_search_is_one_step(mlp):
+    optimizer, x = torch.optim.LBFGS(mlp.eval().parameters(), 0.1, max_iter=3), batch(0)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = mlp(x).pow(2).mean()
+        loss.backward()
+        return loss
+
+    with fplint.watch(mlp, optimizer) as watch:
+        for _ in range(4):
+            optimizer.step(closure)
+    assert watch.to_dict()["steps"] == 4

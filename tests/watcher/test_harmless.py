@@ -132,3 +132,17 @@ def test_the_tripwire_reads_the_device_once_a_step(mlp, monkeypatch):
                 mlp(torch.randn(2, 16)).mean().backward()
             optimizer.step()
     assert len(reads) == 4
+
+
+def test_clipping_and_function_transforms_do_not_switch_it_off(train):
+    model = nn.Linear(4, 4)
+
+    def loss_of(_):
+        inner = torch.func.grad(lambda x: torch.func.functional_call(model, dict(model.named_parameters()), x).sum())
+        return torch.func.vmap(inner)(torch.randn(3, 4)).pow(2).sum()
+
+    def clip(_):
+        loss_of(0).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True, foreach=True)
+
+    assert train(model, loss_of, steps=6, after=clip).to_dict()["steps"] == 6

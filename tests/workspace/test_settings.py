@@ -1,5 +1,6 @@
 import pytest
 
+from fplint.domain.hazards import HAZARDS
 from fplint.workspace.rules import catalogue, default_codes
 from fplint.workspace.settings import Selection, SettingsFinder
 

@@ -146,7 +146,9 @@ def _pole(
 
     def spelt(values: Sequence[Any], digits: int = 9) -> str:
         tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
-        return " and ".join(f"{each.to_dense().expand(marks.shape)[place].item():.{digits}g}" for each in tensors)
+        numbers = [each.to_dense().expand(marks.shape)[place].item() for each in tensors]
+        numbers += [each for each in values if isinstance(each, float) and not math.isfinite(each)]
+        return " and ".join(f"{each:.{digits}g}" for each in numbers)
 
     instead = f", which would be {spelt(exact, 6)} without rounding" if exact and spelt(exact) != spelt(args) else ""
     return f"{gives}: it is given {spelt(args)}{instead}"

@@ -16,7 +16,7 @@ from fplint.report.plain import plain
 
 def when(found: RunHazard | Failure) -> str:
     rank = "" if found.rank is None else f" on rank {found.rank}"
-    return f"step {found.step:,}{rank}{f', in {found.layer}' if found.layer else ''}"
+    return f"step {found.step:,}{rank}{f', in layer {found.layer}' if found.layer else ''}"
 
 
 def what_failed(failure: Failure) -> str:

@@ -104,7 +104,10 @@ class Additions:
             each.is_complex() or shape != torch.broadcast_shapes(each.shape, shape) for each in tensors
         ):
             return None
-        exact = self._computed(call, verb, args, shape, path)
+        try:
+            exact = self._computed(call, verb, args, shape, path)
+        except (RuntimeError, TypeError):  # this form of the call does not take samples
+            return None
         if verb in _SCALES:
             return replace(path, exact=exact, scaled=exact)
         return replace(path, exact=exact, site=call.site, scaled=path.start if verb == "lerp" else path.scaled)

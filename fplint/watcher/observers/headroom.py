@@ -99,5 +99,6 @@ def _runs_out(history: deque[tuple[int, float]]) -> int | None:
     values = list(map(scale, sizes))
     if statistics.correlation(steps, values) < _STEADY:
         return None
-    left = (scale(FP16.max) - values[-1]) / statistics.linear_regression(steps, values).slope
+    latest = (values[-1] - values[-2]) / (steps[-1] - steps[-2])
+    left = (scale(FP16.max) - values[-1]) / max(statistics.linear_regression(steps, values).slope, latest)
     return steps[-1] + math.ceil(left) if left <= max(_HORIZON, steps[-1]) else None
