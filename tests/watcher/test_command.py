@@ -38,6 +38,8 @@ def python(tmp_path):
     return run
 
 
+# A background job starts with the signal ignored.
+INTERRUPT = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); s.raise_signal(s.SIGINT)"
 RUN = ("-m", "fplint", "run")
 
 
@@ -71,7 +73,7 @@ def test_the_report_and_a_saved_step_that_the_profiler_opens(python, tmp_path):
 
 
 def test_the_report_survives_ctrl_c(python, tmp_path):
-    source = TRAINING.replace("step == 25", "False") + "import os, signal; os.kill(os.getpid(), signal.SIGINT); input()"
+    source = TRAINING.replace("step == 25", "False") + INTERRUPT
     result = python(source, *RUN, "train.py")
     assert result.returncode == 130
     assert "KeyboardInterrupt" in result.stderr

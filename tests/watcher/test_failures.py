@@ -237,7 +237,7 @@ def test_a_model_that_raises_on_a_nan(mark):
     class Policy(nn.Linear):
         def forward(self, x, floor):
             scale = (super().forward(x).sigmoid() + floor).sqrt()  # root
-            return torch.distributions.Normal(0.0, scale)
+            return torch.distributions.Normal(0.0, scale, validate_args=True)
 
     model = Policy(16, 2)
     with pytest.raises(ValueError, match="scale"), fplint.watch(model) as watch:

@@ -147,7 +147,7 @@ def _pole(
     def spelt(values: Sequence[Any], digits: int = 9) -> str:
         tensors = (each for each in tree_leaves(values) if isinstance(each, Tensor))
         numbers = [each.to_dense().expand(marks.shape)[place].item() for each in tensors]
-        numbers += [each for each in values if isinstance(each, float) and not math.isfinite(each)]
+        numbers += [each for each in values if type(each) in (int, float)]
         return " and ".join(f"{each:.{digits}g}" for each in numbers)
 
     instead = f", which would be {spelt(exact, 6)} without rounding" if exact and spelt(exact) != spelt(args) else ""
