@@ -18,13 +18,13 @@ _EXPORTS = {
 }
 _SUBMODULES = ("numerics", "testing")
 
-__all__ = ["FplintError", "Plan", "Report", "apply", "emulate", "profile", "undo", "watch"]
+__all__ = ["FplintError", "Plan", "Report", "apply", "compare", "emulate", "profile", "undo", "watch"]
 
 
 def __getattr__(name: str) -> Any:
     if name in _EXPORTS:
         return getattr(import_module(_EXPORTS[name]), name)
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name == "compare":  # a package that can be called
         return import_module(f"fplint.{name}")
     raise AttributeError(f"module 'fplint' has no attribute {name!r}")
 

@@ -1,45 +1,151 @@
 """Run `fplint compare`."""
 
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from fplint.domain.formats import format_named
+from fplint.cli.output import emit, note
+from fplint.cli.profile import _inputs
+from fplint.domain.comparisons import Comparison
+from fplint.domain.errors import FplintError
+from fplint.domain.files import check_output, write_atomically
+from fplint.domain.formats import Format, format_named
+from fplint.targets.request import Request, file_of
+from fplint.targets.sandbox.supervisor import run_sandboxed
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".npy", ".npz", ".safetensors")
 
 
-@click.command("compare", short_help="Say whether two results differ by a bug or by rounding.")
-@click.argument("a", type=_FILE)
-@click.argument("b", type=_FILE)
-@click.option("--reference", type=_FILE, help="A more accurate result, to say which side is closer.")
+@click.command("compare", short_help="Say whether two models or results differ by a bug or by rounding.")
+@click.argument("a")
+@click.argument("b")
+@click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")
 @click.option(
-    "--terms",
-    type=click.IntRange(1, 2**40),
-    metavar="K",
-    help="Length of the longest sum behind a value.  [default: 4096]",
-)
+    "--input", "input_specs", multiple=True, metavar="SPEC",
+    help="A random input for both: 8x3x224x224, or 2x128:int64:50257 for token ids. Repeat for each argument.",
+)  # fmt: skip
+@click.option("--inputs", "inputs_file", type=_FILE, help="Real inputs, from a .pt, .npz or .safetensors file.")
+@click.option("--train", is_flag=True, help="Compare the gradients too.")
 @click.option(
-    "--formats",
-    metavar="F,..",
-    help="Formats below FP32 that may have been used, such as bf16,e4m3; fp32 for none.  [default: tf32,fp16,bf16]",
+    "--max-batches", type=click.IntRange(1), metavar="N", help="Use up to N batches.  [default: 8; a script's 3]"
 )
-@click.option("--output-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option("--weights", type=click.Path(path_type=Path), help="A state dict or checkpoint to load into both.")
+@click.option("--text", "texts", multiple=True, help="A text for an hf: model. Each is one batch.")
+@click.option("--image", "images", multiple=True, type=_FILE, help="An image for an hf: model.")
+@click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
+@click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
+@click.option("--model", metavar="NAME", help="Which of a script's models to compare.")
+@click.option(
+    "--writable", multiple=True, type=click.Path(path_type=Path, file_okay=False), metavar="DIR",
+    help="A folder that your code may really change. All else that it writes is thrown away.",
+)  # fmt: skip
+@click.option(
+    "--allow-processes", is_flag=True,
+    help="Let the commands that your code starts, and its native code, really change your files.",
+)  # fmt: skip
+@click.option("--reference", type=_FILE, help="For files: a more accurate result, to say which side is closer.")
+@click.option(
+    "--terms", type=click.IntRange(1, 2**40), metavar="K",
+    help="For files: the length of the longest sum behind a value.  [default: 4096]",
+)  # fmt: skip
+@click.option(
+    "--formats", metavar="F,..",
+    help="Formats below FP32 that may have been used, such as bf16,e4m3; fp32 for none.  "
+    "[default: tf32,fp16,bf16 for files; for targets, those that they are seen to use]",
+)  # fmt: skip
+@click.option("--output-format", type=click.Choice(["text", "json", "html"]), default="text", show_default=True)
+@click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
 def command(
-    a: Path, b: Path, reference: Path | None, terms: int | None, formats: str | None, output_format: str
+    a: str,
+    b: str,
+    reference: Path | None,
+    terms: int | None,
+    formats: str | None,
+    output_format: str,
+    output: Path | None,
+    writable: tuple[Path, ...],
+    allow_processes: bool,
+    **given: Any,
 ) -> None:
-    """Say whether the results in two files are identical, differ by rounding, or really differ.
+    """Say whether A and B are identical, differ by rounding, or really differ, and where they part.
 
-    A and B are .pt, .npy, .npz or .safetensors files with a tensor, or with dicts and lists of tensors.
-    The exit status is 1 if they really differ.
+    They are two targets, as for `fplint profile`, which run on a copy-on-write view of your files. Or they are two
+    .pt, .npy, .npz or .safetensors files with a tensor, or with dicts and lists of tensors. The exit status is 1 if
+    they really differ.
     """
+    allowed = None if formats is None else [format_named(name) for name in formats.split(",")]
+    if output:
+        read = [path for target in (a, b) for path in _inputs(given | {"target": target, "check": reference})]
+        check_output("-o", output, read)
+    if _are_files(a, b):
+        if any((*given.values(), writable, allow_processes)):
+            raise FplintError(
+                "A and B are tensor files, so nothing runs: leave out the inputs and the options for targets"
+            )
+        comparison = _of_files(Path(a), Path(b), reference, terms, allowed)
+    elif reference or terms:
+        raise FplintError("--reference and --terms are for tensor files. Targets are run in FP64")
+    else:
+        job, code = partial(_of_targets, Request(a, **given), b, allowed), [Path(file_of(a)), Path(file_of(b))]
+        comparison, notes = run_sandboxed(job, writable=writable, allow_processes=allow_processes, code=code)
+        comparison = replace(comparison, assumptions=(*comparison.assumptions, *notes))
+    _write(comparison, output_format, output)
+    if comparison.verdict == "different":
+        sys.exit(1)
+
+
+def _are_files(a: str, b: str) -> bool:
+    """Whether both are tensor files. A file that could be nothing else counts, so that its reader explains it."""
+    kinds = [
+        ".py:" not in each and not each.startswith("hf:") and not os.path.isdir(each)  # noqa: PTH112
+        and (each.lower().endswith(_TENSOR_FILES) or (":" not in each and not each.endswith(".py") and os.path.isfile(each)))  # noqa: PTH113
+        for each in (a, b)
+    ]  # fmt: skip
+    if kinds[0] != kinds[1] and any(":" in each or each.endswith(".py") or os.path.isdir(each) for each in (a, b)):  # noqa: PTH112
+        file, other = (a, b) if kinds[0] else (b, a)
+        raise FplintError(f"{file} is a tensor file and {other} is not: give two tensor files, or two targets")
+    return any(kinds)
+
+
+def _of_files(
+    a: Path, b: Path, reference: Path | None, terms: int | None, formats: Sequence[Format] | None
+) -> Comparison:
     from fplint.compare.results import compare
     from fplint.ops.files import load_tensors
-    from fplint.report.comparison import comparison_json, comparison_text
-    from fplint.report.strict_json import dumps
 
-    allowed = None if formats is None else [format_named(name) for name in formats.split(",")]
-    comparison = compare(load_tensors(a), load_tensors(b), reference and load_tensors(reference), terms, allowed)
-    click.echo(dumps(comparison_json(comparison)) if output_format == "json" else comparison_text(comparison))
-    if comparison.verdict == "different":
-        raise SystemExit(1)
+    return compare(load_tensors(a), load_tensors(b), reference and load_tensors(reference), terms, formats)
+
+
+def _of_targets(request: Request, other: str, formats: Sequence[Format] | None) -> Comparison:
+    from fplint.compare.implementations.pipeline import compare_sides
+    from fplint.targets.pairs import load_pair
+
+    with load_pair(request, other) as loaded:
+        comparison = compare_sides(loaded.pairs[: request.max_batches], request.train, formats)
+    return replace(comparison, assumptions=(*loaded.notes, *comparison.assumptions))
+
+
+def _write(comparison: Comparison, output_format: str, output: Path | None) -> None:
+    from fplint.report import strict_json
+    from fplint.report.comparison import data, text, words
+
+    if output_format == "html":
+        from fplint.report.comparison.html import page
+
+        report = page(comparison)
+    elif output_format == "json":
+        report = strict_json.dumps(data.comparison_json(comparison)) + "\n"
+    else:
+        report = text.comparison_text(comparison) + "\n"
+    if output:
+        write_atomically(output, report.encode(errors="backslashreplace"))
+        note(f"{words.verdict(comparison)}: {words.summary(comparison)}")
+    else:
+        emit(report.encode(errors="backslashreplace") if output_format == "html" else report)  # a page is UTF-8

@@ -1,6 +1,7 @@
 """Compare two results, which are tensors or nested dicts and lists of them."""
 
 import math
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,7 +34,7 @@ def compare(
     right = _renamed_like(left, right, "B")
     untyped = _python_numbers(a) | _python_numbers(b)
     # A Python float, such as loss.item(), does not say what it was computed in. The tensors beside it do.
-    ambient = _coarsest(FP32, *map(_held_in, [*left.values(), *right.values()]))
+    ambient = _coarsest(FP32, *map(held_in, [*left.values(), *right.values()]))
 
     def judged(name: str) -> PairResult:
         if name not in left or name not in right:
@@ -45,12 +46,22 @@ def compare(
         return entry
 
     entries = _excusing_zeros([judged(name) for name in left | right], left, right, stated=formats is not None)
-    entries.sort(key=_severity, reverse=True)
+    different = {entry.name: entry for entry in entries if entry.verdict == "different"}
+    first = next((different[name] for name in (*_as_computed(left), *right) if name in different), None)
+    entries.sort(key=severity, reverse=True)
     closeness = None
     if reference is not None:
-        closeness = _closeness(left, right, _renamed_like(left, _named(reference, "the reference"), "the reference"))
+        closeness = closeness_of(left, right, _renamed_like(left, _named(reference, "the reference"), "the reference"))
     measured = any(entry.distance for entry in entries)
-    return Comparison(tuple(entries), _assumptions(terms, formats) if measured else (), closeness)
+    return Comparison(tuple(entries), _assumptions(terms, formats) if measured else (), closeness, first)
+
+
+def _as_computed(named: Mapping[str, Any]) -> list[str]:
+    """Return the names in the order of saving. Safetensors sorts them as text, which puts layer 10 before layer 2."""
+    names = list(named)
+    if names != sorted(names):
+        return names
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
 
 
 def named_values(result: Any) -> Iterator[tuple[str, Any]]:
@@ -73,7 +84,7 @@ def _dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def _held_in(value: Any) -> Format:
+def held_in(value: Any) -> Format:
     """Return the format of a tensor's dtype. Anything that is not floating counts as exact."""
     is_inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
     return format_of(value.dtype.to_real()) if is_inexact else FP64
@@ -126,12 +137,12 @@ def _entry(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] | No
     allowed = _DEFAULT_FORMATS if formats is None else formats
     stored = _stored_in(a, allowed), _stored_in(b, allowed)
     assumed = _assumed(stored, terms, formats)
-    held = _coarsest(_held_in(a), _held_in(b), known)
-    found: Format | Objection | None = _not_finite(a, b, differs, assumed.stored)
+    held = _coarsest(held_in(a), held_in(b), known)
+    found: Format | Objection | None = not_finite(a, b, differs, assumed.stored)
     assumes_more = formats is None and assumed.coarsest.roundoff > held.roundoff
     if not found and assumes_more:
         # First see whether the dtypes explain it, with nothing assumed.
-        by_dtype = (_coarsest(_held_in(a), known), _coarsest(_held_in(b), known))
+        by_dtype = (_coarsest(held_in(a), known), _coarsest(held_in(b), known))
         plain = Assumptions(held, (held,), terms, declared=False)
         if isinstance(_classify_pieces(a, b, by_dtype, plain), Format):
             assumes_more = False
@@ -167,7 +178,7 @@ def _excusing_zeros(
         if not (noise and less < _ZERO * typical and more < max(_ZERO, 16 * unit.roundoff) * typical):
             return entry
         entry = replace(entry, verdict="rounding", reason=_ONLY_NOISE, explained_by=unit)
-        if not stated and unit.roundoff > _coarsest(*map(_held_in, sides)).roundoff:
+        if not stated and unit.roundoff > _coarsest(*map(held_in, sides)).roundoff:
             return replace(entry, only_if=unit.name)
         return replace(entry, tolerance=tolerance(*sides, unit, 0.0))
 
@@ -212,7 +223,7 @@ def _assumed(stored: tuple[Format, Format], terms: int, formats: Sequence[Format
     return Assumptions(coarser, (coarser, *sorted(beyond, key=lambda fmt: (fmt.roundoff, -fmt.bytes))), terms, declared)
 
 
-def _not_finite(a: Tensor, b: Tensor, differs: Tensor, stored: Format) -> Objection | None:
+def not_finite(a: Tensor, b: Tensor, differs: Tensor, stored: Format) -> Objection | None:
     finite = [(x.float() if x.itemsize == 1 else x).isfinite() for x in (a, b)]
     suspects = differs & ~(finite[0] & finite[1])
     if not suspects.any():
@@ -250,7 +261,7 @@ def _explanation(fmt: Format, a: Tensor, b: Tensor) -> str:
             return (
                 f"{copy} is {'almost ' if others else ''}exactly {original} cast to {_dtype_name(cast)}. "
                 "The cast loses changes under "
-                f"{_held_in(cast).roundoff / 2:.0e} of a value, which matters for master weights, optimizer state "
+                f"{held_in(cast).roundoff / 2:.0e} of a value, which matters for master weights, optimizer state "
                 "or a merged adapter"
             )
     size = f"the difference has the size of {fmt.name} rounding"
@@ -264,7 +275,7 @@ def _condition(needed: Format, held: Format, stored: Format) -> str:
     return reason
 
 
-def _severity(entry: PairResult) -> tuple[int, bool, float, float, bool]:
+def severity(entry: PairResult) -> tuple[int, bool, float, float, bool]:
     return (
         VERDICTS.index(entry.verdict),
         entry.only_if is not None,
@@ -274,7 +285,7 @@ def _severity(entry: PairResult) -> tuple[int, bool, float, float, bool]:
     )
 
 
-def _closeness(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[str, Any]) -> Closeness:
+def closeness_of(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[str, Any]) -> Closeness:
     """Return each side's error as the profiler counts it: each tensor over its own norm, as a root sum of squares."""
     errors = []
     for name, truth in reference.items():
@@ -282,7 +293,7 @@ def _closeness(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[st
         if not (isinstance(truth, Tensor) and truth.numel() and all(isinstance(x, Tensor) for x in sides)):
             continue
         if a[name].shape == b[name].shape == truth.shape:
-            errors.append([_error(x[name], truth) for x in (a, b)])
+            errors.append([relative_error(x[name], truth) for x in (a, b)])
         elif a[name].shape == b[name].shape:
             shapes = f"{tuple(truth.shape)}, and A and B have {tuple(a[name].shape)}"
             raise FplintError(f"the reference{f' for {name!r}' if name else ''} has shape {shapes}")
@@ -291,7 +302,7 @@ def _closeness(a: Mapping[str, Any], b: Mapping[str, Any], reference: Mapping[st
     return Closeness(*(math.hypot(*side) for side in zip(*errors, strict=True)))
 
 
-def _error(x: Tensor, truth: Tensor) -> float:
+def relative_error(x: Tensor, truth: Tensor) -> float:
     if x.is_complex() or truth.is_complex():
         x, truth = (torch.view_as_real(side.to(torch.complex128)) for side in (x, truth))
     if (unequal(x, truth) & ~(x.double() - truth.double()).isfinite()).any():

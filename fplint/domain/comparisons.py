@@ -66,10 +66,91 @@ class PairResult:
 
 
 @dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """Says where in one implementation something happens."""
+
+    layer: str
+    op: str = ""
+    lines: tuple[SourceLine, ...] = ()  # the likeliest first
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Says where two implementations part."""
+
+    a: Place
+    b: Place
+    pattern: str  # what the difference looks like there
+    clues: tuple[str, ...] = ()  # constants and weights that only one side uses there
+    agreed: tuple[Place, Place] | None = None  # the last value that both compute
+
+    @property
+    def layer(self) -> str:
+        return self.b.layer or self.a.layer
+
+
+@dataclass(frozen=True)
+class WeightDifference:
+    """Names a stored tensor that the other side does not hold, with its nearest counterpart if there is one."""
+
+    a: str | None
+    b: str | None
+    pattern: str = ""
+
+
+@dataclass(frozen=True)
+class JudgedPart:
+    """Names a part that could not be shown equal in FP64, so that only the size and pattern of its error count."""
+
+    side: str
+    layer: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Gap:
+    mean: float
+    largest: float
+
+
+@dataclass(frozen=True)
+class LogProbabilities:
+    """Holds the gaps between two language models' log-probabilities of each next token."""
+
+    tokens: int
+    observed: Gap
+    rounding: Gap | None  # what the two would show if they did the same maths; None without FP64 runs
+
+
+@dataclass(frozen=True)
+class Implementations:
+    """Holds what running two implementations shows, beyond their results."""
+
+    a: str
+    b: str
+    fp64_gap: float | None  # the largest relative L2 distance of a result; None if a side cannot run in FP64
+    judged: tuple[JudgedPart, ...] = ()
+    divergence: Divergence | None = None
+    weights: tuple[WeightDifference, ...] = ()
+    log_probabilities: LogProbabilities | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Comparison:
     entries: tuple[PairResult, ...]  # the worst first
     assumptions: tuple[str, ...]
     closeness: Closeness | None = None
+    first: PairResult | None = None  # the earliest entry that is different
+    implementations: Implementations | None = None
 
     @property
     def verdict(self) -> PairVerdict:
@@ -88,7 +169,7 @@ class Comparison:
     @property
     def tolerance(self) -> Tolerance | None:
         """Return a tolerance that every entry passes, or None if it could hide a real difference."""
-        if self.verdict == "different" or self.only_if:
+        if self.verdict == "different" or any(one.verdict == "rounding" and not one.tolerance for one in self.entries):
             return None
         each = [entry.tolerance or Tolerance(0.0, 0.0) for entry in self.entries]
         return Tolerance(max(one.rtol for one in each), max(one.atol for one in each))

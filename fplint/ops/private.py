@@ -232,3 +232,20 @@ any_autocast = torch._C._is_any_autocast_enabled
 functions_on = torch._C._EnableTorchFunction
 # It gives None unless a compiled function is running, as one is at a graph break. Call it from that very frame.
 compile_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def compiled_entry(module: torch.nn.Module) -> str | None:
+    """Return the attribute through which a call of the module enters compiled code, if it is compiled."""
+    if getattr(module, "_compiled_call_impl", None) is not None:
+        return "_compiled_call_impl"
+    return "forward" if uncompiled(module) is not module or uncompiled(module.forward) != module.forward else None
+
+
+def is_compile_wrapper(code: CodeType) -> bool:
+    """Whether this is the code that torch.compile puts around a function. It runs even when compiling is off."""
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+def compiler_of(module: torch.nn.Module) -> Callable[[Any], Any] | None:
+    """Return a function that compiles others with the backend and options that torch.compile gave this module."""
+    return None if uncompiled(module) is module else vars(module).get("dynamo_ctx")

@@ -40,11 +40,18 @@ def load(request: Request) -> Iterator[tuple[Subject, ...]]:
 
     The import path, the user's modules and the environment stay changed, so call this in a process that is thrown away.
     """
+    with process():
+        yield subjects_of(request)
+
+
+@contextmanager
+def process() -> Iterator[None]:
+    """Set up the process in which targets are loaded and run."""
     sys.path.append(str(Path.cwd()))
     del sys.argv[1:]  # A file that parses arguments at import must not see fplint's.
     os.environ["USE_HUB_KERNELS"] = "NO"  # Transformers would download GPU kernels, which hide their matmuls.
     with torch.compiler.set_stance("force_eager"), seeded(), cuda_on_cpu():
-        yield _subjects(request)
+        yield
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -59,9 +66,13 @@ def load_callable(spec: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _subjects(request: Request) -> tuple[Subject, ...]:
+def is_hub(target: str) -> bool:
     # Not Path.exists, which raises for a call that is longer than a file name may be.
-    if request.target.startswith("hf:") or os.path.exists(Path(request.target, "config.json")):  # noqa: PTH110
+    return target.startswith("hf:") or os.path.exists(Path(target, "config.json"))  # noqa: PTH110
+
+
+def subjects_of(request: Request) -> tuple[Subject, ...]:
+    if is_hub(request.target):
         request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
         with settings_restored():
             return (hub_subject(request, request.target.removeprefix("hf:")),)

@@ -19,6 +19,10 @@ _OPTIONS = {
 }
 
 
+def file_of(target: str) -> str:
+    return target.partition(".py:")[0] + ".py" if ".py:" in target else target
+
+
 @dataclass(frozen=True)
 class Request:
     target: str
@@ -33,6 +37,8 @@ class Request:
     script_args: tuple[str, ...] = ()
     train: bool = False
     max_batches: int | None = None
+    as_written: bool = False  # keep torch.compile and TorchScript
+    infers_inputs: bool = True  # or else leave a model that offers none without batches
 
     def allow_only(self, *fields: str) -> None:
         """Refuse the options that this kind of target would ignore."""

@@ -31,11 +31,14 @@ def method_call(name: str) -> Callable[[nn.Module, Batch], Any]:
     return call
 
 
-def subject_of(model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Subject:
+def subject_of(
+    model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, as_written: bool = False
+) -> Subject:
     """Make a subject of a module, one of its methods or a plain function, with one batch."""
     batches = (Batch(tuple(args), dict(kwargs or {})),)
-    model = unwrap(model)
-    _refuse_torchscript(model)
+    if not as_written:
+        model = unwrap(model)
+        _refuse_torchscript(model)
     if isinstance(model, nn.Module):
         return Subject(type(model).__name__, model, batches)
     if isinstance(model, type) or not callable(model):

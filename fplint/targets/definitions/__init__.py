@@ -9,6 +9,7 @@ from torch import nn
 
 from fplint.domain.errors import FplintError
 from fplint.ops.sites import code_owner
+from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch, Subject, Training
 from fplint.profiler.usercode import user_code
 from fplint.targets.definitions.building import Builder, Built
@@ -30,15 +31,15 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
     request, module = builder.request, builder.module
     inputs = given_inputs(request)
     built = builder.named(name) if name else builder.unnamed()
-    subject = subject_of(built.model)
-    function = subject.model.forward if isinstance(built.model, nn.Module) else built.model
+    subject = subject_of(built.model, as_written=request.as_written)
+    function = unwrap(subject.model).forward if isinstance(built.model, nn.Module) else built.model
     if getattr(function, "__func__", None) is nn.Module.forward:
         raise _without_forward(builder, built, subject.model)
     if inputs is None and hasattr(module, "get_inputs"):
         inputs = from_function(module.get_inputs, request.max_batches)
         if draws.are_random([batch.tensors() for batch in inputs.batches]):
             inputs = replace(inputs, warnings=(RANDOM_INPUTS,))
-    inputs = inputs or _inferred_inputs(builder, built, subject, function)
+    inputs = inputs or (_inferred_inputs(builder, built, subject, function) if request.infers_inputs else Inputs(()))
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = replace(subject, batches=batches, input_help=inputs.help)
     notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
@@ -121,7 +122,7 @@ def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = Non
 
 
 def _initialise_lazy_layers(subject: Subject) -> None:
-    if any(map(nn.parameter.is_lazy, subject.model.parameters())):
+    if subject.batches and any(map(nn.parameter.is_lazy, subject.model.parameters())):
         with user_code(f"calling {subject.name}", subject.input_advice), torch.no_grad():
             was_training = subject.model.training
             subject.call(subject.model.eval(), subject.batches[0])

@@ -1,0 +1,112 @@
+"""Give both sides the same constants, where theirs differ only by how they were rounded.
+
+One side stores a rotary table in bf16, and the other computes it from FP32 frequencies. Left alone, that rounding
+would show in every later value, and hide a smaller bug.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fplint.compare.implementations.patterns import real
+from fplint.compare.implementations.weights import is_table
+from fplint.compare.results import held_in
+from fplint.domain.formats import FP32, FP64
+
+LARGEST = 1 << 20  # elements
+_MOST_WORK = 1 << 27
+_COMPUTED = 4 * FP32.roundoff  # a stored constant was computed in FP32 before it was cast
+_FAMOUS = (math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), *(math.sqrt(k * math.pi) for k in (0.5, 1, 2)))
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """Bounds how far a constant may be from its exact value."""
+
+    relative: float = 0.0
+    absolute: float = 0.0
+
+    @classmethod
+    def of_stored(cls, tensor: Tensor) -> "Uncertainty":
+        fmt = held_in(tensor)
+        # The error of a sine grows with its angle, which is at most the position.
+        angles = _COMPUTED * min(max(tensor.shape), 4096) if is_table(tensor) else 0.0
+        return cls(fmt.roundoff + _COMPUTED, angles + (fmt.min_subnormal if fmt.bytes == 2 else 0.0))
+
+    def joined(self, other: "Uncertainty") -> "Uncertainty":
+        return Uncertainty(max(self.relative, other.relative), max(self.absolute, other.absolute))
+
+    def through_sine(self, angles: Tensor) -> "Uncertainty":
+        return Uncertainty(0.0, self.absolute + self.relative * float(angles.abs().max()))
+
+
+EXACT = Uncertainty()
+
+
+class Constants:
+    """Holds one side's constants as vectors along each axis, so that the other side's layout does not matter."""
+
+    def __init__(self) -> None:
+        self._vectors: dict[int, list[Tensor]] = defaultdict(list)
+        self._uncertainty = EXACT
+
+    def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
+        self._uncertainty = self._uncertainty.joined(uncertainty)
+        for vectors in _along_each_axis(real(constant).cpu().clone()):
+            self._vectors[vectors.shape[-1]].append(vectors.reshape(-1, vectors.shape[-1]))
+
+    def nearest(self, constant: Tensor, uncertainty: Uncertainty) -> Tensor | None:
+        """Return the constant rebuilt from these vectors, or None if rounding does not explain the change."""
+        relative = uncertainty.relative + self._uncertainty.relative
+        absolute = uncertainty.absolute + self._uncertainty.absolute
+        if not relative and not absolute:
+            return constant
+        values = real(constant).cpu().clone()
+        for view in _along_each_axis(values):
+            length = view.shape[-1]
+            # Single numbers are so close together that some neighbour is always near.
+            if length not in self._vectors or (length == 1 < values.numel() and absolute > 1e-3):
+                continue
+            known = self._known(length)
+            if values.numel() * len(known) > _MOST_WORK:
+                continue
+            gaps = torch.cdist(view.reshape(-1, length), known, compute_mode="donot_use_mm_for_euclid_dist")
+            found = known[gaps.argmin(1)].view(view.shape)
+            if ((found - view).abs() <= relative * view.abs() + absolute).all():
+                view.copy_(found)
+                return (torch.view_as_complex(values) if constant.is_complex() else values).to(constant.device)
+        return None
+
+    def _known(self, length: int) -> Tensor:
+        if len(found := self._vectors[length]) > 1:
+            joined = torch.cat(found)
+            found[:] = [joined.unique()[:, None] if length == 1 else joined.unique(dim=0)]
+        return torch.cat([found[0], -found[0]])
+
+
+def _along_each_axis(values: Tensor) -> Iterator[Tensor]:
+    """Yield views with each axis last, the longest first, and then one of single numbers."""
+    for axis in sorted(range(values.dim()), key=values.size, reverse=True):
+        if values.size(axis) > 2:
+            yield values.movedim(axis, -1)
+    yield values[..., None]
+
+
+@lru_cache(1024)
+def exact_scalar(value: float) -> float:
+    """Return the number that a literal such as 0.7978845608 stands for, if FP32 cannot tell the two apart."""
+    if value == FP64.epsilon:  # torch.finfo(x.dtype).eps
+        return FP32.epsilon
+    if not 1e-3 < abs(value) < 1e3 or float(f"{value:.5g}") == value:
+        return value
+    size = abs(value)
+    roots = (math.sqrt(round(size**2)), 1 / math.sqrt(max(1, round(size**-2))))
+    for known in (*_FAMOUS, *(1 / each for each in _FAMOUS), *(roots if 1 / 256 < size < 256 else ())):
+        if abs(size - known) <= FP32.epsilon * known:
+            return math.copysign(known, value)
+    return value

@@ -1,0 +1,143 @@
+"""The values of an FP64 run: where each was made, from what, and a fingerprint that ignores its layout."""
+
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fplint.compare.implementations.constants import EXACT, LARGEST, Uncertainty
+from fplint.compare.implementations.patterns import real, unmasked
+from fplint.ops.private import RUN_BACKWARD
+from fplint.ops.sites import Locator, Site, code_owner
+from fplint.ops.table import MASK_VALUE
+
+Line = tuple[str, int]
+_SCALAR = torch.Size()
+
+# What a value was computed from, as bits. KERNEL is code that did not run in FP64.
+FLOAT_INPUT, INTEGER_INPUT, WEIGHT, KERNEL, QUANTISED = 1, 2, 4, 8, 16
+INEXACT = KERNEL | QUANTISED
+_LOOKED_UP = INTEGER_INPUT | WEIGHT
+
+
+def is_activation(origin: int) -> bool:
+    return bool(origin & (FLOAT_INPUT | KERNEL)) or origin & _LOOKED_UP == _LOOKED_UP
+
+
+def is_constant(origin: int) -> bool:
+    """Whether it is made of positions and tables alone."""
+    return not origin & ~INTEGER_INPUT
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Holds the L2 and L1 norms of each row, which are the same if the rows are computed one call at a time."""
+
+    l2: Tensor
+    l1: Tensor
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Fingerprint":
+        x = (
+            tensor
+            if tensor.dtype == torch.float64
+            else real(tensor).flatten(-2 if tensor.is_complex() and tensor.dim() else -1)
+        )
+        x = x if x.dim() and x.shape[-1] >= 4 else x.reshape(1, -1)
+        l2 = torch.linalg.vector_norm(x, dim=-1)
+        if not float(l2.max()) < -MASK_VALUE / 2:
+            x = unmasked(x)
+            l2 = torch.linalg.vector_norm(x, dim=-1)
+        return cls(l2, x.abs().sum(-1))
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    op: str
+    site: Site
+    lines: tuple[Line, ...] = ()  # the op's own, and then the line that called its function
+    parents: tuple[int, ...] = ()
+    shape: torch.Size = _SCALAR
+    origin: int = 0
+    is_float: bool = True
+    moves: bool = False  # it is a view or a copy
+    fingerprint: Fingerprint | None = None
+    scalars: tuple[float, ...] = ()
+    stored: str | None = None  # its key
+
+
+@dataclass(slots=True)
+class Memory:
+    """Holds what is known about a storage and the tensors that view it."""
+
+    origin: int
+    writer: int  # the latest value to be written into it
+    uncertainty: Uncertainty = EXACT
+    views: dict[Any, int] = field(default_factory=dict)
+    substitutes: dict[Any, Tensor] = field(default_factory=dict)
+
+
+def view_key(tensor: Tensor) -> Any:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+class Graph:
+    """Records values without keeping their tensors alive."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._memory: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+
+    def memory(self, tensor: Tensor) -> Memory | None:
+        return self._memory.get(tensor.untyped_storage())
+
+    def sources(self, tensor: Tensor, memory: Memory) -> tuple[int, ...]:
+        """Return the value that the tensor holds, and any that was written into its storage since."""
+        own = memory.views.get(view_key(tensor), memory.writer)
+        return (own,) if own >= memory.writer else (memory.writer, own)
+
+    def add(self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = EXACT) -> Value:
+        index, memory = len(self.values), self.memory(tensor)
+        if memory is None:
+            memory = self._memory[tensor.untyped_storage()] = Memory(value.origin, index, uncertainty)
+        elif not is_view:
+            is_whole = tensor.nbytes >= tensor.untyped_storage().nbytes()
+            memory.origin = value.origin if is_whole else memory.origin | value.origin
+            memory.writer, memory.uncertainty = index, memory.uncertainty.joined(uncertainty)
+            memory.substitutes.clear()
+        memory.views[view_key(tensor)] = index
+        self.values.append(value)
+        return value
+
+    def fingerprint(self, tensor: Tensor, origin: int, moved_from: tuple[int, ...]) -> Fingerprint | None:
+        """Return a result's fingerprint. Weights and large constants get none, to save time."""
+        size = tensor.numel()
+        if not size or not (is_activation(origin) or (is_constant(origin) and size <= LARGEST)):
+            return None
+        if len(moved_from) == 1:
+            parent = self.values[moved_from[0]]
+            is_same_row = parent.shape[-1:] == tensor.shape[-1:] or (tensor.dim() and tensor.stride(-1) != 1)
+            if parent.fingerprint and is_same_row and parent.shape.numel() == size:
+                return parent.fingerprint
+        return Fingerprint.of(tensor)
+
+
+class CallLocator(Locator):
+    """Also finds the line that called the op's function, and the lines of a custom backward."""
+
+    def lines(self, site: Site) -> tuple[Line, ...]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self._boundary and frame.f_code.co_name != RUN_BACKWARD[1]:
+            if _is_users(frame):
+                frames = (frame, frame.f_back) if frame.f_back and _is_users(frame.f_back) else (frame,)
+                return tuple((each.f_code.co_filename, each.f_lineno) for each in frames)
+            frame = frame.f_back
+        return ((site.file, site.line),) if site.file and site.line else ()
+
+
+def _is_users(frame: FrameType) -> bool:
+    return code_owner(frame.f_code.co_filename) != "machinery"

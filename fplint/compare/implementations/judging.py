@@ -1,0 +1,92 @@
+"""Judge the results of code that cannot run in FP64, and carry on from the other side's exact values."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fplint.compare.implementations.patterns import distance, unmasked
+from fplint.compare.results import compare
+from fplint.domain.formats import FP32, FP64, Format
+from fplint.numerics.rounding import dtype_of
+
+_QUANTISATION = 0.3  # the largest relative error to expect of one quantised layer
+_SAMPLE = 256
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Knows how coarsely a side may compute."""
+
+    format: Format
+    is_quantised: bool = False
+
+    def objection(self, result: Tensor, exact: Tensor) -> str | None:
+        """Say why rounding does not explain a result, or return None if it does."""
+        result, exact = result.cpu(), exact.cpu()
+        if not result.is_floating_point() or not exact.is_floating_point():
+            return None  # rounding may flip a choice
+        if (result.isfinite() != exact.isfinite()).any():
+            return "it has NaN or infinity where the exact result does not"
+        result, exact = unmasked(result.double()), unmasked(exact.double())
+        if factor := self._factor(result, exact):
+            return f"it is {factor:.7g} times the exact result throughout"
+        size = distance(exact, result)
+        if self.is_quantised:
+            return f"it errs by {size:.2g}, which is too much for quantisation" if size > _QUANTISATION else None
+        fmt = FP32 if self.format == FP64 else self.format
+        if size <= fmt.roundoff or not (result != exact).any():
+            return None
+        if compare(result.to(dtype_of(fmt)), exact, formats=[fmt]).verdict != "different":
+            return None
+        return f"it errs by {size:.1e}, in a size or pattern that {fmt.name} rounding does not give"
+
+    def _factor(self, result: Tensor, exact: Tensor) -> float | None:
+        """Return a factor by which the larger values are all off, if it stands out from their scatter."""
+        step = exact.numel() // 65536 + 1
+        result, exact = result.flatten()[::step], exact.flatten()[::step]
+        large = exact.abs() > exact.abs().mean()
+        if large.sum() < 16:
+            return None
+        ratios = result[large] / exact[large]
+        factor = float(ratios.median())
+        least = 0.02 if self.is_quantised else max(16 * FP32.roundoff, 2 * self.format.roundoff)
+        return factor if abs(factor - 1) > max(least, 2 * float((ratios - factor).abs().median())) else None
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    values: Tensor
+    layer: str
+    distance: float
+
+
+class ExactValues:
+    """Keeps one side's FP64 values, and finds the one that a value of the other side stands for."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, list[tuple[Tensor, str]]] = defaultdict(list)
+        self._samples: dict[int, Tensor] = {}
+
+    def add(self, values: Tensor, layer: str) -> None:
+        self._values[values.numel()].append((values.to("cpu", copy=True).flatten(), layer))
+
+    def nearest(self, values: Tensor) -> Counterpart | None:
+        size = values.numel()
+        if size not in self._values:
+            return None
+        flat, known = values.cpu().flatten(), self._values[size]
+        if size not in self._samples:
+            self._samples[size] = torch.stack([_sample(each) for each, _ in known])
+        gaps = (self._samples[size] - _sample(flat)).norm(dim=1)
+        likeliest = [known[index] for index in gaps.argsort(stable=True)[:6].tolist()]
+        flat = unmasked(flat)
+        found = [
+            Counterpart(each.view(values.shape), layer, distance(unmasked(each), flat)) for each, layer in likeliest
+        ]
+        return min(found, key=lambda each: each.distance)
+
+
+def _sample(flat: Tensor) -> Tensor:
+    return unmasked(flat[:: (len(flat) // _SAMPLE) | 1][:_SAMPLE])

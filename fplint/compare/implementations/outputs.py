@@ -1,0 +1,48 @@
+"""Pair the outputs of two implementations, whatever containers they come in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fplint.domain.errors import FplintError
+from fplint.numerics.tensors import dense
+from fplint.ops.containers import named_leaves
+
+_MOST_LISTED = 4
+
+
+def outputs_of(returned: Any, label: str, like: Mapping[str, Tensor] | None) -> tuple[dict[str, Tensor], list[str]]:
+    """Return the numbers in what a side returned, named and ordered as in A's `like`, and what else it holds."""
+    leaves = {name or "output": value for name, value in named_leaves(returned) if value is not None}
+    values = {name: value if isinstance(value, Tensor) else dense(value) for name, value in leaves.items()}
+    found = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    if not found:
+        raise FplintError(f"{label} returns {'None' if returned is None else type(returned).__name__}, with no tensor")
+    others = [f"{label}'s {name} ({type(value).__name__})" for name, value in values.items() if name not in found]
+    return found if like is None else _paired(like, found), others
+
+
+def _paired(a: Mapping[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tensor]:
+    by_position = len(a) == 1 or any(all(name.startswith("[") for name in side) for side in (a, b))
+    if a.keys() == b.keys():
+        paired = {name: b[name] for name in a}
+    elif by_position and len(a) == len(b):
+        paired = dict(zip(a, b.values(), strict=True))
+    else:
+        raise _mismatch("structure", a, b)
+    if any(a[name].shape != paired[name].shape for name in a):
+        raise _mismatch("shape", a, b)
+    return paired
+
+
+def _mismatch(what: str, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> FplintError:
+    def listed(side: Mapping[str, Tensor]) -> str:
+        parts = [f"{name} of shape {tuple(value.shape)}" for name, value in side.items()]
+        more = f" and {len(parts) - _MOST_LISTED} more" if len(parts) > _MOST_LISTED else ""
+        return ", ".join(parts[:_MOST_LISTED]) + more
+
+    return FplintError(
+        f"the outputs differ in {what}.\n  A returns {listed(a)}\n  B returns {listed(b)}\n"
+        "Wrap a side in a function that returns the same tensors as the other."
+    )

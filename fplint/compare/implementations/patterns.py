@@ -1,0 +1,106 @@
+"""Say what the difference between two FP64 tensors looks like."""
+
+from collections.abc import Iterator
+from itertools import permutations
+
+import torch
+from torch import Tensor
+
+from fplint.compare.distance import norm, ratio
+from fplint.ops.table import MASK_VALUE
+
+_EXACT = 1e-11
+_FITS = 1e-3  # of the difference: what a pattern may leave unexplained
+
+
+def real(x: Tensor) -> Tensor:
+    """Return the values in FP64, with a complex number as two."""
+    x = x.detach()
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double()
+
+
+def unmasked(x: Tensor) -> Tensor:
+    """Return the values with zeros for masks, which one side writes as -inf and another as -1e9."""
+    return x.where((x > MASK_VALUE / 2) & x.isfinite(), 0)
+
+
+def distance(a: Tensor, b: Tensor) -> float:
+    return ratio(norm(a - b), norm(a))
+
+
+def laid_out_like(a: Tensor, b: Tensor) -> Tensor:
+    """Return `b` in the shape of `a`, with its axes in the order that brings it closest."""
+    return min(_layouts(a, b), key=lambda layout: norm(unmasked(layout) - unmasked(a)))
+
+
+def _layouts(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    yield b.reshape(a.shape)
+    sizes, b = a.squeeze().shape, b.squeeze()
+    for order in permutations(range(b.dim())) if b.dim() <= 5 else ():
+        if b.permute(order).shape == sizes:
+            yield b.permute(order).reshape(a.shape)
+
+
+def is_reordered(a: Tensor, b: Tensor) -> bool:
+    return distance(a, b) > _EXACT >= distance(a.flatten().sort().values, b.flatten().sort().values)
+
+
+def pattern(a: Tensor, b: Tensor) -> str:
+    """Describe how `b` differs from `a`, which has its shape."""
+    masks = [unmasked(x) != x for x in (a, b)]
+    if (one_side := masks[0] != masks[1]).any():
+        return f"{_positions(one_side)} masked, infinite or NaN on one side only"
+    a, b = unmasked(a), unmasked(b)
+    gap, size = b - a, distance(a, b)
+    differs = gap.abs() > _EXACT * (a.abs() + a.abs().mean())
+    if a.numel() == 1:
+        return f"it is {a.item():.12g} in A and {b.item():.12g} in B"
+    if is_reordered(a, b):
+        return f"B has A's values in another order: {_positions(differs)} changed"
+    factor = ratio(float((a * b).sum()), float((a * a).sum()))
+    if norm(b - factor * a) <= _FITS * norm(gap):
+        return f"B is A times {_factor(factor)}"
+    if norm(gap - gap.mean()) <= _FITS * norm(gap):
+        return f"B is A {'plus' if gap.mean() > 0 else 'minus'} {abs(float(gap.mean())):.4g}"
+    if differs.double().mean() < 0.5:
+        return f"{_positions(differs)} different, by up to {float(gap.abs().max()):.2g}. The rest agree"
+    return _by_rows(a, b) or f"the values differ by {size:.1e} of their size{_region(differs)}"
+
+
+def _by_rows(a: Tensor, b: Tensor) -> str | None:
+    if a.dim() < 2 or min(a.shape[-1], a.numel() // a.shape[-1]) < 2:
+        return None
+    a, b = a.flatten(0, -2), b.flatten(0, -2)
+    gap = b - a
+    for axis, part in ((1, "row"), (0, "column")):
+        factors = ((a * b).sum(axis, keepdim=True) / (a * a).sum(axis, keepdim=True)).nan_to_num(1)
+        if norm(b - factors * a) <= _FITS * norm(gap):
+            low, high = (_factor(float(end)) for end in factors.aminmax())
+            return f"B is A times a factor for each {part}, from {low} to {high}"
+        offsets = gap.mean(axis, keepdim=True)
+        if norm(gap - offsets) <= _FITS * norm(gap):
+            return f"B is A plus an offset for each {part}, of up to {float(offsets.abs().max()):.2g}"
+    return None
+
+
+def _factor(factor: float) -> str:
+    if abs(factor - 1) < 1e-4:
+        return f"(1 {'+' if factor > 1 else '-'} {abs(factor - 1):.2g})"
+    return f"{factor:.6g}"
+
+
+def _positions(marked: Tensor) -> str:
+    count = int(marked.sum())
+    start = [int(at) for at in torch.unravel_index(marked.flatten().byte().argmax(), marked.shape)]
+    return f"{count:,} of {marked.numel():,} positions, starting at {start}, {'is' if count == 1 else 'are'}"
+
+
+def _region(differs: Tensor) -> str:
+    """Name the slices that agree, such as the first position of a sequence."""
+    for axis in range(differs.dim()):
+        agreeing = (~differs.movedim(axis, 0).reshape(differs.size(axis), -1).any(1)).nonzero().flatten().tolist()
+        if 0 < len(agreeing) < differs.size(axis):
+            more = f" and {len(agreeing) - 3} more" if len(agreeing) > 3 else ""
+            where = f"{', '.join(map(str, agreeing[:3]))}{more} of axis {axis} (shape {tuple(differs.shape)})"
+            return f", but agree at index {where}"
+    return ""

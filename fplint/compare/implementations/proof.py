@@ -1,0 +1,228 @@
+"""Run both sides in FP64, and decide whether they compute the same thing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fplint.compare.distance import norm, ratio
+from fplint.compare.implementations.alignment import Follower, Leader
+from fplint.compare.implementations.divergence import EXACT, Keys, Parting, drift, partners
+from fplint.compare.implementations.gradients import Pairing
+from fplint.compare.implementations.graph import INEXACT
+from fplint.compare.implementations.patterns import real
+from fplint.compare.implementations.sides import layer_name
+from fplint.compare.implementations.survey import Survey
+from fplint.compare.implementations.trace import Trace
+from fplint.compare.implementations.weights import Holdings, Weights, is_table, is_weight, is_whole
+from fplint.compare.results import held_in
+from fplint.domain.errors import FplintError
+from fplint.domain.formats import FP64, Format
+from fplint.ops.table import MASK_VALUE
+
+_NOISE = 1e-11  # FP64's own rounding stays far below this, unless the problem magnifies errors
+_MARGIN = 3
+
+
+class NoFP64(Exception):
+    def __init__(self, label: str, why: str) -> None:
+        self.label, self.why = label, why
+
+
+@dataclass(frozen=True)
+class Case:
+    """Holds what is known before the FP64 runs."""
+
+    surveys: tuple[Survey, Survey]
+    weights: Weights
+    pairing: Pairing
+    format: Format  # the coarsest that either side may compute in
+
+
+class Proof:
+    """Holds the two FP64 runs. `real` maps each side's layers that must run in their own dtypes to the reason."""
+
+    def __init__(self, case: Case, real: Sequence[dict[str, str]]) -> None:
+        self.case, self.real = case, real
+        while not self._run():
+            pass
+        self.results = [case.pairing.of(index, trace.result) for index, trace in enumerate(self.traces)]
+        self._gaps = {name: gap_between(a, self.results[1][name]) for name, a in self.results[0].items()}
+        self.differing = [name for name in self._gaps if not self._is_noise(name)]
+        self.excused_by: list[tuple[str, str]] = []  # stored tensors of a side, whose rounding explains the gap
+        self._tolerance = EXACT
+        if self.follower.objection:
+            self.differing = self.differing or list(self._gaps)[:1]
+        elif self.differing:
+            self._excuse_inexact_code()
+            self._excuse_stored_rounding()
+
+    def gap(self, name: str) -> float:
+        return ratio(*self._gaps[name])
+
+    @property
+    def largest_gap(self) -> float:
+        """Leaves out a result that is only noise, as a key bias's gradient is."""
+        least = 1e-9 * max(size for _, size in self._gaps.values())
+        return max(ratio(gap, max(size, least)) for gap, size in self._gaps.values())
+
+    def again(self, index: int) -> Trace:
+        """Return a new run of a side, which makes the same values."""
+        survey, holdings, real = self.case.surveys[index], self.case.weights.sides[index], self.real[index]
+        if index == self._leads:
+            return Leader(survey, holdings, real, keeps_values=self._is_inexact(1 - index))
+        return Follower(survey, holdings, real, self.leader, self.case.format)
+
+    def _is_inexact(self, index: int) -> bool:
+        survey = self.case.surveys[index]
+        return bool(survey.kernels or survey.is_quantised or self.real[index])
+
+    def _run(self) -> bool:
+        """Run both sides, or find a layer that has to run in its own dtypes."""
+        # Rounded constants can be told from exact ones, but not the other way round.
+        self._leads = max((0, 1), key=lambda i: (not self._is_inexact(i), _coarseness(self.case.weights.sides[i])))
+        traces = {}
+        for index in (self._leads, 1 - self._leads):
+            trace = traces[index] = self.again(index)
+            try:
+                trace.run()
+            except FplintError as error:
+                self._run_really(index, trace.failed_in, error.__cause__ or error)
+                return False
+            if isinstance(trace, Leader):
+                self.leader = trace
+            elif isinstance(trace, Follower):
+                self.follower = trace
+        self.traces = traces[0], traces[1]
+        return True
+
+    def _run_really(self, index: int, layer: str | None, error: BaseException) -> None:
+        side = self.case.surveys[index].side
+        first_line = str(error).strip().partition("\n")[0]
+        why = f"it cannot run in FP64 ({first_line[:120] or type(error).__name__})"
+        if not layer or layer in self.real[index]:
+            raise NoFP64(side.label, why)
+        kinds = {layer_name(path): type(module) for path, module in side.model.named_modules()}
+        ran = self.case.surveys[index].layer_dtypes
+        self.real[index].update({name: why for name, kind in kinds.items() if kind is kinds[layer] and name in ran})
+        self.real[index][layer] = why
+
+    def _is_noise(self, name: str) -> bool:
+        gap, size = self._gaps[name]
+        if gap <= _NOISE * size:
+            return True
+        # Cancellation magnifies FP64's errors as it does those of the sides' own formats.
+        scaled = [
+            gap_between(exact[name], own[name])[0] * FP64.roundoff / survey.format.roundoff
+            for exact, own, survey in zip(self.results, self._eager, self.case.surveys, strict=True)
+            if survey.format != FP64
+        ]
+        gradients = [size for other, (_, size) in self._gaps.items() if other not in self.traces[0].result.outputs]
+        vanishing = 0.0 if name in self.traces[0].result.outputs else 1e-14 * max(gradients)
+        return gap <= vanishing + 64 * sum(filter(math.isfinite, scaled))
+
+    @cached_property
+    def _eager(self) -> list[dict[str, Tensor]]:
+        return [self.case.pairing.of(index, survey.result) for index, survey in enumerate(self.case.surveys)]
+
+    @cached_property
+    def _keys(self) -> list[Keys]:
+        return [Keys.of(trace.graph.values) for trace in self.traces]
+
+    def _ends(self, index: int, names: Sequence[str]) -> list[int]:
+        ends = self.traces[index].ends
+        keys = (key for pair in self.case.pairing.pairs if pair.name in names for key in pair.keys[index])
+        return [ends[key] for key in keys if key in ends]
+
+    @cached_property
+    def partings(self) -> list[Parting]:
+        outputs = [name for name in self.differing if name in self.traces[0].result.outputs]
+        return [
+            Parting(
+                trace.graph.values,
+                ours,
+                partners(ours, theirs, self._tolerance),
+                self._ends(i, outputs or self.differing),
+            )
+            for i, (trace, ours, theirs) in enumerate(zip(self.traces, self._keys, self._keys[::-1], strict=True))
+        ]
+
+    def _start(self, index: int) -> set[int]:
+        """Return the values at the start of a side's divergence, with the constants and weights that they use."""
+        parting = self.partings[index]
+        region = parting.divergent[:6]
+        return {*region, *parting.feeding(region)}
+
+    def _excuse_inexact_code(self) -> None:
+        """Judge by size and pattern the results that still hold the error of code which did not run in FP64."""
+        follows, values = 1 - self._leads, self.follower.graph.values
+        leader_ends = {name: self._ends(self._leads, [name]) for name in self.differing}
+        starts_in_leader = self._is_inexact(self._leads) and bool(self._start(self._leads) & self.leader.inexact)
+        for name in self.differing if self._is_inexact(follows) else ():
+            origin = 0
+            for end in self._ends(follows, [name]):
+                origin |= values[end].origin
+            for end in leader_ends[name] if starts_in_leader else ():
+                origin |= self.leader.graph.values[end].origin
+            own, exact = self.results[follows][name], self.results[self._leads][name]
+            if origin & INEXACT and (self._is_vanishing(name) or not self.follower.judge(origin).objection(own, exact)):
+                self.differing = [other for other in self.differing if other != name]
+        vars(self).pop("partings", None)
+
+    def _is_vanishing(self, name: str) -> bool:
+        """Whether it is a gradient that is zero but for rounding, which no relative measure can judge."""
+        outputs = self.traces[0].result.outputs
+        largest = max(size for other, (_, size) in self._gaps.items() if other not in outputs or other == name)
+        return name not in outputs and self._gaps[name][0] <= self.case.format.roundoff * largest
+
+    def _excuse_stored_rounding(self) -> None:
+        """Allow for what the rounding of a table or a folded weight does, if the divergence starts where it is used."""
+        if not self.differing or not any(trace.unshared for trace in self.traces):
+            return
+        causes = [self._start(index) & trace.unshared for index, trace in enumerate(self.traces)]
+        if not any(causes):
+            return
+        floors, moved = dict.fromkeys(self.differing, 0.0), 0.0
+        # One run says little about a few numbers.
+        seeds = range(1 if all(self.results[0][name].numel() >= 32 for name in floors) else 4)
+        for index, trace in enumerate(self.traces):
+            effects: dict[str, float] = dict.fromkeys(floors, 0.0)
+            for seed in seeds if trace.unshared else ():
+                shaken = Trace(trace.survey, trace.holdings, trace.real, shake=seed)
+                results = self.case.pairing.of(index, shaken.run())
+                effects = {
+                    n: max(old, gap_between(self.results[index][n], results[n])[0]) for n, old in effects.items()
+                }
+                moved = max(moved, drift(self._keys[index], Keys.of(shaken.graph.values)))
+            floors = {name: floor + effects[name] for name, floor in floors.items()}
+        remaining = [name for name, floor in floors.items() if not self._gaps[name][0] <= _MARGIN * floor < math.inf]
+        if len(remaining) < len(self.differing):
+            for trace, found in zip(self.traces, causes, strict=True):
+                stored = (trace.setup.stored.get(trace.graph.values[index].stored or "") for index in sorted(found))
+                self.excused_by += [(trace.side.label, each.name if each else "a tensor") for each in stored]
+        self.differing = remaining
+        strict = self.partings
+        del self.partings
+        self._tolerance = max(EXACT, _MARGIN * moved)
+        # The stored tensor is itself the cause, unless the sides agree beyond it once its rounding is allowed for.
+        if remaining and (moved > 1e-5 or not all(parting.divergent for parting in self.partings)):
+            self.partings = strict
+
+
+def _coarseness(holdings: Holdings) -> tuple[bool, float]:
+    constants = (x for _, x in holdings.left() if not is_weight(x) and not is_whole(x))
+    return max(((is_table(x), held_in(x).roundoff) for x in constants), default=(False, 0.0))
+
+
+def gap_between(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """Return the norms of the difference and of the values. Masks that both sides hold count for neither."""
+    a, b = real(a), real(b)
+    size, gap = float(torch.linalg.vector_norm(a)), float(torch.dist(a, b))
+    if 1e-100 < size < -MASK_VALUE and math.isfinite(gap):
+        return gap, size
+    shared = ((a == b) & (a.abs() >= -MASK_VALUE)) | ((a < -1e30) & (b < -1e30)) | (a.isnan() & b.isnan())
+    a, b = a.where(~shared, 0), b.where(~shared, 0)
+    return (norm(a - b), norm(a)) if a.isfinite().all() and b.isfinite().all() else (math.inf, 1.0)

@@ -1,0 +1,218 @@
+"""The first run of a side: op by op in its own dtypes, to learn what it reads and what FP64 cannot reach."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from fplint.compare.implementations.runs import Result, Run, Setup, Stored
+from fplint.compare.implementations.sides import layer_name
+from fplint.domain.formats import FP64, TF32, Format
+from fplint.numerics.rounding import format_of
+from fplint.ops.containers import tensors_in
+from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
+from fplint.ops.events import OpId, OpStream
+from fplint.ops.flags import default_dtype
+from fplint.ops.private import OpOverload, is_compile_wrapper, tree_map, written_arguments
+from fplint.ops.promotion import is_plain_draw
+from fplint.ops.sites import Locator, Site
+from fplint.ops.table import Args, is_dense, only_moves, written_tensors
+
+_QUANTISED_OP = re.compile("quant|_scaled_mm|pack_mm")
+_INTEGER_RANGES = (7, 8, 15, 127, 128, 255)
+_BYTES = (torch.int8, torch.uint8)
+
+Step = tuple[str | None, int | None, int | None, tuple[float, ...]]
+
+
+class Survey(Run):
+    """Is the eager run, and holds what it showed."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.draws: list[Tensor] = []
+        self.format: Format = FP64  # the coarsest that it computes in
+        self.is_quantised = False
+        self.compiled: dict[str, None] = {}  # layers in which compiled code starts
+        self.kernels: dict[tuple[OpOverload, Site], list[torch.dtype]] = {}  # ops without FP64, and their operands'
+        self.layer_dtypes: dict[str, list[torch.dtype]] = {}  # of each layer's inputs
+        self.steps: dict[Step, Site] = {}
+        self.table_sizes: set[int] = set()  # of the tables that integers look up
+        self._made: WeakSet[Any] = WeakSet()
+        self._views: dict[int, tuple[Tensor, str]] = {}  # of stored tensors, with their keys
+        self._in_compiled = False
+
+    def enter(self, function: Callable[[], Result]) -> Result:
+        self._locator = Locator(self.side.model)
+        self.wrap(self._layer)
+        self.result = self._locator.run(function)
+        return self.result
+
+    def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.layer_dtypes.setdefault(name, [x.dtype for x in tensors_in((args, kwargs))])
+        return forward(*args, **kwargs)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"), _Stream(self._execute, self._locator):
+            yield
+
+    def given(self, tensor: Tensor) -> Tensor:
+        return self._own(super().given(tensor))
+
+    def _writable(self, leaf: Tensor) -> Tensor:
+        return self._own(leaf.clone())
+
+    def _own(self, tensor: Tensor) -> Tensor:
+        if is_dense(tensor):
+            self._made.add(tensor.untyped_storage())
+        return tensor
+
+    def _execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
+        operands = operands_of(args, kwargs)
+        if op_id.name != "lift_fresh":  # torch.tensor
+            self._note_stored(operands, written_tensors(op, args, kwargs) if written_arguments(op) else [])
+        result = self._drawn(op, args, kwargs) if is_plain_draw(op) else op(*args, **kwargs)
+        results = operands_of((result,), {})
+        if op.is_view and op_id.name != "lift_fresh":
+            self._note_view(operands, results)
+            return result
+        for tensor in results:
+            if not written_arguments(op):
+                self._own(tensor)
+            if tensor.is_floating_point() and tensor.itemsize > 1:
+                fmt = TF32 if tensor.is_cuda and tensor.dtype == torch.float32 else format_of(tensor.dtype)
+                self.format = max(self.format, fmt, key=lambda each: each.roundoff)
+        self._note_op(op, op_id, args, operands, results)
+        return result
+
+    def _note_view(self, operands: list[Tensor], results: list[Tensor]) -> None:
+        for view in results:
+            if operands and operands[0].untyped_storage() not in self._made:
+                self._views.setdefault(id(view), (view, self._stored_key(operands[0])))
+
+    def _stored_key(self, tensor: Tensor) -> str:
+        return self._views[id(tensor)][1] if id(tensor) in self._views else self.key_of(tensor)
+
+    def _note_stored(self, operands: list[Tensor], written: list[Tensor]) -> None:
+        stored = self.setup.stored
+        for tensor in operands:
+            if tensor.untyped_storage() in self._made:
+                continue
+            key = self._stored_key(tensor)
+            if key not in stored:
+                name = key if key in self._held else f"a tensor of shape {tuple(tensor.shape)}"
+                stored[key] = Stored(self._held.get(key, tensor), name)
+                self.is_quantised |= holds_quantised(tensor)
+            if key not in self.setup.overwritten and any(tensor is each for each in written):
+                self.setup.overwritten[key] = stored[key].tensor.detach().clone()
+
+    def _note_op(self, op: OpOverload, op_id: OpId, args: Args, operands: list[Tensor], results: list[Tensor]) -> None:
+        site = op_id.site
+        if is_kernel(op):
+            self.kernels.setdefault((op, site), [tensor.dtype for tensor in operands])
+        elif not only_moves(op) and not site.backward:
+            self.steps.setdefault(step_of(op, site, args), site)
+        self.is_quantised |= quantises(op, op_id.name, operands, results)
+        if op_id.name in ("embedding", "index", "index_select") and operands and operands[0].dim() == 2:
+            self.table_sizes.add(len(operands[0]))
+        was_inside, self._in_compiled = self._in_compiled, _in_compiled_code()
+        if self._in_compiled and not was_inside:
+            self.compiled[layer_name(site.layer)] = None
+
+    def _drawn(self, op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
+        """Draw on the CPU, in FP32 and in row order, since torch draws other numbers for another device or dtype."""
+        plain_args, plain_kwargs = tree_map(_plain, (args, kwargs))
+        with default_dtype(torch.float32):
+            drawn = op(*plain_args, **plain_kwargs)
+        self.draws.append(drawn.clone())
+        with torch.random.fork_rng(devices=[]):
+            return op(*args, **{**kwargs, **({"generator": None} if "generator" in kwargs else {})}).copy_(drawn)
+
+
+class _Stream(OpStream):
+    def __init__(self, execute: Callable[..., Any], locator: Locator) -> None:
+        super().__init__((), locator, views=True)
+        self._execute = execute
+
+    def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
+        return SPLIT_DRAWS.get(op)
+
+    def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
+        return self._execute(op, op_id, args, kwargs)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        dtype = torch.float32 if value.is_floating_point() else value.dtype
+        return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(value, torch.Generator):  # its state would carry over from one run to the next
+        return None
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return torch.float32 if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+
+def _in_compiled_code() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not Survey.enter.__code__ and not is_compile_wrapper(frame.f_code):
+        frame = frame.f_back
+    return frame is not None and is_compile_wrapper(frame.f_code)
+
+
+def operands_of(args: Args, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return an op's dense tensors. It is called for every op, and a pytree walk would take ten times as long."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found += [value] if is_dense(value) else []
+        elif isinstance(value, list | tuple):
+            found += operands_of(value, {})
+    return found
+
+
+@cache
+def is_kernel(op: OpOverload) -> bool:
+    """Whether the op must run in its own dtypes, since what it computes in is hidden."""
+    return op.namespace not in ("aten", "prim", "prims", "profiler") or bool(_QUANTISED_OP.search(op.name()))
+
+
+def scalars_of(op: OpOverload, args: Args) -> tuple[float, ...]:
+    """Return the numbers that an op computes with, as opposed to sizes. A mask's value depends on the dtype."""
+    kinds = (int, float) if _is_pointwise(op) else (float,)
+    return tuple(arg for arg in args if type(arg) in kinds and 1e-15 < abs(arg) < 1e4)
+
+
+@cache
+def _is_pointwise(op: OpOverload) -> bool:
+    return torch.Tag.pointwise in op.tags
+
+
+def step_of(op: OpOverload, site: Site, args: Args) -> Step:
+    """Return what shows that a run in another dtype took the same branch, with the same constants."""
+    return site.file, site.line, site.column, scalars_of(op, args) if _is_pointwise(op) else ()
+
+
+def holds_quantised(tensor: Tensor) -> bool:
+    """Whether a stored tensor is a matrix of 8-bit numbers, or of smaller ones packed into integers."""
+    if tensor.dim() < 2 or not tensor.numel() or tensor.dtype == torch.bool:
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.itemsize == 1
+    return int(tensor.max()) > (1 if tensor.dtype in _BYTES else 2**24)
+
+
+def quantises(op: OpOverload, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
+    """Whether the op works on 8-bit numbers, or rounds values that were scaled to fill such a range."""
+    if is_kernel(op):
+        return bool(_QUANTISED_OP.search(op.name())) or any(map(holds_quantised, operands))
+    if name == "round":
+        return results[0].numel() > 1 and float(results[0].abs().max()) in _INTEGER_RANGES
+    return False

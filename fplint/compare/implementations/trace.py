@@ -1,0 +1,334 @@
+"""Run a side in FP64, and record its values."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar
+from fplint.compare.implementations.graph import (
+    FLOAT_INPUT,
+    INTEGER_INPUT,
+    KERNEL,
+    QUANTISED,
+    WEIGHT,
+    CallLocator,
+    Graph,
+    Memory,
+    Value,
+    is_constant,
+)
+from fplint.compare.implementations.patterns import real
+from fplint.compare.implementations.runs import Result, Run, unseen
+from fplint.compare.implementations.sides import layer_name
+from fplint.compare.implementations.survey import (
+    Step,
+    Survey,
+    holds_quantised,
+    is_kernel,
+    operands_of,
+    quantises,
+    scalars_of,
+    step_of,
+)
+from fplint.compare.implementations.weights import Holdings, is_weight, is_whole
+from fplint.ops import attention
+from fplint.ops.containers import map_tensors, tensors_in
+from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of
+from fplint.ops.events import OpId
+from fplint.ops.flags import default_dtype
+from fplint.ops.private import OpOverload, tree_map_only, written_arguments
+from fplint.ops.promotion import Promotion, promoted_call, widened
+from fplint.ops.sites import Site
+from fplint.ops.table import Args, is_dense, only_moves
+
+_NOWHERE = Site("")
+_SINES = {"sin", "cos", "polar"}
+_LEAVES_TORCH = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+_METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
+_KEPT = 1 << 12  # elements: the FP64 copy of a larger weight is dropped after each use
+
+
+class NotPromotable(Exception):
+    """The code hands a tensor to something other than torch, which may not expect FP64."""
+
+
+class _Enough(BaseException):
+    """Ends a run once it has made the values that are wanted."""
+
+
+class Trace(Run):
+    """Is a run in FP64. The layers in `real` and the ops that have no FP64 form run in their own dtypes.
+
+    With `holdings`, stored tensors are rounded as the other side's are. With `shake`, a seed, each one that the other
+    side lacks is moved by as much as its rounding could have moved it.
+    """
+
+    def __init__(
+        self, survey: Survey, holdings: Holdings, real: Collection[str] = (), *, shake: int | None = None
+    ) -> None:
+        super().__init__(survey.setup)
+        self.survey, self.holdings, self.real = survey, holdings, real
+        self.graph = Graph()
+        self.ends: dict[str, int] = {}  # the value of each output and gradient
+        self.steps: set[Step] = set()
+        self.unshared: set[int] = set()  # the values that are such stored tensors
+        self.inexact: set[int] = set()  # the values that code without an FP64 form made
+        self.failed_in: str | None = None  # the innermost layer that raised
+        self.fingerprints = True
+        self._wanted: Collection[int] = ()
+        self._captured: dict[int, Tensor] = {}
+        self._shake = None if shake is None else torch.Generator().manual_seed(shake)
+        self._mode: _Mode | None = None
+        self._kept: dict[str, Tensor] = {}
+        self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+
+    def substitute(self, op: OpOverload, operands: list[tuple[Tensor, Memory]]) -> dict[int, Tensor]:
+        """Return other tensors for the op to use, by the `id` of those that it was given."""
+        return {}
+
+    def recorded(self, tensor: Tensor, value: Value) -> None:
+        """Is called with each new value."""
+
+    def leaving(self, layer: str, outputs: Any) -> None:
+        """Is called when a layer returns."""
+
+    def entering_kernel(self, operands: list[Tensor]) -> None:
+        """Is called with what code that is not exact is about to get."""
+
+    def decomposition(self, op: OpOverload, args: Args) -> Decomposition | None:
+        # Written out, attention shows the scores and weights that a hand-written one has.
+        return decomposition_of(op, args) if op in attention.KERNELS else SPLIT_DRAWS.get(op)
+
+    def quantised_layers(self) -> dict[str, str]:
+        values = self.graph.values
+        made = (values[index] for index in self.inexact if index < len(values))
+        reading = (v for v in values if any(values[p].stored and values[p].origin & QUANTISED for p in v.parents))
+        layers = (layer_name(value.site.layer) for value in (*reading, *made) if value.origin & QUANTISED)
+        return dict.fromkeys(layers, "it is quantised") if self.survey.is_quantised else {}
+
+    def capture(self, wanted: Collection[int]) -> dict[int, Tensor]:
+        """Run as far as these values of an earlier run, and return them."""
+        self._wanted, self.fingerprints = wanted, False
+        with suppress(_Enough):
+            self.run()
+        return self._captured
+
+    def enter(self, function: Callable[[], Result]) -> Result:
+        self._locator = CallLocator(self.side.model)
+        self.wrap(self._layer)
+        try:
+            self.result = self._locator.run(function)
+        finally:
+            self._kept.clear()
+        return self.result
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._default_dtype = torch.get_default_dtype()
+        self._mode = _Mode(self, self._locator)
+        with torch.compiler.set_stance("force_eager"), self._mode.active():
+            yield
+
+    def given(self, tensor: Tensor) -> Tensor:
+        return self._input(tensor.detach().to(widened(tensor.dtype), copy=True))
+
+    def _writable(self, leaf: Tensor) -> Tensor:
+        return self._input(leaf.clone())
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        if is_dense(tensor):
+            origin = FLOAT_INPUT if tensor.is_floating_point() or tensor.is_complex() else INTEGER_INPUT
+            self.record(tensor, Value("input", _NOWHERE, origin=origin))
+        return tensor
+
+    def leaves(self, stored: Tensor) -> list[Tensor]:
+        return [self.stand_in(stored), stored] if self.real else [self.stand_in(stored)]
+
+    def returned(self, name: str, tensor: Tensor) -> Tensor:
+        if is_dense(tensor) and (memory := self.graph.memory(tensor)):
+            self.ends[name] = self.graph.sources(tensor, memory)[0]
+        return super().returned(name, tensor)
+
+    def is_outside(self, tensor: Tensor) -> bool:
+        """Whether the run should use an FP64 copy in place of this floating tensor."""
+        if tensor.dtype != widened(tensor.dtype):
+            return True
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        return (
+            is_inexact
+            and is_dense(tensor)
+            and not self.graph.memory(tensor)
+            and self.key_of(tensor) in self.setup.stored
+        )
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        with unseen():
+            if not is_dense(tensor):
+                return widened(tensor)  # type: ignore[no-any-return]
+            key = self.key_of(tensor)
+            if key not in self.setup.stored:
+                return self._copy(key, tensor)
+            copy = self._in_use.get(key)
+            if copy is None:
+                copy = self._in_use[key] = self._copy(key, tensor).requires_grad_(tensor.requires_grad)
+                if tensor.numel() <= _KEPT or self.setup.train or key in self.setup.overwritten:
+                    self._kept[key] = copy
+            return copy
+
+    def _copy(self, key: str, tensor: Tensor) -> Tensor:
+        holdings = self.holdings
+        copy = holdings.values(key, tensor.detach()).to(widened(tensor.dtype), copy=True)
+        origin, uncertainty = WEIGHT | self._quantised(tensor), EXACT
+        if copy.numel() and (key in holdings.unshared or key not in holdings.stored) and key not in holdings.changed:
+            origin = origin if is_weight(tensor) else origin & ~WEIGHT
+            if not is_whole(tensor):
+                uncertainty = Uncertainty.of_stored(tensor)
+                self.unshared.add(len(self.graph.values))
+                self._shaken(copy, key, uncertainty)
+        self.record(copy, Value("stored", _NOWHERE, origin=origin, stored=key), uncertainty=uncertainty)
+        return copy
+
+    def _quantised(self, tensor: Tensor) -> int:
+        return QUANTISED if self.survey.is_quantised and holds_quantised(tensor) else 0
+
+    def _shaken(self, copy: Tensor, key: str, uncertainty: Uncertainty) -> None:
+        if self._shake is not None:
+            values = real(copy)
+            signs = torch.randint(2, values.shape, generator=self._shake, device="cpu").to(values) * 2 - 1
+            values += signs * (uncertainty.relative * values.abs() + uncertainty.absolute / 4)
+
+    def memory_of(self, tensor: Tensor) -> Memory:
+        if not (memory := self.graph.memory(tensor)):  # stored integers, or a literal
+            value = Value("stored", _NOWHERE, origin=self._quantised(tensor), stored=self.key_of(tensor))
+            self.record(tensor, value)
+        return memory or self.memory_of(tensor)
+
+    def record(self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = EXACT) -> None:
+        fingerprint = None
+        if self.fingerprints:
+            fingerprint = self.graph.fingerprint(tensor, value.origin, value.parents if value.moves else ())
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        value = replace(value, shape=tensor.shape, is_float=is_float, fingerprint=fingerprint)
+        self.graph.add(tensor, value, is_view=is_view, uncertainty=uncertainty)
+        self.recorded(tensor, value)
+        if (index := len(self.graph.values) - 1) in self._wanted:
+            self._captured[index] = real(tensor).to("cpu", copy=True)
+            if len(self._captured) == len(self._wanted):
+                raise _Enough
+
+    def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any], run: Any) -> Any:
+        name, site = op_id.name, op_id.site
+        # These take only a shape from their operand.
+        has_operands = not (name.endswith("_like") or name.startswith("new_"))
+        operands = [(x, self.memory_of(x)) for x in operands_of(args, kwargs)] if has_operands else []
+        if not op.is_view and (others := self.substitute(op, operands)):
+            args, kwargs = tree_map_only(Tensor, lambda x: others.get(id(x), x), (args, kwargs))
+            operands = [(x, self.memory_of(x)) for x in operands_of(args, kwargs)]
+        origin, uncertainty, parents = 0, EXACT, ()
+        for tensor, memory in operands:
+            origin |= memory.origin
+            parents += self.graph.sources(tensor, memory)  # type: ignore[assignment]
+            uncertainty = uncertainty if memory.uncertainty is EXACT else uncertainty.joined(memory.uncertainty)
+        tensors = [tensor for tensor, _ in operands]
+        if not is_constant(origin):
+            uncertainty = EXACT
+        elif uncertainty is not EXACT and (name in _SINES or (name == "exp" and tensors[-1].is_complex())):
+            uncertainty = uncertainty.through_sine(tensors[-1])
+        self.steps.add(step_of(op, site, args))
+        scalars = scalars_of(op, args)
+        if is_kernel(op):
+            self.entering_kernel(tensors)
+            result, origin = self._kernel(op, site, args, kwargs), origin | KERNEL
+        else:
+            result = run(op, op_id, [exact_scalar(arg) if type(arg) is float else arg for arg in args], kwargs)
+        results = operands_of((result,), {})
+        if is_kernel(op):
+            self.inexact.add(len(self.graph.values))
+            results += [args[place] for place, _, _ in written_arguments(op) if place < len(args)]
+        if self.survey.is_quantised and quantises(op, name, tensors, results):
+            self.entering_kernel(tensors)
+            self.inexact.add(len(self.graph.values))
+            origin |= QUANTISED
+        lines = self._locator.lines(site) if self.fingerprints else ()
+        value = Value(name, site, lines, parents, origin=origin, moves=only_moves(op), scalars=scalars)
+        for tensor in results:
+            self.record(tensor, value, is_view=op.is_view, uncertainty=uncertainty)
+        return result
+
+    def _kernel(self, op: OpOverload, site: Site, args: Args, kwargs: dict[str, Any]) -> Any:
+        known = self.survey.kernels
+        dtypes = iter(known.get((op, site)) or next(each for (other, _), each in known.items() if other is op))
+        narrow = tree_map_only(Tensor, lambda x: x.to(next(dtypes)) if is_dense(x) else x, (args, kwargs))
+        with default_dtype(self._default_dtype):
+            result = op(*narrow[0], **narrow[1])
+        for place, name, _ in written_arguments(op):
+            targets = [
+                operands_of([a[place] if place < len(a) else k.get(name)], {}) for a, k in ((args, kwargs), narrow)
+            ]
+            for target, written in zip(*targets, strict=True):
+                target.copy_(written)
+        return tree_map_only(Tensor, widened, result)
+
+    def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._mode is None:  # inside a layer that really runs
+            return forward(*args, **kwargs)
+        try:
+            result = (partial(self._really, name, forward) if name in self.real else forward)(*args, **kwargs)
+        except Exception:
+            self.failed_in = name if self.failed_in is None else self.failed_in
+            raise
+        self.leaving(name, result)
+        return result
+
+    def _really(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mode, self._mode = self._mode, None
+        site = replace(self._locator.site(), layer=name)
+        with unseen(), default_dtype(self._default_dtype):
+            given = [x for x in tensors_in((args, kwargs)) if is_dense(x)]
+            self.entering_kernel(given)
+            parents = tuple(index for x in given for index in self.graph.sources(x, self.memory_of(x)))
+            dtypes = iter(self.survey.layer_dtypes[name])
+            args, kwargs = map_tensors(lambda x: x.to(next(dtypes, x.dtype)), (args, kwargs))
+            result = map_tensors(lambda x: x.to(widened(x.dtype), copy=True), forward(*args, **kwargs))
+            steps = [step for step, at in self.survey.steps.items() if at.layer == name and step not in self.steps]
+            lines = tuple(dict.fromkeys((file, line) for file, line, *_ in steps if file and line))
+            value = Value("forward", site, lines or self._locator.lines(site), parents, origin=KERNEL)
+            self.inexact.add(len(self.graph.values))
+            for tensor in filter(is_dense, tensors_in(result)):
+                self.record(tensor.detach(), value)
+        self._mode = mode
+        return result
+
+
+class _Mode(Promotion):
+    def __init__(self, trace: Trace, locator: CallLocator) -> None:
+        super().__init__((), locator, trace.survey.draws)
+        self._trace = trace
+
+    def _promoted(self, function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
+        if getattr(function, "__name__", "") in _LEAVES_TORCH and args[0].is_floating_point():
+            raise NotPromotable(f"it calls {function.__name__}()")
+        if function in _METADATA and args[0].numel() > _KEPT:  # spare a large weight its copy
+            with unseen():
+                like = torch.empty((), dtype=widened(args[0].dtype), device=args[0].device).expand(args[0].shape)
+            return (like, *args[1:]), kwargs
+        return promoted_call(function, args, kwargs, self._widen, self._written_for)
+
+    def _widen(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return widened(value)
+        return self._trace.stand_in(value) if self._trace.is_outside(value) else value
+
+    def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
+        return self._trace.decomposition(op, args)
+
+    def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
+        if any(map(self._trace.is_outside, operands_of(args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, self._widen, (args, kwargs))
+        return self._trace.execute(op, op_id, args, kwargs, super().execute)

@@ -1,0 +1,257 @@
+"""Find which stored tensors the two sides share, whatever their names, layouts, dtypes and fusions."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fplint.compare.implementations.patterns import distance, pattern, real
+from fplint.compare.implementations.runs import Stored
+from fplint.compare.results import held_in
+from fplint.domain.comparisons import WeightDifference
+from fplint.domain.formats import FP32
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # from the finest
+_PIECE = 1 << 20
+_SAMPLE = 256
+_NEAR = 0.05
+
+
+@dataclass(frozen=True)
+class Group:
+    """Holds the keys of tensors that have the same values on both sides, once they are in `dtype`."""
+
+    keys: tuple[list[str], list[str]]
+    dtype: torch.dtype
+
+
+@dataclass
+class Holdings:
+    """Says how one side's stored tensors enter the FP64 run."""
+
+    stored: Mapping[str, Stored]
+    rounded: dict[str, torch.dtype] = field(default_factory=dict)  # as the other side stores them
+    replaced: dict[str, Tensor] = field(default_factory=dict)  # by the other side's, which is a rounding away
+    unshared: dict[str, None] = field(default_factory=dict)  # their own rounding may show in the results
+    changed: set[str] = field(default_factory=set)  # the other side holds a near copy, so rounding is no excuse
+
+    def values(self, key: str, tensor: Tensor) -> Tensor:
+        if key in self.replaced:
+            return self.replaced[key].to(tensor.device)
+        return tensor.to(self.rounded.get(key, tensor.dtype))
+
+    def left(self) -> Iterator[tuple[str, Tensor]]:
+        return ((key, self.stored[key].tensor) for key in list(self.unshared))
+
+
+class Weights:
+    def __init__(self, a: Mapping[str, Stored], b: Mapping[str, Stored]) -> None:
+        self.sides = Holdings(a), Holdings(b)
+        self.groups: list[Group] = []
+        self.pairs: list[tuple[str, str, bool]] = []  # counterparts that differ, and whether B's is transposed
+        self._upcast = [_upcast_from(a), _upcast_from(b)]
+        if self._upcast[0] == self._upcast[1]:
+            self._upcast = [None, None]
+        for side in self.sides:
+            side.unshared = {key: None for key, each in side.stored.items() if _is_inexact(each.tensor)}
+        self._match_by_name()
+        for dtype in _DTYPES:
+            self._match_by_values(dtype)
+        self._match_near_copies()
+        self._round_the_rest()
+
+    def differences(self) -> list[WeightDifference]:
+        """Return the stored tensors that the other side does not hold. Masks and the like are left out."""
+        a, b = self.sides
+        found = []
+        for ours, theirs, transposed in self.pairs:
+            x, y = real(a.stored[ours].tensor).cpu(), real(b.stored[theirs].tensor).cpu()
+            y = y.T if transposed else y.reshape(x.shape)
+            described = pattern(x, y) if len(found) < 10 else f"they differ by {distance(x, y):.1e} of their size"
+            found.append(WeightDifference(a.stored[ours].name, b.stored[theirs].name, described))
+        for index, side in enumerate(self.sides):
+            paired = {pair[index] for pair in self.pairs}
+            names = [side.stored[key].name for key, x in side.left() if key not in paired and is_weight(x)]
+            found += [WeightDifference(*((None, name) if index else (name, None))) for name in names]
+        return found
+
+    def _dtype(self, index: int, tensor: Tensor) -> torch.dtype:
+        narrow = self._upcast[index]
+        return narrow if narrow and tensor.dtype == torch.float32 and _fits(tensor, narrow) else tensor.dtype
+
+    def _share(self, ours: list[str], theirs: list[str], dtype: torch.dtype) -> None:
+        self.groups.append(Group((ours, theirs), dtype))
+        for side, keys in zip(self.sides, (ours, theirs), strict=True):
+            for key in keys:
+                del side.unshared[key]
+                tensor = side.stored[key].tensor
+                if tensor.dtype != dtype and not _fits(tensor, dtype):
+                    side.rounded[key] = dtype
+
+    def _match_by_name(self) -> None:
+        a, b = self.sides
+        for key, x in a.left():
+            y = b.stored[key].tensor if key in b.unshared else None
+            if y is not None and x.shape == y.shape and x.dtype == y.dtype and x.equal(y.to(x.device)):
+                self._share([key], [key], x.dtype)
+
+    def _match_by_values(self, dtype: torch.dtype) -> None:
+        """Match tensors that are equal in `dtype`, if one side stores them in it."""
+        own = [{key: self._dtype(index, x) for key, x in side.left()} for index, side in enumerate(self.sides)]
+        fine = [[key for key, held in each.items() if held in _DTYPES[: _DTYPES.index(dtype) + 1]] for each in own]
+        if not all(fine) or not any(dtype in each.values() for each in own):
+            return
+        sums = [
+            {key: _checksum(side.stored[key].tensor, dtype) for key in keys}
+            for side, keys in zip(self.sides, fine, strict=True)
+        ]
+
+        def share(keys: list[list[str]]) -> None:
+            is_free = all(key in side.unshared for side, each in zip(self.sides, keys, strict=True) for key in each)
+            if all(keys) and is_free and any(own[index][key] == dtype for index in (0, 1) for key in keys[index]):
+                self._share(keys[0], keys[1], dtype)
+
+        equal: dict[Any, list[list[str]]] = defaultdict(lambda: [[], []])
+        for index, side in enumerate(self.sides):
+            for key, total in sums[index].items():
+                equal[total, _contents(side.stored[key].tensor, dtype) if total else None][index].append(key)
+        for keys in equal.values():
+            share(keys)
+        for whole, split in ((0, 1), (1, 0)):
+            parts = {key: total for key, total in sums[split].items() if total and key in self.sides[split].unshared}
+            wanted = {key: total for key, total in sums[whole].items() if total and key in self.sides[whole].unshared}
+            for key, run in _fusions(wanted, parts, self.sides[split].stored):
+                share([[key], run] if whole == 0 else [run, [key]])
+
+    def _match_near_copies(self) -> None:
+        a, b = self.sides
+        candidates: dict[Any, list[tuple[str, bool, Tensor]]] = defaultdict(list)
+        for key, y in b.left():
+            for transposed in (False, True)[: 1 + (y.dim() == 2)]:
+                view = y.T if transposed else y
+                candidates[view.squeeze().shape, y.is_complex()].append((key, transposed, _sample(view)))
+        samples = {shape: torch.stack([each[2] for each in found]) for shape, found in candidates.items()}
+        near, taken = [], set()
+        for key, x in a.left():
+            if (kind := (x.squeeze().shape, x.is_complex())) not in samples:
+                continue
+            gaps = ((samples[kind] - _sample(x)).norm(dim=1) / _sample(x).norm()).nan_to_num(torch.inf).tolist()
+            ranked = [
+                (other != key, gap, other, turned)
+                for gap, (other, turned, _) in zip(gaps, candidates[kind], strict=True)
+            ]
+            renamed, gap, other, transposed = min(ranked)
+            if other in taken or (renamed and gap > 0.5):
+                continue
+            taken.add(other)
+            y = b.stored[other].tensor
+            if is_weight(x) and _within_rounding(x, y.T if transposed else y.reshape(x.shape)):
+                self._replace(key, other, transposed)
+            elif is_weight(x) or is_weight(y):
+                self.pairs.append((key, other, transposed))
+                near += [(key, other)] if gap < _NEAR else []
+        # A weight with no counterpart, such as an adapter's, may have been merged into the near copies.
+        if all(sum(is_weight(x) for _, x in side.left()) <= len(self.pairs) for side in self.sides):
+            a.changed, b.changed = {pair[0] for pair in near}, {pair[1] for pair in near}
+
+    def _replace(self, ours: str, theirs: str, transposed: bool) -> None:
+        """Give the side with the finer dtype the other's values."""
+        x, y = self.sides[0].stored[ours].tensor.detach(), self.sides[1].stored[theirs].tensor.detach()
+        side, key, own, other = (0, ours, x, y) if held_in(x).roundoff < held_in(y).roundoff else (1, theirs, y, x)
+        self.sides[side].replaced[key] = other.T if transposed else other.reshape(own.shape)
+        del self.sides[0].unshared[ours], self.sides[1].unshared[theirs]
+        self.groups.append(Group(([ours], [theirs]), other.dtype))
+
+    def _round_the_rest(self) -> None:
+        """Round weights that were padded or stacked on one side, which hides that they are the same."""
+        for side, other in (self.sides, self.sides[::-1]):
+            dtypes = {x.dtype for _, x in other.left() if is_weight(x) and x.dtype in _DTYPES}
+            for key, x in side.left():
+                if len(dtypes) == 1 and is_weight(x) and x.dtype in _DTYPES[: _DTYPES.index(*dtypes)]:
+                    side.rounded[key] = next(iter(dtypes))
+
+
+def is_table(tensor: Tensor) -> bool:
+    """Whether the tensor may hold sines and cosines."""
+    return tensor.dim() > 1 and not tensor.requires_grad and 0.8 < float(real(tensor[:64]).abs().max()) < 1.5
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether the tensor looks learnt, and not like something that the other side could compute."""
+    if isinstance(tensor, nn.Parameter):
+        return True
+    return tensor.dim() > 1 and tensor.numel() >= 64 and not is_table(tensor) and not is_whole(tensor)
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether the tensor holds only whole numbers and infinities, as a mask does, so that no dtype rounded it."""
+    return all(x.round().equal(x) for x in map(real, _pieces(tensor)))
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return (tensor.dtype in _DTYPES or tensor.is_complex()) and tensor.numel() > 0
+
+
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    x = torch.atleast_1d(tensor.detach())
+    return x.split(max(1, _PIECE * len(x) // x.numel()))
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    places = torch.linspace(0, tensor.numel() - 1, min(_SAMPLE, tensor.numel()), dtype=torch.float64).long()
+    return real(tensor.detach().take(places.to(tensor.device))).flatten().cpu()
+
+
+def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in _pieces(tensor))
+
+
+def _upcast_from(stored: Mapping[str, Stored]) -> torch.dtype | None:
+    """Return the 16-bit dtype that a side's FP32 matrices were loaded from, if most of them were."""
+    matrices = [each.tensor for each in stored.values() if each.tensor.dtype == torch.float32]
+    samples = [x for matrix in matrices if matrix.numel() >= 64 and len((x := _sample(matrix)).unique()) >= 16]
+    fitting = (dtype for dtype in _DTYPES[:1:-1] if sum(_fits(x, dtype) for x in samples) > len(samples) / 2)
+    return next(fitting, None)
+
+
+def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
+    """Return a number that does not depend on the order of the values, and adds up when tensors are joined."""
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int32}[dtype.itemsize]
+    pieces = (piece.to("cpu", dtype).contiguous().view(bits).numpy() for piece in _pieces(tensor))
+    total = sum(int(piece.sum(dtype=np.int64)) for piece in pieces)
+    return total and total + (tensor.numel() << 80)
+
+
+def _contents(tensor: Tensor, dtype: torch.dtype) -> bytes | None:
+    """Return a small tensor's sorted values, since the checksums of small tensors often agree by chance."""
+    return np.sort(tensor.detach().to(dtype).double().cpu().numpy(), None).tobytes() if tensor.numel() <= 8192 else None
+
+
+def _fusions(
+    wholes: Mapping[str, int], parts: Mapping[str, int], stored: Mapping[str, Stored]
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each tensor that joins several which are used one after another, among those of their rank or shape."""
+    runs: dict[Any, list[str]] = defaultdict(list)
+    for key in parts:
+        for kind in (stored[key].tensor.dim(), stored[key].tensor.shape):
+            runs[kind].append(key)
+    for keys in runs.values():
+        ends = {total: end for end, total in enumerate(accumulate((parts[key] for key in keys), initial=0))}
+        for whole, wanted in wholes.items():
+            yield from (
+                (whole, keys[start : ends[total + wanted]]) for total, start in ends.items() if total + wanted in ends
+            )
+
+
+def _within_rounding(x: Tensor, y: Tensor) -> bool:
+    """Whether both could be roundings of one tensor. Two copies in the same 16-bit dtype would be equal."""
+    formats = {held_in(x), held_in(y)}
+    relative = 4 * FP32.roundoff + (sum(fmt.roundoff for fmt in formats) if len(formats) > 1 else 0)
+    least = max(fmt.min_subnormal for fmt in formats)
+    pairs = ((real(p), real(q.to(p.device))) for p, q in zip(_pieces(x), _pieces(y), strict=True))
+    return all(bool(((p - q).abs() <= relative * p.abs() + least).all()) for p, q in pairs)
