@@ -32,8 +32,10 @@ def pieces(a: Tensor, b: Tensor) -> Iterator[Piece]:
     start = 0
     for left, right in zip(a.tensor_split(count, axis), b.tensor_split(count, axis), strict=True):
         left, right = left.double(), right.double()
-        finite = left.isfinite() & right.isfinite()
-        yield Piece(left.where(finite, 0), right.where(finite, 0), axis, start)
+        if not (left.sum() + right.sum()).isfinite():
+            finite = left.isfinite() & right.isfinite()
+            left, right = left.where(finite, 0), right.where(finite, 0)
+        yield Piece(left, right, axis, start)
         start += left.size(axis)
 
 
@@ -47,6 +49,8 @@ def unequal(a: Tensor, b: Tensor) -> Tensor:
 
 def norm(x: Tensor) -> float:
     """Return the L2 norm, even where the squares would overflow or underflow."""
+    if x.dtype == torch.float64 and 1e-100 < (plain := float(torch.linalg.vector_norm(x))) < math.inf:
+        return plain
     largest = x.abs().amax().item() if x.numel() else 0.0
     return largest * float((x / largest).norm()) if 0 < largest < math.inf else largest
 

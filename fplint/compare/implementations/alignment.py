@@ -17,12 +17,12 @@ from fplint.compare.implementations.graph import (
     is_constant,
     view_key,
 )
-from fplint.compare.implementations.judging import ExactValues, Judge
+from fplint.compare.implementations.inexact import ExactValues, RoundingCheck
 from fplint.compare.implementations.runs import unseen
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.survey import Survey
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
-from fplint.compare.implementations.weights import Holdings, is_whole
+from fplint.compare.implementations.weights import StoredValues, is_whole
 from fplint.domain.formats import Format
 from fplint.ops.containers import tensors_in
 from fplint.ops.decompositions import Decomposition
@@ -49,8 +49,8 @@ def _matmul_then_bias(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1
 
 
 class Leader(Trace):
-    def __init__(self, survey: Survey, holdings: Holdings, real: Collection[str], *, keeps_values: bool) -> None:
-        super().__init__(survey, holdings, real)
+    def __init__(self, eager: EagerRun, holdings: StoredValues, real: Collection[str], *, keeps_values: bool) -> None:
+        super().__init__(eager, holdings, real)
         self.constants = Constants()
         self.exact = ExactValues() if keeps_values else None
 
@@ -78,21 +78,27 @@ class Leader(Trace):
 
 
 class Follower(Trace):
-    def __init__(self, survey: Survey, holdings: Holdings, real: Collection[str], leader: Leader, fmt: Format) -> None:
-        super().__init__(survey, holdings, real)
+    def __init__(
+        self, eager: EagerRun, holdings: StoredValues, real: Collection[str], leader: Leader, fmt: Format
+    ) -> None:
+        super().__init__(eager, holdings, real)
         self.objection: str | None = None  # to a part that really ran, or to what it was given
-        self.borrowed = False  # some constant is the leader's
+        self.shares_constants = False  # some constant is the leader's
         self._leader, self._format = leader, fmt
         self._has_own_constants = False
 
-    def judge(self, origin: int) -> Judge:
-        return Judge(self._format, bool(origin & QUANTISED))
+    @property
+    def constants_differ(self) -> bool:
+        return self._leader.constants.were_contradicted
+
+    def check(self, origin: int) -> RoundingCheck:
+        return RoundingCheck(self._format, bool(origin & QUANTISED))
 
     def substitute(self, op: OpOverload, operands: list[tuple[Tensor, Memory]]) -> dict[int, Tensor]:
         found = {}
         for tensor, memory in _constants_in(op, operands):
             if (key := view_key(tensor)) not in memory.substitutes:
-                memory.substitutes[key] = self._borrowed(tensor, memory)
+                memory.substitutes[key] = self._leaders_constant(tensor, memory)
             if memory.substitutes[key].numel():
                 found[id(tensor)] = memory.substitutes[key]
         if self._leader.exact and any(
@@ -105,12 +111,12 @@ class Follower(Trace):
                     found[id(tensor)] = self._standing_for(tensor, exact.clone())
         return found
 
-    def _borrowed(self, tensor: Tensor, memory: Memory) -> Tensor:
+    def _leaders_constant(self, tensor: Tensor, memory: Memory) -> Tensor:
         nearest = tensor if is_whole(tensor) else self._leader.constants.nearest(tensor, memory.uncertainty)
         self._has_own_constants |= nearest is None
         if nearest is None or nearest.equal(tensor):
             return torch.empty(0)
-        self.borrowed = True
+        self.shares_constants = True
         return self._standing_for(tensor, nearest)
 
     def _standing_for(self, tensor: Tensor, other: Tensor) -> Tensor:
@@ -137,7 +143,7 @@ class Follower(Trace):
         found = self._leader.exact.nearest(tensor.detach()) if tensor.dtype == torch.float64 else None
         if found is None or found.distance > 0.5:
             return None
-        objection = self.judge(origin).objection(tensor.detach(), found.values)
+        objection = self.check(origin).objection(tensor.detach(), found.values)
         if objection and layer and found.layer == layer:
             self.objection = f"{self.side.label}'s {layer} was given the other side's input, and {objection}"
         return None if objection else found.values.to(tensor.device)
@@ -156,7 +162,7 @@ class Follower(Trace):
     def _has_own_rounding(self) -> bool:
         """Whether a constant or a weight that the leader lacks, such as a folded one, has left rounding in the values."""
         weights = (not is_constant(self.graph.values[index].origin) for index in self.unshared)
-        return self._has_own_constants or (not self.survey.is_quantised and any(weights))
+        return self._has_own_constants or (not self.eager.is_quantised and any(weights))
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

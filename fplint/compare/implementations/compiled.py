@@ -1,4 +1,4 @@
-"""Judge compiled code against the source that it was compiled from, which the FP64 runs have compared."""
+"""RoundingCheck compiled code against the source that it was compiled from, which the FP64 runs have compared."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fplint.compare.distance import ratio
-from fplint.compare.implementations.judging import Judge
+from fplint.compare.implementations.inexact import RoundingCheck
 from fplint.compare.implementations.proof import gap_between
 from fplint.compare.implementations.runs import Result, Run, Setup
 from fplint.domain.formats import Format
@@ -35,7 +35,7 @@ def wrong_results(
             continue
         # Another order of summation shows more in FP32, where nothing else is rounded.
         limit = 16 * max(usual, 4 * fmt.roundoff * size) if fmt.bytes > 2 else 4 * max(usual, fmt.roundoff * size)
-        why = Judge(fmt).objection(compiled[name], truth)
+        why = RoundingCheck(fmt).objection(compiled[name], truth)
         if why or (error > limit and truth.numel() >= 16):
             yield (
                 name,
@@ -66,14 +66,14 @@ def wrong_part(setup: Setup, fmt: Format) -> Fault | None:
 def _first_fault(
     setup: Setup, fmt: Format, entry: Callable[[nn.Module], str | None], compiler: Any = None
 ) -> Fault | None:
-    eager = _Eager(setup, entry)
+    eager = _Uncompiled(setup, entry)
     eager.run()
-    forced = _Forced(setup, entry, eager.outputs, Judge(fmt), compiler)
+    forced = _Forced(setup, entry, eager.outputs, RoundingCheck(fmt), compiler)
     forced.run()
     return forced.fault
 
 
-class _Eager(Run):
+class _Uncompiled(Run):
     """Runs a side uncompiled, and keeps the outputs of some layers."""
 
     def __init__(self, setup: Setup, entry: Callable[[nn.Module], str | None]) -> None:
@@ -103,14 +103,14 @@ class _Eager(Run):
         return result
 
 
-class _Forced(_Eager):
+class _Forced(_Uncompiled):
     """Runs those layers compiled, judges their outputs, and passes on the uncompiled ones."""
 
     def __init__(
-        self, setup: Setup, entry: Any, outputs: dict[str, list[list[Tensor]]], judge: Judge, compiler: Any
+        self, setup: Setup, entry: Any, outputs: dict[str, list[list[Tensor]]], check: RoundingCheck, compiler: Any
     ) -> None:
         super().__init__(setup, entry)
-        self.outputs, self._judge, self._compiler = outputs, judge, compiler
+        self.outputs, self._check, self._compiler = outputs, check, compiler
         self.fault: Fault | None = None
 
     def active(self) -> AbstractContextManager[Any]:
@@ -129,7 +129,7 @@ class _Forced(_Eager):
 
         def judged(tensor: Tensor) -> Tensor:
             eager = next(expected)
-            if not self.fault and (why := self._judge.objection(tensor.detach(), eager)):
+            if not self.fault and (why := self._check.objection(tensor.detach(), eager)):
                 self.fault = Fault(name, why)
             return eager.requires_grad_(tensor.requires_grad)
 

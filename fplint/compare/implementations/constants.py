@@ -13,36 +13,51 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.weights import is_table
-from fplint.compare.results import held_in
+from fplint.compare.implementations.patterns import distance, real
+from fplint.compare.implementations.weights import is_table, stored_in
 from fplint.domain.formats import FP32, FP64
 
 LARGEST = 1 << 20  # elements
 _MOST_WORK = 1 << 27
+_NEAR = 0.05
 _COMPUTED = 4 * FP32.roundoff  # a stored constant was computed in FP32 before it was cast
 _FAMOUS = (math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), *(math.sqrt(k * math.pi) for k in (0.5, 1, 2)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Uncertainty:
     """Bounds how far a constant may be from its exact value."""
 
     relative: float = 0.0
     absolute: float = 0.0
+    sines: tuple[tuple[Tensor, Tensor], ...] = ()  # sorted magnitudes, and a tighter absolute bound for each
 
     @classmethod
     def of_stored(cls, tensor: Tensor) -> "Uncertainty":
-        fmt = held_in(tensor)
+        fmt = stored_in(tensor)
         # The error of a sine grows with its angle, which is at most the position.
         angles = _COMPUTED * min(max(tensor.shape), 4096) if is_table(tensor) else 0.0
         return cls(fmt.roundoff + _COMPUTED, angles + (fmt.min_subnormal if fmt.bytes == 2 else 0.0))
 
     def joined(self, other: "Uncertainty") -> "Uncertainty":
-        return Uncertainty(max(self.relative, other.relative), max(self.absolute, other.absolute))
+        sines = {id(each): each for each in (*self.sines, *other.sines)}
+        return Uncertainty(max(self.relative, other.relative), max(self.absolute, other.absolute), (*sines.values(),))
 
     def through_sine(self, angles: Tensor) -> "Uncertainty":
-        return Uncertainty(0.0, self.absolute + self.relative * float(angles.abs().max()))
+        """Return the uncertainty of these angles' sines and cosines, which is small where the angle is."""
+        angles = (angles.imag if angles.is_complex() else angles).detach().flatten().cpu()
+        bounds = self.absolute + self.relative * angles.abs()
+        sizes, order = torch.cat([angles.sin(), angles.cos()]).abs().sort()
+        return Uncertainty(0.0, float(bounds.max()), ((sizes, bounds.repeat(2)[order]),))
+
+    def bound(self, values: Tensor) -> Tensor:
+        """Return how far each of these values may be off. A sine is recognised by its value, wherever it was moved."""
+        sizes = values.abs().contiguous()
+        absolute = torch.full_like(sizes, -1)
+        for known, bounds in self.sines:
+            places = torch.searchsorted(known, sizes * (1 - 1e-14)).clamp(max=len(known) - 1)
+            absolute = absolute.maximum(bounds[places].where(known[places] <= sizes * (1 + 1e-14), -1))
+        return self.relative * sizes + absolute.where(absolute >= 0, self.absolute)
 
 
 EXACT = Uncertainty()
@@ -54,6 +69,7 @@ class Constants:
     def __init__(self) -> None:
         self._vectors: dict[int, list[Tensor]] = defaultdict(list)
         self._uncertainty = EXACT
+        self.were_contradicted = False  # the other side has nearly one of them, but rounding does not explain the gap
 
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
         self._uncertainty = self._uncertainty.joined(uncertainty)
@@ -67,6 +83,7 @@ class Constants:
         if not relative and not absolute:
             return constant
         values = real(constant).cpu().clone()
+        is_near = False
         for view in _along_each_axis(values):
             length = view.shape[-1]
             # Single numbers are so close together that some neighbour is always near.
@@ -77,9 +94,11 @@ class Constants:
                 continue
             gaps = torch.cdist(view.reshape(-1, length), known, compute_mode="donot_use_mm_for_euclid_dist")
             found = known[gaps.argmin(1)].view(view.shape)
-            if ((found - view).abs() <= relative * view.abs() + absolute).all():
+            if ((found - view).abs() <= uncertainty.bound(view) + self._uncertainty.bound(found)).all():
                 view.copy_(found)
                 return (torch.view_as_complex(values) if constant.is_complex() else values).to(constant.device)
+            is_near |= length > 4 and distance(view, found) < _NEAR
+        self.were_contradicted |= is_near
         return None
 
     def _known(self, length: int) -> Tensor:

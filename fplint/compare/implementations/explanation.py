@@ -22,7 +22,7 @@ def explain(proof: Proof) -> Divergence | None:
     if not any(parting.divergent for parting in partings):
         return None
     candidates = [parting.divergent[:_CANDIDATES] for parting in partings]
-    operands = [[p for index in parting.region(None) for p in parting.agreed_operands(index)] for parting in partings]
+    operands = [parting.operands(each) for parting, each in zip(partings, candidates, strict=True)]
     tensors = [
         proof.again(side).capture(wanted) if (wanted := {*candidates[side], *operands[side]}) else {} for side in (0, 1)
     ]
@@ -37,11 +37,18 @@ def explain(proof: Proof) -> Divergence | None:
         found = "no value of one side resembles one of the other"
     regions = [parting.region(end) for parting, end in zip(partings, ends, strict=True)]
     clues = [*_constants(partings, regions), *_weights(proof, regions)]
-    if _has_reordered(*([tensors[side][i] for i in operands[side] if i in tensors[side]] for side in (0, 1))):
+    used = [
+        {index: known[index] for index in parting.operands(region) if index in known}
+        for parting, region, known in zip(partings, regions, tensors, strict=True)
+    ]
+    suspects = [
+        [i for i, x in ours.items() if not _is_among(x, theirs.values())] for ours, theirs in (used, used[::-1])
+    ]
+    if any(_is_reordered(used[0][i], used[1][j]) for i in suspects[0] for j in suspects[1]):
         clues.append("an operand has the same values on both sides, in another order")
     a_place, b_place = (
-        place(parting.values[region[0]], parting.lines(end)) if region else Place("")
-        for parting, region, end in zip(partings, regions, ends, strict=True)
+        place(parting.values[region[0]], parting.lines(region, lacking)) if region else Place("")
+        for parting, region, lacking in zip(partings, regions, suspects, strict=True)
     )
     return Divergence(a_place, b_place, found, tuple(clues), _agreed(partings))
 
@@ -96,12 +103,12 @@ def _unexplained(a: Tensor, b: Tensor) -> float:
     return ratio(norm(b - a * ratio(float((a * b).sum()), float((a * a).sum()))), norm(b)) if norm(b) else 1.0
 
 
-def _has_reordered(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    def gaps(a: Tensor) -> list[bool]:
-        alike = [laid_out_like(a, b) for b in theirs if b.numel() == a.numel()]
-        return [is_reordered(a, b) for b in alike if is_reordered(a, b) or distance(a, b) < 1e-11]
+def _is_among(a: Tensor, others: Iterable[Tensor]) -> bool:
+    return any(distance(unmasked(a), unmasked(laid_out_like(a, b))) < 1e-11 for b in others if b.numel() == a.numel())
 
-    return any(found and all(found) for found in map(gaps, ours))
+
+def _is_reordered(a: Tensor, b: Tensor) -> bool:
+    return a.numel() == b.numel() and is_reordered(a, b.reshape(a.shape))
 
 
 def _constants(partings: list[Parting], regions: list[list[int]]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The values of an FP64 run: where each was made, from what, and a fingerprint that ignores its layout."""
 
+import inspect
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 
 from fplint.compare.implementations.constants import EXACT, LARGEST, Uncertainty
-from fplint.compare.implementations.patterns import real, unmasked
+from fplint.compare.implementations.fingerprints import Fingerprints
 from fplint.ops.private import RUN_BACKWARD
 from fplint.ops.sites import Locator, Site, code_owner
-from fplint.ops.table import MASK_VALUE
 
 Line = tuple[str, int]
 _SCALAR = torch.Size()
+_REARRANGING = {"cat", "stack", "repeat", "flip", "roll", "index", "index_select", "gather", "im2col", "pixel_shuffle"}
+_PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS  # as a decorator's wrapper does
 
 # What a value was computed from, as bits. KERNEL is code that did not run in FP64.
 FLOAT_INPUT, INTEGER_INPUT, WEIGHT, KERNEL, QUANTISED = 1, 2, 4, 8, 16
@@ -34,28 +36,6 @@ def is_constant(origin: int) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Fingerprint:
-    """Holds the L2 and L1 norms of each row, which are the same if the rows are computed one call at a time."""
-
-    l2: Tensor
-    l1: Tensor
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Fingerprint":
-        x = (
-            tensor
-            if tensor.dtype == torch.float64
-            else real(tensor).flatten(-2 if tensor.is_complex() and tensor.dim() else -1)
-        )
-        x = x if x.dim() and x.shape[-1] >= 4 else x.reshape(1, -1)
-        l2 = torch.linalg.vector_norm(x, dim=-1)
-        if not float(l2.max()) < -MASK_VALUE / 2:
-            x = unmasked(x)
-            l2 = torch.linalg.vector_norm(x, dim=-1)
-        return cls(l2, x.abs().sum(-1))
-
-
-@dataclass(frozen=True, slots=True)
 class Value:
     op: str
     site: Site
@@ -65,9 +45,14 @@ class Value:
     origin: int = 0
     is_float: bool = True
     moves: bool = False  # it is a view or a copy
-    fingerprint: Fingerprint | None = None
+    fingerprint: int | None = None
     scalars: tuple[float, ...] = ()
     stored: str | None = None  # its key
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether it only selects, repeats or reorders the elements of its operands."""
+        return self.moves or self.op in _REARRANGING
 
 
 @dataclass(slots=True)
@@ -90,6 +75,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.values: list[Value] = []
+        self.fingerprints = Fingerprints()
         self._memory: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
 
     def memory(self, tensor: Tensor) -> Memory | None:
@@ -113,7 +99,7 @@ class Graph:
         self.values.append(value)
         return value
 
-    def fingerprint(self, tensor: Tensor, origin: int, moved_from: tuple[int, ...]) -> Fingerprint | None:
+    def fingerprint(self, tensor: Tensor, origin: int, moved_from: tuple[int, ...]) -> int | None:
         """Return a result's fingerprint. Weights and large constants get none, to save time."""
         size = tensor.numel()
         if not size or not (is_activation(origin) or (is_constant(origin) and size <= LARGEST)):
@@ -121,23 +107,20 @@ class Graph:
         if len(moved_from) == 1:
             parent = self.values[moved_from[0]]
             is_same_row = parent.shape[-1:] == tensor.shape[-1:] or (tensor.dim() and tensor.stride(-1) != 1)
-            if parent.fingerprint and is_same_row and parent.shape.numel() == size:
+            if parent.fingerprint is not None and is_same_row and parent.shape.numel() == size:
                 return parent.fingerprint
-        return Fingerprint.of(tensor)
+        return self.fingerprints.add(tensor)
 
 
 class CallLocator(Locator):
     """Also finds the line that called the op's function, and the lines of a custom backward."""
 
     def lines(self, site: Site) -> tuple[Line, ...]:
+        found: list[Line] = []
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._boundary and frame.f_code.co_name != RUN_BACKWARD[1]:
-            if _is_users(frame):
-                frames = (frame, frame.f_back) if frame.f_back and _is_users(frame.f_back) else (frame,)
-                return tuple((each.f_code.co_filename, each.f_lineno) for each in frames)
+        while frame and frame is not self._boundary and frame.f_code.co_name != RUN_BACKWARD[1] and len(found) < 2:
+            code = frame.f_code
+            if code_owner(code.co_filename) != "machinery" and not (found and code.co_flags & _PASSES_ON == _PASSES_ON):
+                found.append((code.co_filename, frame.f_lineno))
             frame = frame.f_back
-        return ((site.file, site.line),) if site.file and site.line else ()
-
-
-def _is_users(frame: FrameType) -> bool:
-    return code_owner(frame.f_code.co_filename) != "machinery"
+        return tuple(found) or (((site.file, site.line),) if site.file and site.line else ())

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.survey import Survey
+from fplint.compare.implementations.eager import EagerRun
 from fplint.domain.comparisons import Gap, LogProbabilities
 from fplint.ops.containers import named_leaves
 
@@ -20,12 +20,12 @@ class Tokens:
         self._mask = torch.ones_like(self._ids, dtype=torch.bool) if mask is None else mask.cpu().bool()
 
     @classmethod
-    def of(cls, surveys: Sequence[Survey]) -> "Tokens | None":
+    def of(cls, eager_runs: Sequence[EagerRun]) -> "Tokens | None":
         """Find an output that has, for each token of an input, a score for each row of an embedding table."""
-        sizes = surveys[0].table_sizes | surveys[1].table_sizes
-        inputs = [(name, x) for name, x in named_leaves(surveys[0].side.inputs) if isinstance(x, Tensor)]
+        sizes = eager_runs[0].table_sizes | eager_runs[1].table_sizes
+        inputs = [(name, x) for name, x in named_leaves(eager_runs[0].side.inputs) if isinstance(x, Tensor)]
         inputs.sort(key=lambda named: "decoder_input" not in named[0])
-        for name, scores in surveys[0].result.outputs.items():
+        for name, scores in eager_runs[0].result.outputs.items():
             if (
                 scores.dim() < 2
                 or not scores.is_floating_point()

@@ -18,9 +18,9 @@ from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.proof import Case, NoFP64, Proof
 from fplint.compare.implementations.runs import Run, Setup
 from fplint.compare.implementations.sides import Side, layer_name
-from fplint.compare.implementations.survey import Survey
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
-from fplint.compare.implementations.weights import Holdings, Weights
+from fplint.compare.implementations.weights import StoredValues, Weights
 from fplint.compare.results import compare, severity
 from fplint.domain.comparisons import (
     VERDICTS,
@@ -34,7 +34,7 @@ from fplint.domain.comparisons import (
 )
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP32, FP64, Format
-from fplint.ops.containers import map_tensors
+from fplint.ops.containers import tensors_in
 from fplint.ops.sites import Site
 
 Results = dict[str, Tensor]
@@ -66,37 +66,37 @@ class _Comparer:
         self._warnings: list[str] = []
         self._judged: list[JudgedPart] = []
         self._formats = formats
-        first = self._surveyed(Setup(a, train))
-        self._surveys = first, self._surveyed(Setup(b, train, first.result.outputs))
-        if all(survey.is_quantised for survey in self._surveys):  # then they should quantise alike
-            self._surveys[0].is_quantised = self._surveys[1].is_quantised = False
-        weights = Weights(first.setup.stored, self._surveys[1].setup.stored)
-        pairing = Pairing(weights, first.result, self._surveys[1].result)
-        coarsest = max(*(survey.format for survey in self._surveys), *formats or (), key=lambda fmt: fmt.roundoff)
-        self._case = Case(self._surveys, weights, pairing, coarsest)
+        first = self._run_eagerly(Setup(a, train))
+        self._eager_runs = first, self._run_eagerly(Setup(b, train, first.result.outputs))
+        if all(eager.is_quantised for eager in self._eager_runs):  # then they should quantise alike
+            self._eager_runs[0].is_quantised = self._eager_runs[1].is_quantised = False
+        weights = Weights(first.setup.stored, self._eager_runs[1].setup.stored)
+        pairing = Pairing(weights, first.result, self._eager_runs[1].result)
+        coarsest = max(*(eager.format for eager in self._eager_runs), *formats or (), key=lambda fmt: fmt.roundoff)
+        self._case = Case(self._eager_runs, weights, pairing, coarsest)
         if train and len(pairing.pairs) == len(first.result.outputs):
             raise FplintError(
                 "there is no gradient to compare: no input is floating, and no shared weight is trainable"
             )
 
-    def _surveyed(self, setup: Setup) -> Survey:
+    def _run_eagerly(self, setup: Setup) -> EagerRun:
         """Run the side on the inputs as they are or, if it raises, on its own device and in its own dtype."""
         failures = []
-        for inputs in _inputs_for(setup.side):
-            survey = Survey(replace(setup, side=replace(setup.side, inputs=inputs), stored={}, overwritten={}))
+        for attempt in _attempts(setup):
+            eager = EagerRun(attempt)
             try:
-                survey.run()
+                eager.run()
             except FplintError as error:
                 if error.__cause__ is None:  # not the side's own
                     raise
-                failures.append((survey, error))
+                failures.append((eager, error))
             else:
-                return survey
-        for survey, _ in failures:  # some code runs only when nothing watches it
+                return eager
+        for eager, _ in failures:  # some code runs only when nothing watches it
             with suppress(FplintError):
-                survey.result = Run(survey.setup).run()
-                self._judged.append(JudgedPart(survey.side.label, "", "it cannot be followed op by op"))
-                return survey
+                eager.result = Run(eager.setup).run()
+                self._judged.append(JudgedPart(eager.side.label, "", "it cannot be followed op by op"))
+                return eager
         raise failures[-1][1]
 
     def comparison(self) -> Comparison:
@@ -113,8 +113,8 @@ class _Comparer:
     def _proof(self) -> Proof:
         proof = Proof(self._case, ({}, {}))
         missed = [
-            {layer_name(site.layer) for step, site in survey.steps.items() if step not in trace.steps}
-            for survey, trace in zip(self._surveys, proof.traces, strict=True)
+            {layer_name(site.layer) for step, site in eager.steps.items() if step not in trace.steps}
+            for eager, trace in zip(self._eager_runs, proof.traces, strict=True)
         ]
         missed = [
             {name for name in names if not _is_within(name, real)}
@@ -122,28 +122,30 @@ class _Comparer:
         ]
         if proof.differing or not any(missed):
             return proof
-        for survey, names in zip(self._surveys, missed, strict=True):
+        for eager, names in zip(self._eager_runs, missed, strict=True):
             if "" in names:
-                raise NoFP64(survey.side.label, _BRANCH)
+                raise NoFP64(eager.side.label, _BRANCH)
         return Proof(
             self._case, [real | dict.fromkeys(names, _BRANCH) for real, names in zip(proof.real, missed, strict=True)]
         )
 
     def _judged_parts(self, proof: Proof) -> Iterator[JudgedPart]:
-        for survey, trace, layers in zip(self._surveys, proof.traces, proof.real, strict=True):
-            parts = dict.fromkeys(survey.compiled, "it is compiled") | trace.quantised_layers()
-            parts |= {layer_name(site.layer): f"it calls {op.name()}" for op, site in survey.kernels} | layers
-            yield from (JudgedPart(survey.side.label, layer, why) for layer, why in parts.items())
+        for eager, trace, layers in zip(self._eager_runs, proof.traces, proof.real, strict=True):
+            parts = dict.fromkeys(eager.compiled, "it is compiled") | trace.quantised_layers()
+            parts |= {layer_name(site.layer): f"it calls {op.name()}" for op, site in eager.kernels} | layers
+            yield from (JudgedPart(eager.side.label, layer, why) for layer, why in parts.items())
         for label, name in dict.fromkeys(proof.excused_by):
             yield JudgedPart(label, name, "the other side does not store it, so its rounding remains in FP64")
 
     @cached_property
     def _real(self) -> list[Results]:
         """The results as the user gets them. Only the first run can give both sides the same random numbers."""
-        results = [survey.result if survey.draws else Run(survey.setup).run() for survey in self._surveys]
-        for survey in self._surveys:
-            if survey.draws and survey.compiled:
-                label = survey.side.label
+        results = [
+            Run(eager.setup).run() if eager.compiled and not eager.draws else eager.result for eager in self._eager_runs
+        ]
+        for eager in self._eager_runs:
+            if eager.draws and eager.compiled:
+                label = eager.side.label
                 self._warnings.append(
                     f"{label} draws random numbers, so it ran uncompiled. Call eval() to run it compiled."
                 )
@@ -164,11 +166,10 @@ class _Comparer:
             entries.append(
                 PairResult(name, "different", proof.follower.objection or reason, distance=measure(a, b, FP64))
             )
-        eager = [self._case.pairing.of(index, survey.result) for index, survey in enumerate(self._surveys)]
-        return self._made(entries, proof, eager, explain(proof))
+        return self._made(entries, proof, proof.eager_results, explain(proof))
 
     def _equal(self, proof: Proof) -> Comparison:
-        fmt, outputs = self._case.format, self._surveys[0].result.outputs
+        fmt, outputs = self._case.format, self._eager_runs[0].result.outputs
         exact = [self._unrounded(proof, index) for index in (0, 1)]
         reason = f"the two compute the same thing: in FP64 they agree to {max(proof.largest_gap, FP64.roundoff):.0e}"
         if self._judged:
@@ -183,11 +184,11 @@ class _Comparer:
         index = max((0, 1), key=lambda i: (exact[i] is not proof.results[i], proof.traces[i] is proof.leader))
         errors = [rounding.error_of(side, exact[index], outputs) for side in self._real]
         listed = list(entries.values())
-        for survey, error in zip(self._surveys, errors, strict=True):
-            if not divergence and error > max(1e-3, 64 * fmt.roundoff) and not survey.is_quantised:
+        for eager, error in zip(self._eager_runs, errors, strict=True):
+            if not divergence and error > max(1e-3, 64 * fmt.roundoff) and not eager.is_quantised:
                 listed = [replace(entry, tolerance=None) for entry in listed]
                 self._warnings.append(
-                    f"{survey.side.label} is {error:.2g} from its FP64 result, far more than {fmt.name} usually loses. "
+                    f"{eager.side.label} is {error:.2g} from its FP64 result, far more than {fmt.name} usually loses. "
                     "The maths is right, but the precision is not enough: `fplint profile` finds where."
                 )
         return replace(self._made(listed, proof, self._real, divergence), closeness=Closeness(*errors))
@@ -197,29 +198,29 @@ class _Comparer:
         trace = proof.traces[index]
         if not (trace.holdings.rounded or trace.holdings.replaced):
             return proof.results[index]
-        again = Trace(trace.survey, Holdings(trace.holdings.stored), trace.real)
+        again = Trace(trace.eager, StoredValues(trace.holdings.stored), trace.real)
         again.fingerprints = False
         return self._case.pairing.of(index, again.run())
 
     def _overflow(self) -> Divergence | None:
         counts = [sum(int((~real(x).isfinite()).sum()) for x in side.values()) for side in self._real]
         index = counts.index(max(counts))
-        search = rounding.FirstOverflow(self._surveys[index].setup)
+        search = rounding.FirstOverflow(self._eager_runs[index].setup)
         search.run()
         return search.found and _one_sided(index, search.found, "this is the first NaN or infinity")
 
     def _miscompiled(self, index: int, exact: Results) -> tuple[list[PairResult], Divergence] | None:
-        survey, fmt = self._surveys[index], max(self._case.format, FP32, key=lambda each: each.roundoff)
-        if not survey.compiled or survey.draws:
+        eager, fmt = self._eager_runs[index], max(self._case.format, FP32, key=lambda each: each.roundoff)
+        if not eager.compiled or eager.draws:
             return None
-        own, label = self._real[index], survey.side.label
-        wrong = dict(compiled.wrong_results(own, self._case.pairing.of(index, survey.result), exact, fmt))
+        own, label = self._real[index], eager.side.label
+        wrong = dict(compiled.wrong_results(own, self._case.pairing.of(index, eager.result), exact, fmt))
         # In FP32 the results show whatever a layer's output does. In 16 bits, later rounding can cover it up.
-        fault = compiled.wrong_layer(survey.setup, fmt) if wrong or fmt.bytes == 2 else None
+        fault = compiled.wrong_layer(eager.setup, fmt) if wrong or fmt.bytes == 2 else None
         if not wrong and not fault:
             return None
-        fault = fault or compiled.wrong_part(survey.setup, fmt)
-        fault = fault or compiled.Fault(next(iter(survey.compiled)), next(iter(wrong.values())))
+        fault = fault or compiled.wrong_part(eager.setup, fmt)
+        fault = fault or compiled.Fault(next(iter(eager.compiled)), next(iter(wrong.values())))
         entries = [
             PairResult(
                 name,
@@ -229,19 +230,19 @@ class _Comparer:
             )
             for name, why in (wrong or {next(iter(own)): fault.why}).items()
         ]
-        steps = (site for site in survey.steps.values() if _is_within(layer_name(site.layer), [fault.layer]))
+        steps = (site for site in eager.steps.values() if _is_within(layer_name(site.layer), [fault.layer]))
         lines = list(dict.fromkeys((site.file, site.line) for site in steps if site.file and site.line))
         return entries, _one_sided(index, place(Value("", Site(fault.layer)), lines[:5]), f"compiled, {fault.why}")
 
     def _by_results(self) -> Comparison:
-        """Judge the real results by their size and pattern, as those in files are."""
+        """RoundingCheck the real results by their size and pattern, as those in files are."""
         found = compare(*self._real, formats=self._formats or [self._case.format])
         return self._made(list(found.entries), None, self._real, None)
 
     def _made(
         self, entries: list[PairResult], proof: Proof | None, results: list[Results], divergence: Divergence | None
     ) -> Comparison:
-        a, b = self._surveys
+        a, b = self._eager_runs
         notes = self._notes
         if others := [*a.result.others, *b.result.others]:
             notes.append(f"These outputs hold no plain tensor, and were not compared: {_some(others)}.")
@@ -251,11 +252,14 @@ class _Comparer:
         for label, holdings in zip("AB", self._case.weights.sides, strict=True):
             if count := len(holdings.rounded) + len(holdings.replaced):
                 notes.append(f"For the FP64 runs, {count} of {label}'s weights were rounded as the other side's are.")
-        if proof and proof.follower.borrowed:
+        for eager in self._eager_runs:
+            if eager.setup.dtype:
+                notes.append(f"{eager.side.label}'s inputs were cast to {eager.setup.dtype}, but for the FP64 runs.")
+        if proof and proof.follower.shares_constants:
             notes.append(
                 "Constants that differ only by rounding, such as rotary tables, were made equal for the FP64 runs."
             )
-        tokens = Tokens.of(self._surveys)
+        tokens = Tokens.of(self._eager_runs)
         is_different = any(entry.verdict == "different" for entry in entries)
         is_quantised = a.is_quantised or b.is_quantised
         details = Implementations(
@@ -272,15 +276,17 @@ class _Comparer:
         return Comparison(tuple(sorted(entries, key=severity, reverse=True)), tuple(notes), None, first, details)
 
 
-def _inputs_for(side: Side) -> Iterator[tuple[tuple[object, ...], dict[str, object]]]:
-    yield side.inputs  # type: ignore[misc]
-    weights = [x for x in side.tensors().values() if x.is_floating_point() and x.itemsize > 1]
+def _attempts(setup: Setup) -> Iterator[Setup]:
+    yield setup
+    weights = [x for x in setup.side.tensors().values() if x.is_floating_point() and x.itemsize > 1]
+    inputs = [*tensors_in(setup.side.inputs)]
     if not weights:
         return
     weight = max(weights, key=torch.numel)
-    moved = map_tensors(lambda x: x.to(weight.device), side.inputs)
-    cast = map_tensors(lambda x: x.to(weight.dtype) if x.is_floating_point() else x, moved)
-    yield from (new for old, new in ((side.inputs, moved), (moved, cast)) if new is not old)
+    if any(x.device != weight.device for x in inputs):
+        yield replace(setup, device=weight.device, stored={}, overwritten={})
+    if any(x.is_floating_point() and x.dtype != weight.dtype for x in inputs):
+        yield replace(setup, device=weight.device, dtype=weight.dtype, stored={}, overwritten={})
 
 
 def _is_within(layer: str, others: Sequence[str] | dict[str, str]) -> bool:

@@ -10,21 +10,22 @@ from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
 from fplint.compare.implementations.alignment import Follower, Leader
-from fplint.compare.implementations.divergence import EXACT, Keys, Parting, drift, partners
+from fplint.compare.implementations.divergence import Parting
+from fplint.compare.implementations.fingerprints import EXACT
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import INEXACT
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.survey import Survey
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
-from fplint.compare.implementations.weights import Holdings, Weights, is_table, is_weight, is_whole
-from fplint.compare.results import held_in
+from fplint.compare.implementations.weights import StoredValues, Weights, is_table, is_weight, is_whole, stored_in
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP64, Format
 from fplint.ops.table import MASK_VALUE
 
 _NOISE = 1e-11  # FP64's own rounding stays far below this, unless the problem magnifies errors
 _MARGIN = 3
+_PIECE = 1 << 16  # elements, which fit the cache
 
 
 class NoFP64(Exception):
@@ -36,7 +37,7 @@ class NoFP64(Exception):
 class Case:
     """Holds what is known before the FP64 runs."""
 
-    surveys: tuple[Survey, Survey]
+    eager_runs: tuple[EagerRun, EagerRun]
     weights: Weights
     pairing: Pairing
     format: Format  # the coarsest that either side may compute in
@@ -71,14 +72,14 @@ class Proof:
 
     def again(self, index: int) -> Trace:
         """Return a new run of a side, which makes the same values."""
-        survey, holdings, real = self.case.surveys[index], self.case.weights.sides[index], self.real[index]
+        eager, holdings, real = self.case.eager_runs[index], self.case.weights.sides[index], self.real[index]
         if index == self._leads:
-            return Leader(survey, holdings, real, keeps_values=self._is_inexact(1 - index))
-        return Follower(survey, holdings, real, self.leader, self.case.format)
+            return Leader(eager, holdings, real, keeps_values=self._is_inexact(1 - index))
+        return Follower(eager, holdings, real, self.leader, self.case.format)
 
     def _is_inexact(self, index: int) -> bool:
-        survey = self.case.surveys[index]
-        return bool(survey.kernels or survey.is_quantised or self.real[index])
+        eager = self.case.eager_runs[index]
+        return bool(eager.kernels or eager.is_quantised or self.real[index])
 
     def _run(self) -> bool:
         """Run both sides, or find a layer that has to run in its own dtypes."""
@@ -100,13 +101,13 @@ class Proof:
         return True
 
     def _run_really(self, index: int, layer: str | None, error: BaseException) -> None:
-        side = self.case.surveys[index].side
+        side = self.case.eager_runs[index].side
         first_line = str(error).strip().partition("\n")[0]
         why = f"it cannot run in FP64 ({first_line[:120] or type(error).__name__})"
         if not layer or layer in self.real[index]:
             raise NoFP64(side.label, why)
         kinds = {layer_name(path): type(module) for path, module in side.model.named_modules()}
-        ran = self.case.surveys[index].layer_dtypes
+        ran = self.case.eager_runs[index].layer_dtypes
         self.real[index].update({name: why for name, kind in kinds.items() if kind is kinds[layer] and name in ran})
         self.real[index][layer] = why
 
@@ -116,21 +117,17 @@ class Proof:
             return True
         # Cancellation magnifies FP64's errors as it does those of the sides' own formats.
         scaled = [
-            gap_between(exact[name], own[name])[0] * FP64.roundoff / survey.format.roundoff
-            for exact, own, survey in zip(self.results, self._eager, self.case.surveys, strict=True)
-            if survey.format != FP64
+            gap_between(exact[name], own[name])[0] * FP64.roundoff / eager.format.roundoff
+            for exact, own, eager in zip(self.results, self.eager_results, self.case.eager_runs, strict=True)
+            if eager.format != FP64
         ]
         gradients = [size for other, (_, size) in self._gaps.items() if other not in self.traces[0].result.outputs]
         vanishing = 0.0 if name in self.traces[0].result.outputs else 1e-14 * max(gradients)
         return gap <= vanishing + 64 * sum(filter(math.isfinite, scaled))
 
     @cached_property
-    def _eager(self) -> list[dict[str, Tensor]]:
-        return [self.case.pairing.of(index, survey.result) for index, survey in enumerate(self.case.surveys)]
-
-    @cached_property
-    def _keys(self) -> list[Keys]:
-        return [Keys.of(trace.graph.values) for trace in self.traces]
+    def eager_results(self) -> list[dict[str, Tensor]]:
+        return [self.case.pairing.of(index, eager.result) for index, eager in enumerate(self.case.eager_runs)]
 
     def _ends(self, index: int, names: Sequence[str]) -> list[int]:
         ends = self.traces[index].ends
@@ -140,14 +137,9 @@ class Proof:
     @cached_property
     def partings(self) -> list[Parting]:
         outputs = [name for name in self.differing if name in self.traces[0].result.outputs]
+        graphs = [trace.graph for trace in self.traces]
         return [
-            Parting(
-                trace.graph.values,
-                ours,
-                partners(ours, theirs, self._tolerance),
-                self._ends(i, outputs or self.differing),
-            )
-            for i, (trace, ours, theirs) in enumerate(zip(self.traces, self._keys, self._keys[::-1], strict=True))
+            Parting(graphs[i], graphs[1 - i], self._tolerance, self._ends(i, outputs or self.differing)) for i in (0, 1)
         ]
 
     def _start(self, index: int) -> set[int]:
@@ -157,7 +149,7 @@ class Proof:
         return {*region, *parting.feeding(region)}
 
     def _excuse_inexact_code(self) -> None:
-        """Judge by size and pattern the results that still hold the error of code which did not run in FP64."""
+        """RoundingCheck by size and pattern the results that still hold the error of code which did not run in FP64."""
         follows, values = 1 - self._leads, self.follower.graph.values
         leader_ends = {name: self._ends(self._leads, [name]) for name in self.differing}
         starts_in_leader = self._is_inexact(self._leads) and bool(self._start(self._leads) & self.leader.inexact)
@@ -168,7 +160,7 @@ class Proof:
             for end in leader_ends[name] if starts_in_leader else ():
                 origin |= self.leader.graph.values[end].origin
             own, exact = self.results[follows][name], self.results[self._leads][name]
-            if origin & INEXACT and (self._is_vanishing(name) or not self.follower.judge(origin).objection(own, exact)):
+            if origin & INEXACT and (self._is_vanishing(name) or not self.follower.check(origin).objection(own, exact)):
                 self.differing = [other for other in self.differing if other != name]
         vars(self).pop("partings", None)
 
@@ -180,7 +172,7 @@ class Proof:
 
     def _excuse_stored_rounding(self) -> None:
         """Allow for what the rounding of a table or a folded weight does, if the divergence starts where it is used."""
-        if not self.differing or not any(trace.unshared for trace in self.traces):
+        if not self.differing or self.follower.constants_differ or not any(trace.unshared for trace in self.traces):
             return
         causes = [self._start(index) & trace.unshared for index, trace in enumerate(self.traces)]
         if not any(causes):
@@ -191,12 +183,12 @@ class Proof:
         for index, trace in enumerate(self.traces):
             effects: dict[str, float] = dict.fromkeys(floors, 0.0)
             for seed in seeds if trace.unshared else ():
-                shaken = Trace(trace.survey, trace.holdings, trace.real, shake=seed)
+                shaken = Trace(trace.eager, trace.holdings, trace.real, shake=seed)
                 results = self.case.pairing.of(index, shaken.run())
                 effects = {
                     n: max(old, gap_between(self.results[index][n], results[n])[0]) for n, old in effects.items()
                 }
-                moved = max(moved, drift(self._keys[index], Keys.of(shaken.graph.values)))
+                moved = max(moved, trace.graph.fingerprints.drift(shaken.graph.fingerprints))
             floors = {name: floor + effects[name] for name, floor in floors.items()}
         remaining = [name for name, floor in floors.items() if not self._gaps[name][0] <= _MARGIN * floor < math.inf]
         if len(remaining) < len(self.differing):
@@ -212,17 +204,24 @@ class Proof:
             self.partings = strict
 
 
-def _coarseness(holdings: Holdings) -> tuple[bool, float]:
+def _coarseness(holdings: StoredValues) -> tuple[bool, float]:
     constants = (x for _, x in holdings.left() if not is_weight(x) and not is_whole(x))
-    return max(((is_table(x), held_in(x).roundoff) for x in constants), default=(False, 0.0))
+    return max(((is_table(x), stored_in(x).roundoff) for x in constants), default=(False, 0.0))
 
 
 def gap_between(a: Tensor, b: Tensor) -> tuple[float, float]:
     """Return the norms of the difference and of the values. Masks that both sides hold count for neither."""
-    a, b = real(a), real(b)
-    size, gap = float(torch.linalg.vector_norm(a)), float(torch.dist(a, b))
-    if 1e-100 < size < -MASK_VALUE and math.isfinite(gap):
-        return gap, size
+    if not a.numel():
+        return 0.0, 0.0
+    pieces = zip(a.flatten().split(_PIECE), b.flatten().split(_PIECE), strict=True)
+    gaps, sizes = zip(*(_gap_between(real(x), real(y)) for x, y in pieces), strict=True)
+    return math.hypot(*gaps), math.hypot(*sizes)
+
+
+def _gap_between(a: Tensor, b: Tensor) -> tuple[float, float]:
+    gap = norm(a - b)
+    if math.isfinite(gap) and float(a.abs().max()) < -MASK_VALUE:
+        return gap, norm(a)
     shared = ((a == b) & (a.abs() >= -MASK_VALUE)) | ((a < -1e30) & (b < -1e30)) | (a.isnan() & b.isnan())
     a, b = a.where(~shared, 0), b.where(~shared, 0)
     return (norm(a - b), norm(a)) if a.isfinite().all() and b.isfinite().all() else (math.inf, 1.0)

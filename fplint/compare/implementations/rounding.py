@@ -11,7 +11,7 @@ from fplint.compare.distance import measure, ratio, tolerance, unequal
 from fplint.compare.implementations.explanation import place
 from fplint.compare.implementations.graph import Value
 from fplint.compare.implementations.proof import gap_between
-from fplint.compare.implementations.survey import Survey, operands_of
+from fplint.compare.implementations.eager import EagerRun, operands_of
 from fplint.compare.results import held_in, not_finite
 from fplint.domain.comparisons import PairResult, Place
 from fplint.domain.formats import Format
@@ -49,7 +49,7 @@ def error_of(results: Mapping[str, Tensor], exact: Mapping[str, Tensor], outputs
     )
 
 
-class FirstOverflow(Survey):
+class FirstOverflow(EagerRun):
     """Finds the first op that turns finite numbers into NaN or infinity."""
 
     found: Place | None = None

@@ -36,6 +36,8 @@ class Setup:
     side: Side
     train: bool
     like: Mapping[str, Tensor] | None = None  # A's outputs
+    device: torch.device | None = None  # for the inputs, if the side cannot take them as they are
+    dtype: torch.dtype | None = None
     stored: dict[str, Stored] = field(default_factory=dict)  # by key, in the order of first use
     overwritten: dict[str, Tensor] = field(default_factory=dict)  # the values that they had before
 
@@ -49,6 +51,8 @@ class Result:
 
 class Run:
     """Calls a side as its user would. A subclass watches or changes the call."""
+
+    casts_inputs = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.side = setup, setup.side
@@ -110,7 +114,8 @@ class Run:
 
         def own(tensor: Tensor) -> Tensor:
             wanted = tensor.requires_grad or (train and tensor.is_floating_point())
-            return self.given(tensor).requires_grad_(wanted)
+            dtype = self.setup.dtype if self.casts_inputs and tensor.is_floating_point() else None
+            return self.given(tensor.to(self.setup.device, dtype)).requires_grad_(wanted)
 
         leaves = map_tensors(cache(own), side.inputs)
         # A side may write into its inputs, which autograd refuses for a leaf.

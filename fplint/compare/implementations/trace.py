@@ -26,9 +26,9 @@ from fplint.compare.implementations.graph import (
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.runs import Result, Run, unseen
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.survey import (
+from fplint.compare.implementations.eager import (
     Step,
-    Survey,
+    EagerRun,
     holds_quantised,
     is_kernel,
     operands_of,
@@ -36,7 +36,7 @@ from fplint.compare.implementations.survey import (
     scalars_of,
     step_of,
 )
-from fplint.compare.implementations.weights import Holdings, is_weight, is_whole
+from fplint.compare.implementations.weights import StoredValues, is_weight, is_whole
 from fplint.ops import attention
 from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of
@@ -69,11 +69,13 @@ class Trace(Run):
     side lacks is moved by as much as its rounding could have moved it.
     """
 
+    casts_inputs = False  # or one side's would be rounded
+
     def __init__(
-        self, survey: Survey, holdings: Holdings, real: Collection[str] = (), *, shake: int | None = None
+        self, eager: EagerRun, holdings: StoredValues, real: Collection[str] = (), *, shake: int | None = None
     ) -> None:
-        super().__init__(survey.setup)
-        self.survey, self.holdings, self.real = survey, holdings, real
+        super().__init__(eager.setup)
+        self.eager, self.holdings, self.real = eager, holdings, real
         self.graph = Graph()
         self.ends: dict[str, int] = {}  # the value of each output and gradient
         self.steps: set[Step] = set()
@@ -110,7 +112,7 @@ class Trace(Run):
         made = (values[index] for index in self.inexact if index < len(values))
         reading = (v for v in values if any(values[p].stored and values[p].origin & QUANTISED for p in v.parents))
         layers = (layer_name(value.site.layer) for value in (*reading, *made) if value.origin & QUANTISED)
-        return dict.fromkeys(layers, "it is quantised") if self.survey.is_quantised else {}
+        return dict.fromkeys(layers, "it is quantised") if self.eager.is_quantised else {}
 
     def capture(self, wanted: Collection[int]) -> dict[int, Tensor]:
         """Run as far as these values of an earlier run, and return them."""
@@ -195,7 +197,7 @@ class Trace(Run):
         return copy
 
     def _quantised(self, tensor: Tensor) -> int:
-        return QUANTISED if self.survey.is_quantised and holds_quantised(tensor) else 0
+        return QUANTISED if self.eager.is_quantised and holds_quantised(tensor) else 0
 
     def _shaken(self, copy: Tensor, key: str, uncertainty: Uncertainty) -> None:
         if self._shake is not None:
@@ -251,7 +253,7 @@ class Trace(Run):
         if is_kernel(op):
             self.inexact.add(len(self.graph.values))
             results += [args[place] for place, _, _ in written_arguments(op) if place < len(args)]
-        if self.survey.is_quantised and quantises(op, name, tensors, results):
+        if self.eager.is_quantised and quantises(op, name, tensors, results):
             self.entering_kernel(tensors)
             self.inexact.add(len(self.graph.values))
             origin |= QUANTISED
@@ -262,7 +264,7 @@ class Trace(Run):
         return result
 
     def _kernel(self, op: OpOverload, site: Site, args: Args, kwargs: dict[str, Any]) -> Any:
-        known = self.survey.kernels
+        known = self.eager.kernels
         dtypes = iter(known.get((op, site)) or next(each for (other, _), each in known.items() if other is op))
         narrow = tree_map_only(Tensor, lambda x: x.to(next(dtypes)) if is_dense(x) else x, (args, kwargs))
         with default_dtype(self._default_dtype):
@@ -293,10 +295,10 @@ class Trace(Run):
             given = [x for x in tensors_in((args, kwargs)) if is_dense(x)]
             self.entering_kernel(given)
             parents = tuple(index for x in given for index in self.graph.sources(x, self.memory_of(x)))
-            dtypes = iter(self.survey.layer_dtypes[name])
+            dtypes = iter(self.eager.layer_dtypes[name])
             args, kwargs = map_tensors(lambda x: x.to(next(dtypes, x.dtype)), (args, kwargs))
             result = map_tensors(lambda x: x.to(widened(x.dtype), copy=True), forward(*args, **kwargs))
-            steps = [step for step, at in self.survey.steps.items() if at.layer == name and step not in self.steps]
+            steps = [step for step, at in self.eager.steps.items() if at.layer == name and step not in self.steps]
             lines = tuple(dict.fromkeys((file, line) for file, line, *_ in steps if file and line))
             value = Value("forward", site, lines or self._locator.lines(site), parents, origin=KERNEL)
             self.inexact.add(len(self.graph.values))
@@ -308,7 +310,7 @@ class Trace(Run):
 
 class _Mode(Promotion):
     def __init__(self, trace: Trace, locator: CallLocator) -> None:
-        super().__init__((), locator, trace.survey.draws)
+        super().__init__((), locator, trace.eager.draws)
         self._trace = trace
 
     def _promoted(self, function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:

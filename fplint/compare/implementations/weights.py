@@ -14,7 +14,8 @@ from fplint.compare.implementations.patterns import distance, pattern, real
 from fplint.compare.implementations.runs import Stored
 from fplint.compare.results import held_in
 from fplint.domain.comparisons import WeightDifference
-from fplint.domain.formats import FP32
+from fplint.domain.formats import FP32, Format
+from fplint.numerics.rounding import format_of
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # from the finest
 _PIECE = 1 << 20
@@ -31,7 +32,7 @@ class Group:
 
 
 @dataclass
-class Holdings:
+class StoredValues:
     """Says how one side's stored tensors enter the FP64 run."""
 
     stored: Mapping[str, Stored]
@@ -51,7 +52,7 @@ class Holdings:
 
 class Weights:
     def __init__(self, a: Mapping[str, Stored], b: Mapping[str, Stored]) -> None:
-        self.sides = Holdings(a), Holdings(b)
+        self.sides = StoredValues(a), StoredValues(b)
         self.groups: list[Group] = []
         self.pairs: list[tuple[str, str, bool]] = []  # counterparts that differ, and whether B's is transposed
         self._upcast = [_upcast_from(a), _upcast_from(b)]
@@ -174,6 +175,14 @@ class Weights:
             for key, x in side.left():
                 if len(dtypes) == 1 and is_weight(x) and x.dtype in _DTYPES[: _DTYPES.index(*dtypes)]:
                     side.rounded[key] = next(iter(dtypes))
+
+
+def stored_in(tensor: Tensor) -> Format:
+    """Return the coarsest format that the values went through. A cast back to FP32 does not undo their rounding."""
+    if tensor.dtype in _DTYPES[:2] and len(_sample(tensor).unique()) >= 8:
+        dtypes = (dtype for dtype in _DTYPES[:0:-1] if _fits(tensor, dtype))
+        return format_of(next(dtypes, tensor.dtype))
+    return held_in(tensor)
 
 
 def is_table(tensor: Tensor) -> bool:

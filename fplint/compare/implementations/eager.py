@@ -32,7 +32,7 @@ _BYTES = (torch.int8, torch.uint8)
 Step = tuple[str | None, int | None, int | None, tuple[float, ...]]
 
 
-class Survey(Run):
+class EagerRun(Run):
     """Is the eager run, and holds what it showed."""
 
     def __init__(self, setup: Setup) -> None:
@@ -162,7 +162,7 @@ def _plain(value: Any) -> Any:
 
 def _in_compiled_code() -> bool:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not Survey.enter.__code__ and not is_compile_wrapper(frame.f_code):
+    while frame and frame.f_code is not EagerRun.enter.__code__ and not is_compile_wrapper(frame.f_code):
         frame = frame.f_back
     return frame is not None and is_compile_wrapper(frame.f_code)
 

@@ -1,4 +1,4 @@
-"""Judge the results of code that cannot run in FP64, and carry on from the other side's exact values."""
+"""RoundingCheck the results of code that cannot run in FP64, and carry on from the other side's exact values."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _SAMPLE = 256
 
 
 @dataclass(frozen=True)
-class Judge:
+class RoundingCheck:
     """Knows how coarsely a side may compute."""
 
     format: Format
