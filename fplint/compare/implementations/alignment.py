@@ -85,11 +85,15 @@ class Follower(Trace):
         self.objection: str | None = None  # to a part that really ran, or to what it was given
         self.shares_constants = False  # some constant is the leader's
         self._leader, self._format = leader, fmt
-        self._has_own_constants = False
+        self.has_own_constants = self._has_same_constants = False
 
     @property
     def constants_differ(self) -> bool:
         return self._leader.constants.were_contradicted
+
+    @property
+    def has_leaders_constants(self) -> bool:
+        return self._has_same_constants and not self.has_own_constants
 
     def check(self, origin: int) -> RoundingCheck:
         return RoundingCheck(self._format, bool(origin & QUANTISED))
@@ -112,8 +116,11 @@ class Follower(Trace):
         return found
 
     def _leaders_constant(self, tensor: Tensor, memory: Memory) -> Tensor:
-        nearest = tensor if is_whole(tensor) else self._leader.constants.nearest(tensor, memory.uncertainty)
-        self._has_own_constants |= nearest is None
+        if is_whole(tensor):
+            return torch.empty(0)
+        nearest = self._leader.constants.nearest(tensor, memory.uncertainty)
+        self._has_same_constants |= nearest is not None
+        self.has_own_constants |= nearest is None
         if nearest is None or nearest.equal(tensor):
             return torch.empty(0)
         self.shares_constants = True
@@ -162,7 +169,7 @@ class Follower(Trace):
     def _has_own_rounding(self) -> bool:
         """Whether a constant or a weight that the leader lacks, such as a folded one, has left rounding in the values."""
         weights = (not is_constant(self.graph.values[index].origin) for index in self.unshared)
-        return self._has_own_constants or (not self.eager.is_quantised and any(weights))
+        return self.has_own_constants or (not self.eager.is_quantised and any(weights))
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -5,11 +5,21 @@ matched one, as a step of another formula does. The first that is neither starts
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 
 from fplint.compare.implementations.graph import Graph, Line, is_activation
 
 MOST_LINES = 5
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Says how the operands of the first divergent ops compare with those of the other side's."""
+
+    reordered: list[int]  # the other side has them in another order
+    lacking: list[int]  # the other side does not use them there
+    weights: bool  # it uses other weights there
 
 
 def _partners(ours: Graph, theirs: Graph, tolerance: float) -> list[int | None]:
@@ -62,12 +72,18 @@ class Parting:
                 found[index] = None
         return [index for index in found if self.values[index].is_float] or [*found] or self._ends[-1:]
 
+    @cached_property
+    def computed(self) -> list[int]:
+        """The divergent values that are not just another one rearranged."""
+        found = ((index, self.values[index]) for index in self.divergent)
+        return [
+            index for index, value in found if not value.rearranges or value.op in ("cat", "stack")
+        ] or self.divergent
+
     def region(self, end: int | None) -> list[int]:
         """Return the divergent values from the first up to `end`, which has a counterpart that differs."""
-        divergent = set(self.divergent)
-        if end is None:
-            return self.divergent[:3]
-        return sorted({self.divergent[0], *self._ancestors([end], divergent.__contains__)})
+        ends = self.computed[:3] if end is None else [end]
+        return sorted({*self.divergent[:1], *self._ancestors(ends, set(self.divergent).__contains__)})
 
     def feeding(self, region: list[int]) -> list[int]:
         """Return the constants and weights that the region uses, and what they were made from, the nearest first."""
@@ -88,8 +104,8 @@ class Parting:
         parents = (parent for index in seen for parent in self.values[index].parents if parent not in seen)
         return max(parents, default=None)
 
-    def lines(self, region: list[int], suspects: list[int]) -> list[Line]:
-        """Return the few lines that most likely hold the cause. The other side lacks the operands in `suspects`."""
+    def lines(self, region: list[int], suspects: Suspects) -> list[Line]:
+        """Return the few lines that most likely hold the cause."""
 
         def own(indices: Iterable[int]) -> list[Line]:
             return list(dict.fromkeys(line for index in indices for line in self.values[index].lines[:1]))
@@ -102,11 +118,11 @@ class Parting:
         constants = [index for index in self.feeding(region) if index not in self._harmless]
         computed = beside(index for index in constants if not self.values[index].moves)
         # A fingerprint does not see a wrong order, or a step that was left out, until a later op.
-        earlier = beside(self._history(suspects))
+        reordered, lacking = beside(self._history(suspects.reordered)), beside(self._history(suspects.lacking))
         callers = [line for index in region for line in self.values[index].lines[1:]]
-        ranked = [*inside[:2], *earlier[:1], *computed[:1], *inside[2:3], *earlier[1:2], *callers[:1], *computed[-1:]]
-        ranked += [*inside, *earlier[:4], *computed, *beside(constants), *callers]
-        ranked += beside(self._history(self.operands(region)))[:1]
+        ranked = [*inside[:2], *reordered[:2], *callers[: suspects.weights], *computed[:1], *lacking[:1], *inside[2:3]]
+        ranked += [*computed[-1:], *lacking[1:2], *inside, *reordered[:4], *computed, *callers[:1], *beside(constants)]
+        ranked += [*lacking[:4], *beside(self._history(self.operands(region)))]
         return list(dict.fromkeys(ranked))[:MOST_LINES]
 
     def _history(self, starts: list[int]) -> list[int]:

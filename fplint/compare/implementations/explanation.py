@@ -1,28 +1,32 @@
 """Turn the start of a divergence into source lines, a pattern and clues."""
 
 import linecache
+import math
 from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
-from fplint.compare.implementations.divergence import Parting
+from fplint.compare.implementations.divergence import Parting, Suspects
 from fplint.compare.implementations.graph import Line, Value
 from fplint.compare.implementations.patterns import distance, is_reordered, laid_out_like, pattern, unmasked
 from fplint.compare.implementations.proof import Proof
 from fplint.compare.implementations.sides import layer_name
+from fplint.compare.implementations.weights import is_weight
 from fplint.domain.comparisons import Divergence, Place, SourceLine
 
 _CANDIDATES = 16
-_NEAR = 0.05
+_NEAR, _UNRELATED = 0.05, 0.9
 
 
 def explain(proof: Proof) -> Divergence | None:
     partings = proof.partings
     if not any(parting.divergent for parting in partings):
         return None
-    candidates = [parting.divergent[:_CANDIDATES] for parting in partings]
-    operands = [parting.operands(each) for parting, each in zip(partings, candidates, strict=True)]
+    candidates = [parting.computed[:_CANDIDATES] for parting in partings]
+    operands = [parting.operands(parting.divergent[: 4 * _CANDIDATES])[:_CANDIDATES] for parting in partings]
     tensors = [
         proof.again(side).capture(wanted) if (wanted := {*candidates[side], *operands[side]}) else {} for side in (0, 1)
     ]
@@ -36,19 +40,21 @@ def explain(proof: Proof) -> Divergence | None:
     else:
         found = "no value of one side resembles one of the other"
     regions = [parting.region(end) for parting, end in zip(partings, ends, strict=True)]
-    clues = [*_constants(partings, regions), *_weights(proof, regions)]
+    weights = [*_weights(proof, regions)]
+    clues = [*_constants(partings, regions), *weights]
     used = [
         {index: known[index] for index in parting.operands(region) if index in known}
         for parting, region, known in zip(partings, regions, tensors, strict=True)
     ]
     suspects = [
-        [i for i, x in ours.items() if not _is_among(x, theirs.values())] for ours, theirs in (used, used[::-1])
+        _suspects(ours, [*theirs.values()], bool(weights) and not proof.follower.has_own_constants)
+        for ours, theirs in (used, used[::-1])
     ]
-    if any(_is_reordered(used[0][i], used[1][j]) for i in suspects[0] for j in suspects[1]):
+    if all(each.reordered for each in suspects):
         clues.append("an operand has the same values on both sides, in another order")
     a_place, b_place = (
-        place(parting.values[region[0]], parting.lines(region, lacking)) if region else Place("")
-        for parting, region, lacking in zip(partings, regions, suspects, strict=True)
+        place(parting.values[region[0]], parting.lines(region, own)) if region else Place("")
+        for parting, region, own in zip(partings, regions, suspects, strict=True)
     )
     return Divergence(a_place, b_place, found, tuple(clues), _agreed(partings))
 
@@ -67,56 +73,61 @@ def _agreed(partings: list[Parting]) -> tuple[Place, Place] | None:
     return place(a.values[theirs], a.values[theirs].lines[:1]), place(b.values[ours], b.values[ours].lines[:1])
 
 
+class _Candidate(NamedTuple):
+    rank: int  # how many divergent values come before the two
+    unexplained: float
+    masks_differ: bool
+    gap: float
+    pair: tuple[int, int]
+
+
 def _counterparts(
     partings: list[Parting], ours: dict[int, Tensor], theirs: dict[int, Tensor]
 ) -> tuple[int, int] | None:
-    """Return the earliest two values that stand for the same thing: near each other, or else alike."""
-    scored = []
-    for rank, (i, a) in enumerate(ours.items()):
-        for other_rank, (j, b) in enumerate(theirs.items()):
-            if a.numel() == b.numel():
-                x, y = unmasked(a), unmasked(laid_out_like(a, b))
-                is_same_op = partings[0].values[i].op == partings[1].values[j].op
-                if (gap := distance(x, y)) > 1e-14 or not x.equal(a):
-                    scored.append((rank + other_rank, gap, _unexplained(x, y), is_same_op, (i, j)))
+    """Return the earliest two values that stand for the same thing."""
+    related, same_op = list[_Candidate](), list[_Candidate]()
+    for (rank, (i, a)), (other_rank, (j, b)) in product(enumerate(ours.items()), enumerate(theirs.items())):
+        if a.numel() != b.numel():
+            continue
+        b = laid_out_like(a, b)
+        x, y = unmasked(a), unmasked(b)
+        shown, masks_differ, gap = (x == a) & (y == b), not (x == a).equal(y == b), distance(x, y)
+        if gap > 1e-14 or masks_differ:
+            found = _Candidate(rank + other_rank, _unexplained(x[shown], y[shown]), masks_differ, gap, (i, j))
+            if gap < _NEAR or found.unexplained < (_UNRELATED if gap < 2 else 1e-6):
+                related.append(found)
+            same_op += [found] if partings[0].values[i].op == partings[1].values[j].op else []
     # The same op at the very start of both is the pair, however far apart its results are.
-    tests = (
-        lambda rank, gap, rest, same: rank == 0 and same and (gap < _NEAR or rest > _NEAR),
-        lambda rank, gap, rest, same: gap < _NEAR and rank <= _CANDIDATES,
-        lambda rank, gap, rest, same: rest < _NEAR,
-        lambda rank, gap, rest, same: same or rest < 0.7,
-    )
-    for test in tests:
-        if passing := [each for each in scored if test(*each[:4])]:
-            first = min(passing)[-1]
-            # A step of a formula can be near its result, and the result is nearer.
-            return min(
-                (each for each in passing if first[0] == each[-1][0] or first[1] == each[-1][1]),
-                key=lambda each: each[1],
-            )[-1]
-    return None
+    first = min(related + [each for each in same_op if not each.rank] or same_op, default=None)
+    if first is None:
+        return None
+    # A step of a formula resembles its result, and the result is nearer.
+    near = (each for each in related if each.pair[0] == first.pair[0] or each.pair[1] == first.pair[1])
+    return min([first, *near], key=lambda each: (round(math.log(each.unexplained + 1e-9)), *each[2:])).pair
 
 
 def _unexplained(a: Tensor, b: Tensor) -> float:
-    """Return the share of `b` that no factor and offset on `a` give."""
+    """Return the share of `b` that no offset and positive factor on `a` give."""
+    if a.numel() < 8:  # a line fits a few points by chance
+        return min(distance(a, b), 1.0)
     a, b = a - a.mean(), b - b.mean()
-    return ratio(norm(b - a * ratio(float((a * b).sum()), float((a * a).sum()))), norm(b)) if norm(b) else 1.0
+    factor = max(0.0, ratio(float(a @ b), float(a @ a)))
+    return ratio(norm(b - a * factor), norm(b)) if norm(b) and math.isfinite(factor) else 1.0
 
 
-def _is_among(a: Tensor, others: Iterable[Tensor]) -> bool:
-    return any(distance(unmasked(a), unmasked(laid_out_like(a, b))) < 1e-11 for b in others if b.numel() == a.numel())
-
-
-def _is_reordered(a: Tensor, b: Tensor) -> bool:
-    return a.numel() == b.numel() and is_reordered(a, b.reshape(a.shape))
+def _suspects(ours: dict[int, Tensor], theirs: list[Tensor], weights: bool) -> Suspects:
+    reordered, lacking = list[int](), list[int]()
+    for index, a in ours.items():
+        alike = [unmasked(laid_out_like(a, b)) for b in theirs if b.numel() == a.numel()]
+        if all(distance(unmasked(a), b) > 1e-11 for b in alike):
+            (reordered if any(is_reordered(unmasked(a), b) for b in alike) else lacking).append(index)
+    return Suspects(reordered, lacking, weights)
 
 
 def _constants(partings: list[Parting], regions: list[list[int]]) -> Iterator[str]:
     """Name the numbers that differ between the two regions, if there is one on each side."""
-    a, b = (
-        {float(f"{scalar:.12g}") for index in region for scalar in parting.values[index].scalars}
-        for parting, region in zip(partings, regions, strict=True)
-    )
+    values = ([parting.values[index] for index in region] for parting, region in zip(partings, regions, strict=True))
+    a, b = ({float(f"{x:.12g}"): each.op for each in own if each.op != "pow" for x in each.scalars} for own in values)
     # One side may divide where the other multiplies.
     ours, theirs = (
         [x for x in own if all(abs(x * y - 1) > 1e-11 and x != y for y in other)] for own, other in ((a, b), (b, a))
@@ -124,7 +135,7 @@ def _constants(partings: list[Parting], regions: list[list[int]]) -> Iterator[st
     if len(ours) == 1 and len(theirs) > 1:
         theirs = [y for y in theirs if y not in (1, 2, 0.5, -0.5)]
     if len(ours) == len(theirs) == 1:
-        yield f"A uses {ours[0]:.10g} where B uses {theirs[0]:.10g}"
+        yield f"A uses {ours[0]:.10g} in {a[ours[0]]}, where B uses {theirs[0]:.10g} in {b[theirs[0]]}"
 
 
 def _weights(proof: Proof, regions: list[list[int]]) -> Iterator[str]:
@@ -143,8 +154,12 @@ def _weights(proof: Proof, regions: list[list[int]]) -> Iterator[str]:
     for a, b in changed[:2]:
         yield f"the weights differ: A's {names[0][a]} is not B's {names[1][b]}"
     for index, label in enumerate("" if changed else "AB"):
-        for key in [key for key in used[index] if key in weights.sides[index].unshared][:2]:
-            yield f"{label} uses {names[index][key]} there, and {'BA'[index]} stores no such values"
+        side = weights.sides[index]
+        own = [key for key in used[index] if key in side.unshared]
+        if learnt := [names[index][key] for key in own if is_weight(side.stored[key].tensor)]:
+            yield f"{label} uses {' and '.join(learnt[:2])} there, and {'BA'[index]} stores no such values"
+        elif own and proof.follower.has_own_constants:
+            yield f"the constants differ, and {label}'s come from {' and '.join(names[index][key] for key in own[:2])}"
     groups = [[group for group in weights.groups if set(group.keys[index]) & set(used[index])] for index in (0, 1)]
     ours, theirs = ([group for group in own if group not in other] for own, other in (groups, groups[::-1]))
     if ours and theirs:

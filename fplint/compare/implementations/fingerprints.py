@@ -15,13 +15,13 @@ Floats = NDArray[np.float64]
 
 
 class Fingerprints:
-    """Holds one number for each tensor, and one for each of its rows, since a side may compute them one at a time.
+    """Holds each tensor's L2 norm and the sum of its positive elements, and each row's, for a side that loops over rows.
 
     They are kept in a few arrays: thousands of small tensors would pin the freed activations between them in memory.
     """
 
     def __init__(self) -> None:
-        self.totals, self._rows, self._lengths = array("d"), array("d"), array("q")
+        self.totals, self._sums, self._rows, self._lengths = array("d"), array("d"), array("d"), array("q")
 
     def add(self, tensor: Tensor) -> int:
         """Return the number of the new fingerprint."""
@@ -34,6 +34,7 @@ class Fingerprints:
         sums = x.relu().sum(-1).cpu().numpy().ravel()
         with np.errstate(over="ignore"):
             self.totals.append(np.sqrt(norms @ norms) + sums.sum() / 64)
+        self._sums.append(sums.sum())
         self._rows.frombytes((norms + sums / 8).tobytes())
         self._lengths.append(len(norms))
         return len(self.totals) - 1
@@ -44,7 +45,7 @@ class Fingerprints:
             return [-1] * len(self.totals)
         totals = np.array(self.totals)
         found, gaps = _nearest(totals, np.array(other.totals))
-        found[gaps > tolerance] = -1
+        found[np.maximum(gaps, _gaps(np.array(self._sums), np.array(other._sums)[found]) / 8) > tolerance] = -1
         if tolerance <= EXACT:  # or some row would match by chance
             rows, row_gaps = _nearest(np.array(self._rows), np.array(other._rows))
             starts = np.cumsum(self._lengths) - self._lengths

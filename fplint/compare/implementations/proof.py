@@ -13,7 +13,7 @@ from fplint.compare.implementations.alignment import Follower, Leader
 from fplint.compare.implementations.divergence import Parting
 from fplint.compare.implementations.fingerprints import EXACT
 from fplint.compare.implementations.gradients import Pairing
-from fplint.compare.implementations.graph import INEXACT
+from fplint.compare.implementations.graph import INEXACT, is_constant
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.sides import layer_name
 from fplint.compare.implementations.eager import EagerRun
@@ -145,7 +145,7 @@ class Proof:
     def _start(self, index: int) -> set[int]:
         """Return the values at the start of a side's divergence, with the constants and weights that they use."""
         parting = self.partings[index]
-        region = parting.divergent[:6]
+        region = parting.computed[:6]
         return {*region, *parting.feeding(region)}
 
     def _excuse_inexact_code(self) -> None:
@@ -170,11 +170,19 @@ class Proof:
         largest = max(size for other, (_, size) in self._gaps.items() if other not in outputs or other == name)
         return name not in outputs and self._gaps[name][0] <= self.case.format.roundoff * largest
 
+    def _still_rounded(self, trace: Trace) -> set[int]:
+        """Return the stored values that only this side has, less the tables that were made equal."""
+        values, are_equal = trace.graph.values, self.follower.has_leaders_constants
+        tables = {
+            index for index in trace.unshared if is_constant(values[index].origin) and values[index].shape.numel() > 1
+        }
+        return trace.unshared - tables if are_equal else trace.unshared
+
     def _excuse_stored_rounding(self) -> None:
         """Allow for what the rounding of a table or a folded weight does, if the divergence starts where it is used."""
         if not self.differing or self.follower.constants_differ or not any(trace.unshared for trace in self.traces):
             return
-        causes = [self._start(index) & trace.unshared for index, trace in enumerate(self.traces)]
+        causes = [self._start(index) & self._still_rounded(trace) for index, trace in enumerate(self.traces)]
         if not any(causes):
             return
         floors, moved = dict.fromkeys(self.differing, 0.0), 0.0
