@@ -93,7 +93,7 @@ class Follower(Trace):
 
     @property
     def has_leaders_constants(self) -> bool:
-        return self._has_same_constants and not self.has_own_constants
+        return self._has_same_constants and not (self.has_own_constants or self._leader.constants.were_guessed)
 
     def check(self, origin: int) -> RoundingCheck:
         return RoundingCheck(self._format, bool(origin & QUANTISED))

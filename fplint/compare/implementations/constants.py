@@ -69,6 +69,7 @@ class Constants:
     def __init__(self) -> None:
         self._vectors: dict[int, list[Tensor]] = defaultdict(list)
         self._uncertainty = EXACT
+        self.were_guessed = False  # some were matched number by number, which can pick a neighbour
         self.were_contradicted = False  # the other side has nearly one of them, but rounding does not explain the gap
 
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
@@ -90,11 +91,11 @@ class Constants:
             if length not in self._vectors or (length == 1 < values.numel() and absolute > 1e-3):
                 continue
             known = self._known(length)
-            if values.numel() * len(known) > _MOST_WORK:
+            if length > 1 and values.numel() * len(known) > _MOST_WORK:
                 continue
-            gaps = torch.cdist(view.reshape(-1, length), known, compute_mode="donot_use_mm_for_euclid_dist")
-            found = known[gaps.argmin(1)].view(view.shape)
+            found = known[_nearest_rows(view.reshape(-1, length), known)].view(view.shape)
             if ((found - view).abs() <= uncertainty.bound(view) + self._uncertainty.bound(found)).all():
+                self.were_guessed |= length == 1 < values.numel()
                 view.copy_(found)
                 return (torch.view_as_complex(values) if constant.is_complex() else values).to(constant.device)
             is_near |= length > 4 and distance(view, found) < _NEAR
@@ -108,11 +109,22 @@ class Constants:
         return torch.cat([found[0], -found[0]])
 
 
+def _nearest_rows(rows: Tensor, known: Tensor) -> Tensor:
+    if rows.shape[1] > 1:
+        return torch.cdist(rows, known, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+    ordered, order = known[:, 0].sort()
+    return order[torch.bucketize(rows[:, 0].contiguous(), (ordered[1:] + ordered[:-1]) / 2)]
+
+
 def _along_each_axis(values: Tensor) -> Iterator[Tensor]:
     """Yield views with each axis last, the longest first, and then one of single numbers."""
     for axis in sorted(range(values.dim()), key=values.size, reverse=True):
         if values.size(axis) > 2:
             yield values.movedim(axis, -1)
+    if values.dim() and values.shape[-1] % 2 == 0 and values.shape[-1] > 4:  # a rotary table may hold each value twice
+        for halves in (values.unflatten(-1, (2, -1)), values.unflatten(-1, (-1, 2)).mT):
+            if halves[..., 0, :].abs().equal(halves[..., 1, :].abs()):
+                yield halves
     yield values[..., None]
 
 

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -197,7 +198,8 @@ def _is_pointwise(op: OpOverload) -> bool:
 
 def step_of(op: OpOverload, site: Site, args: Args) -> Step:
     """Return what shows that a run in another dtype took the same branch, with the same constants."""
-    return site.file, site.line, site.column, scalars_of(op, args) if _is_pointwise(op) else ()
+    scalars = scalars_of(op, args) if _is_pointwise(op) else ()
+    return site.file, site.line, site.column, tuple(array("f", scalars))  # torch passes some on in FP32
 
 
 def holds_quantised(tensor: Tensor) -> bool:

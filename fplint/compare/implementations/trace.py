@@ -250,6 +250,8 @@ class Trace(Run):
         else:
             result = run(op, op_id, [exact_scalar(arg) if type(arg) is float else arg for arg in args], kwargs)
         results = operands_of((result,), {})
+        for tensor in results if "empty" in name else ():
+            tensor.zero_()  # or it may hold values from the other side's run
         if is_kernel(op):
             self.inexact.add(len(self.graph.values))
             results += [args[place] for place, _, _ in written_arguments(op) if place < len(args)]

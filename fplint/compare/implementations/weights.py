@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fplint.compare.implementations.checksums import checksum, contents, fusions, lines_of, pieces
 from fplint.compare.implementations.patterns import distance, pattern, real
 from fplint.compare.implementations.runs import Stored
 from fplint.compare.results import held_in
@@ -18,7 +18,6 @@ from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # from the finest
-_PIECE = 1 << 20
 _SAMPLE = 256
 _NEAR = 0.05
 
@@ -64,7 +63,6 @@ class Weights:
         for dtype in _DTYPES:
             self._match_by_values(dtype)
         self._match_near_copies()
-        self._round_the_rest()
 
     def differences(self) -> list[WeightDifference]:
         """Return the stored tensors that the other side does not hold. Masks and the like are left out."""
@@ -108,7 +106,7 @@ class Weights:
         if not all(fine) or not any(dtype in each.values() for each in own):
             return
         sums = [
-            {key: _checksum(side.stored[key].tensor, dtype) for key in keys}
+            {key: checksum(side.stored[key].tensor, dtype) for key in keys}
             for side, keys in zip(self.sides, fine, strict=True)
         ]
 
@@ -120,14 +118,33 @@ class Weights:
         equal: dict[Any, list[list[str]]] = defaultdict(lambda: [[], []])
         for index, side in enumerate(self.sides):
             for key, total in sums[index].items():
-                equal[total, _contents(side.stored[key].tensor, dtype) if total else None][index].append(key)
+                equal[total, contents(side.stored[key].tensor, dtype) if total else None][index].append(key)
         for keys in equal.values():
             share(keys)
         for whole, split in ((0, 1), (1, 0)):
             parts = {key: total for key, total in sums[split].items() if total and key in self.sides[split].unshared}
             wanted = {key: total for key, total in sums[whole].items() if total and key in self.sides[whole].unshared}
-            for key, run in _fusions(wanted, parts, self.sides[split].stored):
+            shapes = {key: self.sides[split].stored[key].tensor.shape for key in parts}
+            for key, run in fusions(wanted, parts, shapes):
                 share([[key], run] if whole == 0 else [run, [key]])
+        left = [[key for key in keys if key in side.unshared] for side, keys in zip(self.sides, fine, strict=True)]
+        for keys in self._overlapping(left, dtype) if all(left) else ():
+            share(keys)
+
+    def _overlapping(self, left: list[list[str]], dtype: torch.dtype) -> list[list[list[str]]]:
+        """Group each tensor with those of the other side that hold all its rows, as stacked or padded ones do."""
+        lines = {(i, key): lines_of(self.sides[i].stored[key].tensor, dtype) for i in (0, 1) for key in left[i]}
+        owners = [{line: own for own, found in lines.items() if own[0] == i for line in chain(*found)} for i in (0, 1)]
+        groups: list[set[tuple[int, str]]] = []
+        for own, found in lines.items():
+            theirs = owners[1 - own[0]]
+            if held := next((each for each in found if each and each <= theirs.keys()), None):
+                group = {own, *(theirs[line] for line in held)}
+                groups = [
+                    *(old for old in groups if not old & group),
+                    group.union(*(old for old in groups if old & group)),
+                ]
+        return [[[key for key in left[i] if (i, key) in group] for i in (0, 1)] for group in groups]
 
     def _match_near_copies(self) -> None:
         a, b = self.sides
@@ -168,14 +185,6 @@ class Weights:
         del self.sides[0].unshared[ours], self.sides[1].unshared[theirs]
         self.groups.append(Group(([ours], [theirs]), other.dtype))
 
-    def _round_the_rest(self) -> None:
-        """Round weights that were padded or stacked on one side, which hides that they are the same."""
-        for side, other in (self.sides, self.sides[::-1]):
-            dtypes = {x.dtype for _, x in other.left() if is_weight(x) and x.dtype in _DTYPES}
-            for key, x in side.left():
-                if len(dtypes) == 1 and is_weight(x) and x.dtype in _DTYPES[: _DTYPES.index(*dtypes)]:
-                    side.rounded[key] = next(iter(dtypes))
-
 
 def stored_in(tensor: Tensor) -> Format:
     """Return the coarsest format that the values went through. A cast back to FP32 does not undo their rounding."""
@@ -199,16 +208,11 @@ def is_weight(tensor: Tensor) -> bool:
 
 def is_whole(tensor: Tensor) -> bool:
     """Whether the tensor holds only whole numbers and infinities, as a mask does, so that no dtype rounded it."""
-    return all(x.round().equal(x) for x in map(real, _pieces(tensor)))
+    return all(x.round().equal(x) for x in map(real, pieces(tensor)))
 
 
 def _is_inexact(tensor: Tensor) -> bool:
     return (tensor.dtype in _DTYPES or tensor.is_complex()) and tensor.numel() > 0
-
-
-def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    x = torch.atleast_1d(tensor.detach())
-    return x.split(max(1, _PIECE * len(x) // x.numel()))
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -217,7 +221,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in _pieces(tensor))
+    return all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in pieces(tensor))
 
 
 def _upcast_from(stored: Mapping[str, Stored]) -> torch.dtype | None:
@@ -228,39 +232,10 @@ def _upcast_from(stored: Mapping[str, Stored]) -> torch.dtype | None:
     return next(fitting, None)
 
 
-def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
-    """Return a number that does not depend on the order of the values, and adds up when tensors are joined."""
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int32}[dtype.itemsize]
-    pieces = (piece.to("cpu", dtype).contiguous().view(bits).numpy() for piece in _pieces(tensor))
-    total = sum(int(piece.sum(dtype=np.int64)) for piece in pieces)
-    return total and total + (tensor.numel() << 80)
-
-
-def _contents(tensor: Tensor, dtype: torch.dtype) -> bytes | None:
-    """Return a small tensor's sorted values, since the checksums of small tensors often agree by chance."""
-    return np.sort(tensor.detach().to(dtype).double().cpu().numpy(), None).tobytes() if tensor.numel() <= 8192 else None
-
-
-def _fusions(
-    wholes: Mapping[str, int], parts: Mapping[str, int], stored: Mapping[str, Stored]
-) -> Iterator[tuple[str, list[str]]]:
-    """Yield each tensor that joins several which are used one after another, among those of their rank or shape."""
-    runs: dict[Any, list[str]] = defaultdict(list)
-    for key in parts:
-        for kind in (stored[key].tensor.dim(), stored[key].tensor.shape):
-            runs[kind].append(key)
-    for keys in runs.values():
-        ends = {total: end for end, total in enumerate(accumulate((parts[key] for key in keys), initial=0))}
-        for whole, wanted in wholes.items():
-            yield from (
-                (whole, keys[start : ends[total + wanted]]) for total, start in ends.items() if total + wanted in ends
-            )
-
-
 def _within_rounding(x: Tensor, y: Tensor) -> bool:
     """Whether both could be roundings of one tensor. Two copies in the same 16-bit dtype would be equal."""
     formats = {held_in(x), held_in(y)}
     relative = 4 * FP32.roundoff + (sum(fmt.roundoff for fmt in formats) if len(formats) > 1 else 0)
     least = max(fmt.min_subnormal for fmt in formats)
-    pairs = ((real(p), real(q.to(p.device))) for p, q in zip(_pieces(x), _pieces(y), strict=True))
+    pairs = ((real(p), real(q.to(p.device))) for p, q in zip(pieces(x), pieces(y), strict=True))
     return all(bool(((p - q).abs() <= relative * p.abs() + least).all()) for p, q in pairs)
