@@ -29,7 +29,7 @@ from fplint.ops.decompositions import Decomposition
 from fplint.ops.private import OpOverload, written_arguments
 from fplint.ops.table import MATMULS, Args, is_dense
 
-_EXACT, _NEAR = 1e-9, 0.05
+_EXACT, _NEAR = 1e-9, 0.25
 
 
 def _constants_in(op: OpOverload, operands: list[tuple[Tensor, Memory]]) -> list[tuple[Tensor, Memory]]:
@@ -71,7 +71,13 @@ class Leader(Trace):
         if self.exact and tensor.dtype == torch.float64 and is_activation(value.origin) and tensor.numel():
             is_repeat = value.moves and tensor.is_contiguous() and self._is_as_large_as_parent(value)
             if not is_repeat or value.op == "clone":
-                self.exact.add(tensor.detach(), layer_name(value.site.layer))
+                self.exact.add(tensor.detach(), layer_name(value.site.layer), self.memory_of(tensor).writer)
+
+    def leaving(self, layer: str, outputs: Any) -> None:
+        if self.exact:
+            with unseen():
+                memories = (self.graph.memory(x) for x in tensors_in(outputs) if is_dense(x))
+                self.exact.outputs.update(memory.writer for memory in memories if memory)
 
     def _is_as_large_as_parent(self, value: Value) -> bool:
         return any(self.graph.values[parent].shape.numel() == value.shape.numel() for parent in value.parents)
@@ -109,10 +115,11 @@ class Follower(Trace):
             memory.origin & QUANTISED and not is_activation(memory.origin) for _, memory in operands
         ):
             self.entering_kernel([tensor for tensor, _ in operands])
-        if op in MATMULS:
-            for tensor, _ in operands:
-                if (exact := self._exact(tensor)) is not None:
-                    found[id(tensor)] = self._standing_for(tensor, exact.clone())
+        for tensor, _ in operands if self._leader.exact and not written_arguments(op) else ():
+            # The other side may have the parts of a fused layer's result, and not the whole.
+            is_part = tensor.nbytes < tensor.untyped_storage().nbytes()
+            if (is_part or op in MATMULS) and (exact := self._exact(tensor)) is not None:
+                found[id(tensor)] = self._standing_for(tensor, torch.empty_like(tensor).copy_(exact))
         return found
 
     def _leaders_constant(self, tensor: Tensor, memory: Memory) -> Tensor:
@@ -151,7 +158,7 @@ class Follower(Trace):
         if found is None or found.distance > 0.5:
             return None
         objection = self.check(origin).objection(tensor.detach(), found.values)
-        if objection and layer and found.layer == layer:
+        if objection and layer and (found.layer == layer or (found.is_output and not self._has_own_rounding())):
             self.objection = f"{self.side.label}'s {layer} was given the other side's input, and {objection}"
         return None if objection else found.values.to(tensor.device)
 
@@ -169,7 +176,11 @@ class Follower(Trace):
     def _has_own_rounding(self) -> bool:
         """Whether a constant or a weight that the leader lacks, such as a folded one, has left rounding in the values."""
         weights = (not is_constant(self.graph.values[index].origin) for index in self.unshared)
-        return self.has_own_constants or (not self.eager.is_quantised and any(weights))
+        return (
+            self.has_own_constants
+            or self._leader.constants.were_guessed
+            or (not self.eager.is_quantised and any(weights))
+        )
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from fplint.compare.distance import ratio
 from fplint.compare.implementations.inexact import RoundingCheck
 from fplint.compare.implementations.proof import gap_between
 from fplint.compare.implementations.runs import Result, Run, Setup
-from fplint.domain.formats import Format
+from fplint.domain.formats import FP32, Format
 from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.private import compiled_entry, compiler_of, uncompiled
 
@@ -129,7 +129,15 @@ class _Forced(_Uncompiled):
 
         def judged(tensor: Tensor) -> Tensor:
             eager = next(expected)
-            if not self.fault and (why := self._check.objection(tensor.detach(), eager)):
+            why = self._check.objection(tensor.detach(), eager)
+            # When parts are compiled, the whole is known to be wrong, so less evidence is needed.
+            if (
+                not why
+                and self._compiler
+                and (gap := ratio(*gap_between(eager, tensor))) > 64 * FP32.roundoff + 2 * self._check.format.roundoff
+            ):
+                why = f"it differs by {gap:.1e} from the uncompiled layer, on the same input"
+            if why and not self.fault:
                 self.fault = Fault(name, why)
             return eager.requires_grad_(tensor.requires_grad)
 

@@ -69,7 +69,7 @@ class Constants:
     def __init__(self) -> None:
         self._vectors: dict[int, list[Tensor]] = defaultdict(list)
         self._uncertainty = EXACT
-        self.were_guessed = False  # some were matched number by number, which can pick a neighbour
+        self.were_guessed = False  # rounding left some of them too much alike to be told apart
         self.were_contradicted = False  # the other side has nearly one of them, but rounding does not explain the gap
 
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
@@ -84,23 +84,32 @@ class Constants:
         if not relative and not absolute:
             return constant
         values = real(constant).cpu().clone()
-        is_near = False
+        is_near, best = False, None
         for view in _along_each_axis(values):
             length = view.shape[-1]
             # Single numbers are so close together that some neighbour is always near.
-            if length not in self._vectors or (length == 1 < values.numel() and absolute > 1e-3):
+            if length not in self._vectors or (length == 1 < values.numel() and (best or absolute > 1e-3)):
                 continue
             known = self._known(length)
             if length > 1 and values.numel() * len(known) > _MOST_WORK:
                 continue
-            found = known[_nearest_rows(view.reshape(-1, length), known)].view(view.shape)
-            if ((found - view).abs() <= uncertainty.bound(view) + self._uncertainty.bound(found)).all():
-                self.were_guessed |= length == 1 < values.numel()
-                view.copy_(found)
-                return (torch.view_as_complex(values) if constant.is_complex() else values).to(constant.device)
+            found, second = (known[places].view(view.shape) for places in _two_nearest(view.reshape(-1, length), known))
+            if self._is_rounding(view, found, uncertainty).all():
+                is_sure = values.numel() == 1 or (length > 1 and not self._is_rounding(view, second, uncertainty).any())
+                best = (view, found, is_sure) if is_sure or not best else best
+                if is_sure:
+                    break
             is_near |= length > 4 and distance(view, found) < _NEAR
-        self.were_contradicted |= is_near
-        return None
+        if not best:
+            self.were_contradicted |= is_near
+            return None
+        view, found, is_sure = best
+        self.were_guessed |= not is_sure and not found.equal(view)
+        view.copy_(found)
+        return (torch.view_as_complex(values) if constant.is_complex() else values).to(constant.device)
+
+    def _is_rounding(self, theirs: Tensor, ours: Tensor, uncertainty: Uncertainty) -> Tensor:
+        return ((ours - theirs).abs() <= uncertainty.bound(theirs) + self._uncertainty.bound(ours)).all(-1)
 
     def _known(self, length: int) -> Tensor:
         if len(found := self._vectors[length]) > 1:
@@ -109,11 +118,14 @@ class Constants:
         return torch.cat([found[0], -found[0]])
 
 
-def _nearest_rows(rows: Tensor, known: Tensor) -> Tensor:
+def _two_nearest(rows: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the places of the known rows nearest to these, and of the next nearest. Single numbers get no second."""
     if rows.shape[1] > 1:
-        return torch.cdist(rows, known, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        places = torch.cdist(rows, known, compute_mode="donot_use_mm_for_euclid_dist").topk(2, largest=False).indices
+        return places[:, 0], places[:, 1]
     ordered, order = known[:, 0].sort()
-    return order[torch.bucketize(rows[:, 0].contiguous(), (ordered[1:] + ordered[:-1]) / 2)]
+    places = order[torch.bucketize(rows[:, 0].contiguous(), (ordered[1:] + ordered[:-1]) / 2)]
+    return places, places
 
 
 def _along_each_axis(values: Tensor) -> Iterator[Tensor]:

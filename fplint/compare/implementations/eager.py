@@ -3,9 +3,11 @@
 import re
 import sys
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
@@ -41,19 +43,26 @@ class EagerRun(Run):
         self.draws: list[Tensor] = []
         self.format: Format = FP64  # the coarsest that it computes in
         self.is_quantised = False
-        self.compiled: dict[str, None] = {}  # layers in which compiled code starts
+        self.lines: dict[str, dict[tuple[str, int], None]] = defaultdict(dict)  # those that compute, in each layer
         self.kernels: dict[tuple[OpOverload, Site], list[torch.dtype]] = {}  # ops without FP64, and their operands'
         self.layer_dtypes: dict[str, list[torch.dtype]] = {}  # of each layer's inputs
         self.steps: dict[Step, Site] = {}
         self.table_sizes: set[int] = set()  # of the tables that integers look up
         self._made: WeakSet[Any] = WeakSet()
         self._views: dict[int, tuple[Tensor, str]] = {}  # of stored tensors, with their keys
-        self._in_compiled = False
+        self._compiled_frame: FrameType | None = None
+        self._compiled: list[list[str]] = []  # for each call of compiled code, the path of the layer that holds it all
+
+    @property
+    def compiled(self) -> list[str]:
+        """The layers in which compiled code starts."""
+        return list(dict.fromkeys(".".join(path) for path in self._compiled))
 
     def enter(self, function: Callable[[], Result]) -> Result:
         self._locator = Locator(self.side.model)
         self.wrap(self._layer)
         self.result = self._locator.run(function)
+        self._compiled_frame = None
         return self.result
 
     def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -121,12 +130,18 @@ class EagerRun(Run):
             self.kernels.setdefault((op, site), [tensor.dtype for tensor in operands])
         elif not only_moves(op) and not site.backward:
             self.steps.setdefault(step_of(op, site, args), site)
+            if site.file and site.line:
+                self.lines[layer_name(site.layer)][site.file, site.line] = None
         self.is_quantised |= quantises(op, op_id.name, operands, results)
         if op_id.name in ("embedding", "index", "index_select") and operands and operands[0].dim() == 2:
             self.table_sizes.add(len(operands[0]))
-        was_inside, self._in_compiled = self._in_compiled, _in_compiled_code()
-        if self._in_compiled and not was_inside:
-            self.compiled[layer_name(site.layer)] = None
+        before, self._compiled_frame = self._compiled_frame, _compiled_frame()
+        if self._compiled_frame:
+            path = layer_name(site.layer).split(".")
+            if self._compiled_frame is before:
+                pairs = zip(self._compiled.pop(), path, strict=False)
+                path = [name for name, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+            self._compiled.append(path)
 
     def _drawn(self, op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
         """Draw on the CPU, in FP32 and in row order, since torch draws other numbers for another device or dtype."""
@@ -161,11 +176,11 @@ def _plain(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
-def _in_compiled_code() -> bool:
+def _compiled_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not EagerRun.enter.__code__ and not is_compile_wrapper(frame.f_code):
         frame = frame.f_back
-    return frame is not None and is_compile_wrapper(frame.f_code)
+    return frame if frame and is_compile_wrapper(frame.f_code) else None
 
 
 def operands_of(args: Args, kwargs: dict[str, Any]) -> list[Tensor]:

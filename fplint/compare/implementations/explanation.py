@@ -150,7 +150,7 @@ def _weights(proof: Proof, regions: list[list[int]]) -> Iterator[str]:
         for parting, region, holdings in zip(proof.partings, regions, weights.sides, strict=True)
     ]
     names = [{key: each.name for key, each in side.stored.items()} for side in weights.sides]
-    changed = [(a, b) for a, b, _ in weights.pairs if a in used[0] or b in used[1]]
+    changed = [(a, b) for (a, b), _, _ in weights.pairs if a in used[0] or b in used[1]]
     for a, b in changed[:2]:
         yield f"the weights differ: A's {names[0][a]} is not B's {names[1][b]}"
     for index, label in enumerate("" if changed else "AB"):

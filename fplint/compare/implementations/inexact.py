@@ -59,6 +59,7 @@ class RoundingCheck:
 class Counterpart:
     values: Tensor
     layer: str
+    is_output: bool  # of a module
     distance: float
 
 
@@ -66,11 +67,12 @@ class ExactValues:
     """Keeps one side's FP64 values, and finds the one that a value of the other side stands for."""
 
     def __init__(self) -> None:
-        self._values: dict[int, list[tuple[Tensor, str]]] = defaultdict(list)
+        self._values: dict[int, list[tuple[Tensor, str, int]]] = defaultdict(list)
+        self.outputs: set[int] = set()  # the writers of what a module returned
         self._samples: dict[int, Tensor] = {}
 
-    def add(self, values: Tensor, layer: str) -> None:
-        self._values[values.numel()].append((values.to("cpu", copy=True).flatten(), layer))
+    def add(self, values: Tensor, layer: str, writer: int) -> None:
+        self._values[values.numel()].append((values.to("cpu", copy=True).flatten(), layer, writer))
 
     def nearest(self, values: Tensor) -> Counterpart | None:
         size = values.numel()
@@ -78,12 +80,13 @@ class ExactValues:
             return None
         flat, known = values.cpu().flatten(), self._values[size]
         if size not in self._samples:
-            self._samples[size] = torch.stack([_sample(each) for each, _ in known])
+            self._samples[size] = torch.stack([_sample(each) for each, _, _ in known])
         gaps = (self._samples[size] - _sample(flat)).norm(dim=1)
         likeliest = [known[index] for index in gaps.argsort(stable=True)[:6].tolist()]
         flat = unmasked(flat)
         found = [
-            Counterpart(each.view(values.shape), layer, distance(unmasked(each), flat)) for each, layer in likeliest
+            Counterpart(each.view(values.shape), layer, writer in self.outputs, distance(unmasked(each), flat))
+            for each, layer, writer in likeliest
         ]
         return min(found, key=lambda each: each.distance)
 

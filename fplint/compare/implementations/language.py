@@ -44,10 +44,13 @@ class Tokens:
                     return cls(name, ids, next(masks, None)) if ids.shape[-1] > 1 else None
         return None
 
-    def gaps(self, real: Sequence[Results], exact: Sequence[Results] | None) -> LogProbabilities | None:
-        """Compare the sides as they run. `exact` holds their FP64 results, whose gap is not due to rounding."""
-        observed = self._gap(real)
-        rounding = _summary(observed - self._gap(exact)) if exact and len(observed) else None
+    def gaps(
+        self, real: Sequence[Results], proven: tuple[Sequence[Results], Sequence[Results]] | None
+    ) -> LogProbabilities | None:
+        """Compare the sides as they run. `proven` holds results with rounding in them, and the same in FP64."""
+        observed, rounding = self._gap(real), None
+        if proven and len(observed):
+            rounding = _summary((observed if proven[0] is real else self._gap(proven[0])) - self._gap(proven[1]))
         return LogProbabilities(len(observed), _summary(observed), rounding) if len(observed) else None
 
     def _gap(self, sides: Sequence[Results]) -> Tensor:

@@ -174,7 +174,12 @@ class _Comparer:
         reason = f"the two compute the same thing: in FP64 they agree to {max(proof.largest_gap, FP64.roundoff):.0e}"
         if self._judged:
             reason = "what can run in FP64 agrees, and the rest differs no more than rounding would"
-        entries = {name: rounding.entry(name, a, self._real[1][name], fmt, reason) for name, a in self._real[0].items()}
+        is_quantised = any(eager.is_quantised for eager in self._eager_runs)
+        reason = reason.replace("rounding", "quantisation") if is_quantised else reason
+        cause = None if is_quantised else fmt
+        entries = {
+            name: rounding.entry(name, a, self._real[1][name], cause, reason) for name, a in self._real[0].items()
+        }
         divergence = self._overflow() if any(e.verdict == "different" for e in entries.values()) else None
         for index in (0, 1):
             if found := self._miscompiled(index, exact[index]):
@@ -220,7 +225,7 @@ class _Comparer:
         if not wrong and not fault:
             return None
         fault = fault or compiled.wrong_part(eager.setup, fmt)
-        fault = fault or compiled.Fault(next(iter(eager.compiled)), next(iter(wrong.values())))
+        fault = fault or compiled.Fault(eager.compiled[0], next(iter(wrong.values())))
         entries = [
             PairResult(
                 name,
@@ -230,8 +235,7 @@ class _Comparer:
             )
             for name, why in (wrong or {next(iter(own)): fault.why}).items()
         ]
-        steps = (site for site in eager.steps.values() if _is_within(layer_name(site.layer), [fault.layer]))
-        lines = list(dict.fromkeys((site.file, site.line) for site in steps if site.file and site.line))
+        lines = list(eager.lines[fault.layer])
         return entries, _one_sided(index, place(Value("", Site(fault.layer)), lines[:5]), f"compiled, {fault.why}")
 
     def _by_results(self) -> Comparison:
@@ -269,7 +273,8 @@ class _Comparer:
             tuple(self._judged),
             divergence,
             tuple(self._case.weights.differences()) if is_different and not is_quantised else (),
-            tokens and tokens.gaps(results, proof and proof.results),
+            tokens
+            and tokens.gaps(results, proof and (proof.eager_results if is_different else results, proof.results)),
             tuple(self._warnings),
         )
         first = next((entry for entry in entries if entry.verdict == "different"), None)

@@ -20,7 +20,7 @@ from fplint.ops.private import OpOverload
 from fplint.ops.table import Args, only_moves
 
 
-def entry(name: str, a: Tensor, b: Tensor, fmt: Format, reason: str) -> PairResult:
+def entry(name: str, a: Tensor, b: Tensor, fmt: Format | None, reason: str) -> PairResult:
     """Return the verdict on a result that is the same in FP64."""
     a, b = (torch.view_as_real(x) if x.is_complex() else x for x in (a, b))
     if not (differs := unequal(a, b)).any():

@@ -300,8 +300,7 @@ class Trace(Run):
             dtypes = iter(self.eager.layer_dtypes[name])
             args, kwargs = map_tensors(lambda x: x.to(next(dtypes, x.dtype)), (args, kwargs))
             result = map_tensors(lambda x: x.to(widened(x.dtype), copy=True), forward(*args, **kwargs))
-            steps = [step for step, at in self.eager.steps.items() if at.layer == name and step not in self.steps]
-            lines = tuple(dict.fromkeys((file, line) for file, line, *_ in steps if file and line))
+            lines = tuple(self.eager.lines[name])[:2]
             value = Value("forward", site, lines or self._locator.lines(site), parents, origin=KERNEL)
             self.inexact.add(len(self.graph.values))
             for tensor in filter(is_dense, tensors_in(result)):

@@ -1,10 +1,11 @@
 """Find which stored tensors the two sides share, whatever their names, layouts, dtypes and fusions."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from fplint.numerics.rounding import format_of
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # from the finest
 _SAMPLE = 256
+_MOST_PARTS = 16
 _NEAR = 0.05
 
 
@@ -28,6 +30,14 @@ class Group:
 
     keys: tuple[list[str], list[str]]
     dtype: torch.dtype
+
+
+class NearCopy(NamedTuple):
+    """Holds a stored tensor of each side, or a part of a fused one, in the same layout."""
+
+    keys: tuple[str, str]
+    values: tuple[Tensor, Tensor]
+    gap: float
 
 
 @dataclass
@@ -53,7 +63,8 @@ class Weights:
     def __init__(self, a: Mapping[str, Stored], b: Mapping[str, Stored]) -> None:
         self.sides = StoredValues(a), StoredValues(b)
         self.groups: list[Group] = []
-        self.pairs: list[tuple[str, str, bool]] = []  # counterparts that differ, and whether B's is transposed
+        self.pairs: list[NearCopy] = []  # counterparts that differ
+        self._fused = list[str](), list[str]()  # of which only some rows may be shared
         self._upcast = [_upcast_from(a), _upcast_from(b)]
         if self._upcast[0] == self._upcast[1]:
             self._upcast = [None, None]
@@ -68,13 +79,12 @@ class Weights:
         """Return the stored tensors that the other side does not hold. Masks and the like are left out."""
         a, b = self.sides
         found = []
-        for ours, theirs, transposed in self.pairs:
-            x, y = real(a.stored[ours].tensor).cpu(), real(b.stored[theirs].tensor).cpu()
-            y = y.T if transposed else y.reshape(x.shape)
+        for (ours, theirs), values, _ in self.pairs:
+            x, y = (real(each).cpu() for each in values)
             described = pattern(x, y) if len(found) < 10 else f"they differ by {distance(x, y):.1e} of their size"
             found.append(WeightDifference(a.stored[ours].name, b.stored[theirs].name, described))
         for index, side in enumerate(self.sides):
-            paired = {pair[index] for pair in self.pairs}
+            paired = {pair.keys[index] for pair in self.pairs}
             names = [side.stored[key].name for key, x in side.left() if key not in paired and is_weight(x)]
             found += [WeightDifference(*((None, name) if index else (name, None))) for name in names]
         return found
@@ -130,6 +140,8 @@ class Weights:
         left = [[key for key in keys if key in side.unshared] for side, keys in zip(self.sides, fine, strict=True)]
         for keys in self._overlapping(left, dtype) if all(left) else ():
             share(keys)
+            self._fused[0].extend(keys[0])
+            self._fused[1].extend(keys[1])
 
     def _overlapping(self, left: list[list[str]], dtype: torch.dtype) -> list[list[list[str]]]:
         """Group each tensor with those of the other side that hold all its rows, as stacked or padded ones do."""
@@ -147,43 +159,64 @@ class Weights:
         return [[[key for key in left[i] if (i, key) in group] for i in (0, 1)] for group in groups]
 
     def _match_near_copies(self) -> None:
-        a, b = self.sides
-        candidates: dict[Any, list[tuple[str, bool, Tensor]]] = defaultdict(list)
-        for key, y in b.left():
-            for transposed in (False, True)[: 1 + (y.dim() == 2)]:
-                view = y.T if transposed else y
-                candidates[view.squeeze().shape, y.is_complex()].append((key, transposed, _sample(view)))
-        samples = {shape: torch.stack([each[2] for each in found]) for shape, found in candidates.items()}
-        near, taken = [], set()
-        for key, x in a.left():
-            if (kind := (x.squeeze().shape, x.is_complex())) not in samples:
-                continue
-            gaps = ((samples[kind] - _sample(x)).norm(dim=1) / _sample(x).norm()).nan_to_num(torch.inf).tolist()
-            ranked = [
-                (other != key, gap, other, turned)
-                for gap, (other, turned, _) in zip(gaps, candidates[kind], strict=True)
-            ]
-            renamed, gap, other, transposed = min(ranked)
-            if other in taken or (renamed and gap > 0.5):
-                continue
-            taken.add(other)
-            y = b.stored[other].tensor
-            if is_weight(x) and _within_rounding(x, y.T if transposed else y.reshape(x.shape)):
-                self._replace(key, other, transposed)
-            elif is_weight(x) or is_weight(y):
-                self.pairs.append((key, other, transposed))
-                near += [(key, other)] if gap < _NEAR else []
+        for index in (0, 1):
+            for copy in self._near_copies(index):
+                wholes = [side.stored[key].tensor for side, key in zip(self.sides, copy.keys, strict=True)]
+                if not any(map(is_weight, wholes)):
+                    continue
+                if not _within_rounding(*copy.values):
+                    self.pairs.append(copy)
+                elif wholes[0].numel() == wholes[1].numel():
+                    self._replace(copy)
+        paired = [{pair.keys[index] for pair in self.pairs} for index in (0, 1)]
         # A weight with no counterpart, such as an adapter's, may have been merged into the near copies.
-        if all(sum(is_weight(x) for _, x in side.left()) <= len(self.pairs) for side in self.sides):
-            a.changed, b.changed = {pair[0] for pair in near}, {pair[1] for pair in near}
+        if all(key in paired[i] or not is_weight(x) for i in (0, 1) for key, x in self.sides[i].left()):
+            for index, side in enumerate(self.sides):
+                side.changed = {pair.keys[index] for pair in self.pairs if pair.gap < _NEAR}
 
-    def _replace(self, ours: str, theirs: str, transposed: bool) -> None:
+    def _near_copies(self, index: int) -> Iterator[NearCopy]:
+        """Yield for each tensor of a side the other's of the same name, or else the nearest in value."""
+        ours, theirs = self.sides[index], self.sides[1 - index]
+        paired = [{pair.keys[side] for pair in self.pairs} for side in (index, 1 - index)]
+        keys = [key for key in (*theirs.unshared, *self._fused[1 - index]) if key not in paired[1]]
+        by_shape: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
+        for key, x in ours.left():
+            by_shape[x.squeeze().shape, x.is_complex()] += [] if key in paired[0] else [(key, x.detach().squeeze())]
+        for (shape, is_complex), tensors in by_shape.items():
+            others = ((key, theirs.stored[key].tensor.detach().squeeze()) for key in keys)
+            views = [(key, view) for key, y in others if y.is_complex() == is_complex for view in _views(y, shape)]
+            if not views or not tensors:
+                continue
+            samples, taken = torch.stack([_sample(view) for _, view in views]), set()
+            for key, x in tensors:
+                gaps = ((samples - _sample(x)).norm(dim=1) / _sample(x).norm()).nan_to_num(torch.inf).tolist()
+                renamed, gap, place = min((views[place][0] != key, gap, place) for place, gap in enumerate(gaps))
+                other, y = views[place]
+                is_free = other in theirs.unshared or y.numel() < theirs.stored[other].tensor.numel()
+                if place not in taken and is_free and not (renamed and gap > 0.5):
+                    taken.add(place)
+                    yield NearCopy((other, key), (y, x), gap) if index else NearCopy((key, other), (x, y), gap)
+
+    def _replace(self, copy: NearCopy) -> None:
         """Give the side with the finer dtype the other's values."""
-        x, y = self.sides[0].stored[ours].tensor.detach(), self.sides[1].stored[theirs].tensor.detach()
-        side, key, own, other = (0, ours, x, y) if held_in(x).roundoff < held_in(y).roundoff else (1, theirs, y, x)
-        self.sides[side].replaced[key] = other.T if transposed else other.reshape(own.shape)
-        del self.sides[0].unshared[ours], self.sides[1].unshared[theirs]
-        self.groups.append(Group(([ours], [theirs]), other.dtype))
+        index = int(held_in(copy.values[0]).roundoff >= held_in(copy.values[1]).roundoff)
+        side, own, other = self.sides[index], copy.values[index], copy.values[1 - index]
+        whole = side.stored[copy.keys[index]].tensor
+        is_transposed = own.stride() != whole.squeeze().stride()
+        side.replaced[copy.keys[index]] = (other.T if is_transposed else other).reshape(whole.shape)
+        del self.sides[0].unshared[copy.keys[0]], self.sides[1].unshared[copy.keys[1]]
+        self.groups.append(Group(([copy.keys[0]], [copy.keys[1]]), other.dtype))
+
+
+def _views(tensor: Tensor, shape: torch.Size) -> Iterator[Tensor]:
+    """Yield the tensor, its transpose, and the parts that may have been fused into it, if they have this shape."""
+    for view in (tensor, tensor.T) if tensor.dim() == 2 else (tensor,):
+        axes = [axis for axis in range(view.dim()) if view.dim() == len(shape) and view.size(axis) != shape[axis]]
+        if view.shape == shape:
+            yield view
+        elif len(axes) == 1 and 1 < (size := shape[axes[0]]) < (total := view.size(axes[0])):
+            starts = range(0, total - size + 1, math.gcd(size, total))
+            yield from (view.narrow(axes[0], start, size) for start in starts if len(starts) <= _MOST_PARTS)
 
 
 def stored_in(tensor: Tensor) -> Format:

@@ -145,6 +145,8 @@ def _language_rows(details: Implementations) -> Iterator[Row]:
 
     if (found := details.log_probabilities) and found.observed.largest:
         alone = f". Rounding alone gives {sized(found.rounding)}" if found.rounding else ""
+        if found.rounding and sized(found.rounding) == sized(found.observed):
+            alone = ", which is the gap that rounding alone gives"
         yield Row("log-probs", f"of {found.tokens:,} next tokens differ by {sized(found.observed)}{alone}")
 
 
