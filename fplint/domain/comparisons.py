@@ -159,7 +159,7 @@ class Comparison:
     @property
     def explained_by(self) -> Format | None:
         formats = [entry.explained_by for entry in self.entries if entry.explained_by]
-        return max(formats, key=lambda fmt: fmt.roundoff) if self.verdict == "rounding" else None
+        return max(formats, key=lambda fmt: fmt.roundoff, default=None) if self.verdict == "rounding" else None
 
     @property
     def only_if(self) -> str | None:

@@ -170,7 +170,7 @@ class Follower(Trace):
             origin = self.memory_of(tensor).origin
             if is_activation(origin) and not origin & INEXACT and tensor.dtype == torch.float64:
                 found = self._leader.exact.nearest(tensor.detach())
-                if found and _EXACT < found.distance < _NEAR:
+                if found and _EXACT < found.distance < _NEAR and not self._leader.graph.fingerprints.include(tensor):
                     self.objection = f"in FP64, values that both compute differ by {found.distance:.1e}"
 
     def _has_own_rounding(self) -> bool:

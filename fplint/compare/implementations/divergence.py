@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from fplint.compare.implementations.graph import Graph, Line, is_activation
+from fplint.compare.implementations.graph import QUANTISED, Graph, Line, Value, is_activation
 
 MOST_LINES = 5
 
@@ -20,6 +20,10 @@ class Suspects:
     reordered: list[int]  # the other side has them in another order
     lacking: list[int]  # the other side does not use them there
     weights: bool  # it uses other weights there
+
+
+def _is_choice(value: Value) -> bool:
+    return not value.is_float and is_activation(value.origin) and not value.origin & QUANTISED
 
 
 def _partners(ours: Graph, theirs: Graph, tolerance: float) -> list[int | None]:
@@ -43,9 +47,7 @@ class Parting:
         earlier = range(max(self._ends, default=0) + 1)
         matched = (index for index in earlier if self._is_agreed(index) and values[index].is_float)
         # A choice, such as the next token, can agree though the scores behind it do not.
-        self._harmless = self._ancestors(
-            matched, lambda index: values[index].is_float or not is_activation(values[index].origin)
-        )
+        self._harmless = self._ancestors(matched, lambda index: not _is_choice(values[index]))
         self.relevant = self._ancestors(self._ends, lambda _: True)
 
     def _is_agreed(self, index: int) -> bool:

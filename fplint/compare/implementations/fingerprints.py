@@ -54,6 +54,11 @@ class Fingerprints:
             found = np.where(has_rows, np.maximum.reduceat(owners[rows], starts), found)
         return [*map(int, np.where(totals > 0, found, -1))]
 
+    def include(self, tensor: Tensor) -> bool:
+        own = Fingerprints()
+        own.add(tensor)
+        return own.matches(self, EXACT) != [-1]
+
     def drift(self, later: "Fingerprints") -> float:
         """Return how far the fingerprints of one side usually move between two runs."""
         before, after = np.array(self.totals), np.array(later.totals)

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 from torch import Tensor
 
+from fplint.compare.distance import norm
 from fplint.compare.implementations.patterns import distance, unmasked
 from fplint.compare.results import compare
 from fplint.domain.formats import FP32, FP64, Format
@@ -33,6 +35,8 @@ class RoundingCheck:
         if factor := self._factor(result, exact):
             return f"it is {factor:.7g} times the exact result throughout"
         size = distance(exact, result)
+        if self.is_quantised and size > 0.05 and _has_wrong_scales(result, exact):
+            return f"it errs by {size:.2g}, by a factor for each column, as wrong scales would"
         if self.is_quantised:
             return f"it errs by {size:.2g}, which is too much for quantisation" if size > _QUANTISATION else None
         fmt = FP32 if self.format == FP64 else self.format
@@ -53,6 +57,17 @@ class RoundingCheck:
         factor = float(ratios.median())
         least = 0.02 if self.is_quantised else max(16 * FP32.roundoff, 2 * self.format.roundoff)
         return factor if abs(factor - 1) > max(least, 2 * float((ratios - factor).abs().median())) else None
+
+
+def _has_wrong_scales(result: Tensor, exact: Tensor) -> bool:
+    """Whether each column's error follows its own values far better than it follows its neighbour's."""
+    if exact.dim() < 2 or exact[..., 0].numel() < 16:
+        return False
+    error, exact = (result - exact).flatten(0, -2), exact.flatten(0, -2)
+    own, other = (
+        norm(error - x * ((x * error).sum(0) / (x * x).sum(0)).nan_to_num(0)) for x in (exact, exact.roll(1, 1))
+    )
+    return own < other / 4
 
 
 @dataclass(frozen=True)
@@ -78,18 +93,21 @@ class ExactValues:
         size = values.numel()
         if size not in self._values:
             return None
-        flat, known = values.cpu().flatten(), self._values[size]
+        known, values = self._values[size], unmasked(values.cpu())
         if size not in self._samples:
             self._samples[size] = torch.stack([_sample(each) for each, _, _ in known])
-        gaps = (self._samples[size] - _sample(flat)).norm(dim=1)
-        likeliest = [known[index] for index in gaps.argsort(stable=True)[:6].tolist()]
-        flat = unmasked(flat)
-        found = [
-            Counterpart(each.view(values.shape), layer, writer in self.outputs, distance(unmasked(each), flat))
-            for each, layer, writer in likeliest
-        ]
+        # The other side may keep its axes in another order.
+        orders = [*permutations(range(values.dim()))] if values.dim() <= 4 else [(*range(values.dim()),)]
+        orders = [*{tuple(axis for axis in order if values.size(axis) > 1): order for order in orders[::-1]}.values()]
+        samples = torch.stack([_sample(values.permute(order)) for order in orders])
+        gaps = torch.cdist(samples, self._samples[size], compute_mode="donot_use_mm_for_euclid_dist")
+        found = []
+        for place in gaps.flatten().argsort(stable=True)[:6].tolist():
+            order, (flat, layer, writer) = orders[place // len(known)], known[place % len(known)]
+            exact = flat.view(values.permute(order).shape).permute([*map(order.index, range(values.dim()))])
+            found.append(Counterpart(exact, layer, writer in self.outputs, distance(unmasked(exact), values)))
         return min(found, key=lambda each: each.distance)
 
 
-def _sample(flat: Tensor) -> Tensor:
-    return unmasked(flat[:: (len(flat) // _SAMPLE) | 1][:_SAMPLE])
+def _sample(values: Tensor) -> Tensor:
+    return unmasked(values.take(torch.arange(0, values.numel(), (values.numel() // _SAMPLE) | 1, device="cpu")))

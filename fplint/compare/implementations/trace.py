@@ -262,7 +262,7 @@ class Trace(Run):
         lines = self._locator.lines(site) if self.fingerprints else ()
         value = Value(name, site, lines, parents, origin=origin, moves=only_moves(op), scalars=scalars)
         for tensor in results:
-            self.record(tensor, value, is_view=op.is_view, uncertainty=uncertainty)
+            self.record(tensor, value, is_view=op.is_view or name == "_unsafe_view", uncertainty=uncertainty)
         return result
 
     def _kernel(self, op: OpOverload, site: Site, args: Args, kwargs: dict[str, Any]) -> Any:
