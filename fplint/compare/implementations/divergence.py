@@ -124,7 +124,7 @@ class Parting:
         callers = [line for index in region for line in self.values[index].lines[1:]]
         ranked = [*inside[:2], *reordered[:2], *callers[: suspects.weights], *computed[:1], *lacking[:1], *inside[2:3]]
         ranked += [*computed[-1:], *lacking[1:2], *inside, *reordered[:4], *computed, *callers[:1], *beside(constants)]
-        ranked += [*lacking[:4], *beside(self._history(self.operands(region)))]
+        ranked += [*lacking[:4], *beside(self._history(self.operands(region)))[:2]]
         return list(dict.fromkeys(ranked))[:MOST_LINES]
 
     def _history(self, starts: list[int]) -> list[int]:

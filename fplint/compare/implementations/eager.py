@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.runs import Result, Run, Setup, Stored
+from fplint.compare.implementations.runs import Result, Run, Setup, Stored, unwatched
 from fplint.compare.implementations.sides import layer_name
 from fplint.domain.formats import FP64, TF32, Format
 from fplint.numerics.rounding import format_of
@@ -67,7 +67,14 @@ class EagerRun(Run):
 
     def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.layer_dtypes.setdefault(name, [x.dtype for x in tensors_in((args, kwargs))])
-        return forward(*args, **kwargs)
+        if name not in self.setup.unfollowed:
+            return forward(*args, **kwargs)
+        with unwatched():
+            self._note_stored([x for key, x in self._held.items() if key.startswith(f"{name}.") and is_dense(x)], [])
+            result = forward(*args, **kwargs)
+            for tensor in tensors_in(result):
+                self._own(tensor)
+        return result
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -52,7 +52,16 @@ class Fingerprints:
             owners = np.repeat(np.arange(len(other.totals)), other._lengths)
             has_rows = (found < 0) & (np.maximum.reduceat(row_gaps, starts) <= tolerance)
             found = np.where(has_rows, np.maximum.reduceat(owners[rows], starts), found)
+        else:  # one huge row, such as a language model's first token, can hide a change in all the others
+            ours, theirs = self._each_ones_rows(), other._each_ones_rows()
+            for index in np.flatnonzero(found >= 0):
+                a, b = np.sort(ours[index]), np.sort(theirs[found[index]])
+                if len(a) == len(b) and np.median(_gaps(a, b)) > 8 * tolerance:
+                    found[index] = -1
         return [*map(int, np.where(totals > 0, found, -1))]
+
+    def _each_ones_rows(self) -> list[Floats]:
+        return np.split(np.array(self._rows), np.cumsum(self._lengths)[:-1])
 
     def include(self, tensor: Tensor) -> bool:
         own = Fingerprints()

@@ -39,6 +39,7 @@ from fplint.ops.sites import Site
 
 Results = dict[str, Tensor]
 
+_UNFOLLOWED = "it cannot be followed op by op"
 _BRANCH = "it takes another path in its own dtypes than in FP64"
 
 
@@ -95,9 +96,20 @@ class _Comparer:
         for eager, _ in failures:  # some code runs only when nothing watches it
             with suppress(FplintError):
                 eager.result = Run(eager.setup).run()
-                self._judged.append(JudgedPart(eager.side.label, "", "it cannot be followed op by op"))
-                return eager
+                return self._followed_in_part(eager)
         raise failures[-1][1]
+
+    def _followed_in_part(self, failed: EagerRun) -> EagerRun:
+        """Run the side again, and leave the layers that raised unwatched."""
+        eager = failed
+        while eager.failed_in and eager.failed_in not in eager.setup.unfollowed:
+            layers = dict.fromkeys([*eager.setup.unfollowed, *eager.side.layers_like(eager.failed_in)], _UNFOLLOWED)
+            eager = EagerRun(replace(eager.setup, unfollowed=layers, stored={}, overwritten={}))
+            with suppress(FplintError):
+                eager.run()
+                return eager
+        self._judged.append(JudgedPart(failed.side.label, "", _UNFOLLOWED))
+        return failed
 
     def comparison(self) -> Comparison:
         try:
@@ -111,7 +123,7 @@ class _Comparer:
         return self._different(proof) if proof.differing else self._equal(proof)
 
     def _proof(self) -> Proof:
-        proof = Proof(self._case, ({}, {}))
+        proof = Proof(self._case, [dict(eager.setup.unfollowed) for eager in self._eager_runs])
         missed = [
             {layer_name(site.layer) for step, site in eager.steps.items() if step not in trace.steps}
             for eager, trace in zip(self._eager_runs, proof.traces, strict=True)

@@ -15,7 +15,6 @@ from fplint.compare.implementations.fingerprints import EXACT
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import INEXACT, is_constant
 from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.sides import layer_name
 from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
 from fplint.compare.implementations.weights import StoredValues, Weights, is_table, is_weight, is_whole, stored_in
@@ -106,9 +105,8 @@ class Proof:
         why = f"it cannot run in FP64 ({first_line[:120] or type(error).__name__})"
         if not layer or layer in self.real[index]:
             raise NoFP64(side.label, why)
-        kinds = {layer_name(path): type(module) for path, module in side.model.named_modules()}
         ran = self.case.eager_runs[index].layer_dtypes
-        self.real[index].update({name: why for name, kind in kinds.items() if kind is kinds[layer] and name in ran})
+        self.real[index].update({name: why for name in side.layers_like(layer) if name in ran})
         self.real[index][layer] = why
 
     def _is_noise(self, name: str) -> bool:

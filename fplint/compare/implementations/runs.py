@@ -38,6 +38,7 @@ class Setup:
     like: Mapping[str, Tensor] | None = None  # A's outputs
     device: torch.device | None = None  # for the inputs, if the side cannot take them as they are
     dtype: torch.dtype | None = None
+    unfollowed: Mapping[str, str] = field(default_factory=dict)  # layers that run only while nothing watches, and why
     stored: dict[str, Stored] = field(default_factory=dict)  # by key, in the order of first use
     overwritten: dict[str, Tensor] = field(default_factory=dict)  # the values that they had before
 
@@ -58,6 +59,7 @@ class Run:
         self.setup, self.side = setup, setup.side
         self._held: dict[str, Tensor] = {}
         self._names: dict[Any, str] = {}
+        self.failed_in: str | None = None  # the innermost layer that raised
 
     def key_of(self, tensor: Tensor) -> str:
         """Return what names a stored tensor alike in every run."""
@@ -85,7 +87,14 @@ class Run:
         for path, module in self.side.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule) and (name := entry(module)):
                 inner = getattr(module, name)
-                vars(module)[name] = wraps(inner)(partial(around, layer_name(path), inner))
+                vars(module)[name] = wraps(inner)(partial(self._noting_failure, around, layer_name(path), inner))
+
+    def _noting_failure(self, around: Callable[..., Any], layer: str, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return around(layer, *args, **kwargs)
+        except Exception:
+            self.failed_in = layer if self.failed_in is None else self.failed_in
+            raise
 
     def run(self) -> Result:
         with self._isolated():
@@ -156,6 +165,13 @@ class Run:
                 gradients[key] = gradients[key] + gradient if key in gradients else gradient
         with unseen():
             return {key: gradients[key] if key in gradients else torch.zeros_like(x) for key, x in wanted}
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Run a part of a side as its user would."""
+    with unseen(), torch.compiler.set_stance("default"):
+        yield
 
 
 @contextmanager

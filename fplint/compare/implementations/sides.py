@@ -39,6 +39,10 @@ class Side:
                     found.setdefault(f"{path}.{name}".lstrip("."), value)
         return {**self.captured, **{layer_name(name): tensor for name, tensor in found.items()}}
 
+    def layers_like(self, layer: str) -> list[str]:
+        kinds = {layer_name(path): type(module) for path, module in self.model.named_modules()}
+        return [name for name, kind in kinds.items() if name and kind is kinds[layer]]
+
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
 

@@ -24,7 +24,7 @@ from fplint.compare.implementations.graph import (
     is_constant,
 )
 from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.runs import Result, Run, unseen
+from fplint.compare.implementations.runs import Result, Run, unseen, unwatched
 from fplint.compare.implementations.sides import layer_name
 from fplint.compare.implementations.eager import (
     Step,
@@ -81,7 +81,6 @@ class Trace(Run):
         self.steps: set[Step] = set()
         self.unshared: set[int] = set()  # the values that are such stored tensors
         self.inexact: set[int] = set()  # the values that code without an FP64 form made
-        self.failed_in: str | None = None  # the innermost layer that raised
         self.fingerprints = True
         self._wanted: Collection[int] = ()
         self._captured: dict[int, Tensor] = {}
@@ -282,18 +281,14 @@ class Trace(Run):
     def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._mode is None:  # inside a layer that really runs
             return forward(*args, **kwargs)
-        try:
-            result = (partial(self._really, name, forward) if name in self.real else forward)(*args, **kwargs)
-        except Exception:
-            self.failed_in = name if self.failed_in is None else self.failed_in
-            raise
+        result = (partial(self._really, name, forward) if name in self.real else forward)(*args, **kwargs)
         self.leaving(name, result)
         return result
 
     def _really(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         mode, self._mode = self._mode, None
         site = replace(self._locator.site(), layer=name)
-        with unseen(), default_dtype(self._default_dtype):
+        with unwatched(), default_dtype(self._default_dtype):
             given = [x for x in tensors_in((args, kwargs)) if is_dense(x)]
             self.entering_kernel(given)
             parents = tuple(index for x in given for index in self.graph.sources(x, self.memory_of(x)))
