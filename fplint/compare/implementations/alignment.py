@@ -159,7 +159,7 @@ class Follower(Trace):
             return None
         objection = self.check(origin).objection(tensor.detach(), found.values)
         if objection and layer and (found.layer == layer or (found.is_output and not self._has_own_rounding())):
-            self.objection = f"{self.side.label}'s {layer} was given the other side's input, and {objection}"
+            self.objection = f"{self.side.label}'s layer {layer} ran in its own dtypes, and {objection}"
         return None if objection else found.values.to(tensor.device)
 
     def entering_kernel(self, operands: list[Tensor]) -> None:

@@ -26,7 +26,8 @@ class Fingerprints:
     def add(self, tensor: Tensor) -> int:
         """Return the number of the new fingerprint."""
         x = real(tensor).flatten(-2) if tensor.is_complex() and tensor.dim() else real(tensor)
-        x = x if x.dim() and x.shape[-1] >= 4 else x.reshape(1, -1)
+        if not x.dim() or x.shape[-1] < 4:
+            x = x.reshape(-1, 1) if x.dim() and x.shape[-1] == 1 else x.reshape(1, -1)
         norms = torch.linalg.vector_norm(x, dim=-1).cpu().numpy().ravel()
         if not norms.max() < -MASK_VALUE / 2:
             x = unmasked(x)

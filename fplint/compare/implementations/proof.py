@@ -206,7 +206,11 @@ class Proof:
         del self.partings
         self._tolerance = max(EXACT, _MARGIN * moved)
         # The stored tensor is itself the cause, unless the sides agree beyond it once its rounding is allowed for.
-        if remaining and (moved > 1e-5 or not all(parting.divergent for parting in self.partings)):
+        is_passed = all(
+            loose.divergent and any(loose.partners[index] is not None for index in exact.computed[:32])
+            for loose, exact in zip(self.partings, strict, strict=True)
+        )
+        if remaining and (moved > 1e-5 or not is_passed):
             self.partings = strict
 
 

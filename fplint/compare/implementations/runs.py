@@ -72,9 +72,9 @@ class Run:
         """Return the run's own copy of an input or of an output's gradient."""
         return tensor.detach().clone()
 
-    def leaves(self, stored: Tensor) -> list[Tensor]:
-        """Return the tensors that gather a stored tensor's gradient."""
-        return [stored]
+    def leaf(self, stored: Tensor) -> Tensor:
+        """Return the tensor that gathers a stored tensor's gradient."""
+        return stored
 
     def enter(self, function: Callable[[], Result]) -> Result:
         return function()
@@ -153,18 +153,16 @@ class Run:
             wanted = [(f"{INPUT}{place}", x) for place, x in enumerate(given)]
             for key, stored in self.setup.stored.items():
                 if (tensor := self._held.get(key, stored.tensor)).requires_grad:
-                    wanted += [(key, leaf) for leaf in self.leaves(tensor)]
+                    wanted.append((key, self.leaf(tensor)))
         found: Any = [None] * len(wanted)
         if seeds and wanted:
             ys, grads = zip(*seeds, strict=True)
             with self.side.guard():
                 found = torch.autograd.grad(ys, [x for _, x in wanted], grads, allow_unused=True)
-        gradients: dict[str, Tensor] = {}
-        for (key, _), gradient in zip(wanted, found, strict=True):
-            if gradient is not None:
-                gradients[key] = gradients[key] + gradient if key in gradients else gradient
         with unseen():
-            return {key: gradients[key] if key in gradients else torch.zeros_like(x) for key, x in wanted}
+            return {
+                key: torch.zeros_like(x) if grad is None else grad for (key, x), grad in zip(wanted, found, strict=True)
+            }
 
 
 @contextmanager

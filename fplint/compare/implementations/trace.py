@@ -1,15 +1,18 @@
 """Run a side in FP64, and record its values."""
 
-from collections.abc import Callable, Collection, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from fplint.compare.implementations.bridging import NarrowCall, Widen
 from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar
 from fplint.compare.implementations.graph import (
     FLOAT_INPUT,
@@ -19,6 +22,7 @@ from fplint.compare.implementations.graph import (
     WEIGHT,
     CallLocator,
     Graph,
+    Line,
     Memory,
     Value,
     is_constant,
@@ -45,9 +49,10 @@ from fplint.ops.flags import default_dtype
 from fplint.ops.private import OpOverload, tree_map_only, written_arguments
 from fplint.ops.promotion import Promotion, promoted_call, widened
 from fplint.ops.sites import Site
-from fplint.ops.table import Args, is_dense, only_moves
+from fplint.ops.table import Args, is_dense, name_of, only_moves
 
 _NOWHERE = Site("")
+_NO_FP64 = {"_grouped_mm"}
 _SINES = {"sin", "cos", "polar"}
 _LEAVES_TORCH = {"numpy", "__array__", "data_ptr", "__dlpack__"}
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.shape.__get__, Tensor.dtype.__get__, Tensor.device.__get__}  # type: ignore[attr-defined]
@@ -104,7 +109,7 @@ class Trace(Run):
 
     def decomposition(self, op: OpOverload, args: Args) -> Decomposition | None:
         # Written out, attention shows the scores and weights that a hand-written one has.
-        return decomposition_of(op, args) if op in attention.KERNELS else SPLIT_DRAWS.get(op)
+        return decomposition_of(op, args) if op in attention.KERNELS or name_of(op) in _NO_FP64 else SPLIT_DRAWS.get(op)
 
     def quantised_layers(self) -> dict[str, str]:
         values = self.graph.values
@@ -148,8 +153,8 @@ class Trace(Run):
             self.record(tensor, Value("input", _NOWHERE, origin=origin))
         return tensor
 
-    def leaves(self, stored: Tensor) -> list[Tensor]:
-        return [self.stand_in(stored), stored] if self.real else [self.stand_in(stored)]
+    def leaf(self, stored: Tensor) -> Tensor:
+        return self.stand_in(stored)
 
     def returned(self, name: str, tensor: Tensor) -> Tensor:
         if is_dense(tensor) and (memory := self.graph.memory(tensor)):
@@ -288,20 +293,46 @@ class Trace(Run):
     def _really(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         mode, self._mode = self._mode, None
         site = replace(self._locator.site(), layer=name)
+        value = Value("forward", site, tuple(self.eager.lines[name])[:2] or _first_line(forward), origin=KERNEL)
         with unwatched(), default_dtype(self._default_dtype):
-            given = [x for x in tensors_in((args, kwargs)) if is_dense(x)]
-            self.entering_kernel(given)
-            parents = tuple(index for x in given for index in self.graph.sources(x, self.memory_of(x)))
-            dtypes = iter(self.eager.layer_dtypes[name])
-            args, kwargs = map_tensors(lambda x: x.to(next(dtypes, x.dtype)), (args, kwargs))
-            result = map_tensors(lambda x: x.to(widened(x.dtype), copy=True), forward(*args, **kwargs))
-            lines = tuple(self.eager.lines[name])[:2]
-            value = Value("forward", site, lines or self._locator.lines(site), parents, origin=KERNEL)
-            self.inexact.add(len(self.graph.values))
-            for tensor in filter(is_dense, tensors_in(result)):
-                self.record(tensor.detach(), value)
+            given = [*tensors_in((args, kwargs))]
+            self.entering_kernel([*filter(is_dense, given)])
+            dtypes = chain(self.eager.layer_dtypes[name], repeat(None))
+            narrow = [x.detach().to(dtype=next(dtypes)).requires_grad_(x.requires_grad) for x in given]
+            passed = [x.clone() for x in narrow]
+            args, kwargs = _filled((args, kwargs), passed)
+            result = forward(*args, **kwargs)
+            weights = [x for key, x in self._held.items() if key.startswith(f"{name}.") and x.requires_grad]
+            pairs = [*zip(narrow, given, strict=True), *((x, self.stand_in(x)) for x in weights)]
+            on_gradients = partial(self._made_really, replace(value, op="backward", site=replace(site, backward=True)))
+            call = NarrowCall([x for x, _ in pairs if x.requires_grad], [*tensors_in(result)], on_gradients)
+            outputs = Widen.apply(call, *(wide for x, wide in pairs if x.requires_grad))
+            written = [
+                x.data.copy_(new) for x, old, new in zip(given, narrow, passed, strict=True) if not old.equal(new)
+            ]
+            self._made_really(value, given, [*outputs, *written])
         self._mode = mode
-        return result
+        return _filled(result, outputs)
+
+    def _made_really(self, value: Value, operands: list[Tensor], results: list[Tensor]) -> None:
+        parents = (index for x in filter(is_dense, operands) for index in self.graph.sources(x, self.memory_of(x)))
+        value = replace(value, parents=tuple(parents))
+        self.inexact.add(len(self.graph.values))
+        for tensor in filter(is_dense, results):
+            self.record(tensor.detach(), value)
+
+
+def _filled(container: Any, tensors: Iterable[Tensor]) -> Any:
+    """Return the container with these in place of its own tensors."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), container)
+
+
+def _first_line(function: Any) -> tuple[Line, ...]:
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    return ((code.co_filename, code.co_firstlineno),) if code else ()
 
 
 class _Mode(Promotion):
