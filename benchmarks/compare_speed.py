@@ -71,9 +71,8 @@ def _peak(title):
     before = _resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     fplint.compare(call, port, ids)
-    print(
-        f"{title}: the weights and what the comparison adds peak at {1 + (_resident('VmHWM') - before) / weights:.2f}x the weights"
-    )
+    peak = weights + _resident("VmHWM") - before
+    print(f"{title}: the weights and what the comparison adds peak at {peak / weights:.2f}x the weights")
 
 
 def memory():

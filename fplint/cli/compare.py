@@ -102,16 +102,22 @@ def command(
 
 
 def _are_files(a: str, b: str) -> bool:
-    """Whether both are tensor files. A file that could be nothing else counts, so that its reader explains it."""
-    kinds = [
-        ".py:" not in each and not each.startswith("hf:") and not os.path.isdir(each)  # noqa: PTH112
-        and (each.lower().endswith(_TENSOR_FILES) or (":" not in each and not each.endswith(".py") and os.path.isfile(each)))  # noqa: PTH113
-        for each in (a, b)
-    ]  # fmt: skip
-    if kinds[0] != kinds[1] and any(":" in each or each.endswith(".py") or os.path.isdir(each) for each in (a, b)):  # noqa: PTH112
-        file, other = (a, b) if kinds[0] else (b, a)
-        raise FplintError(f"{file} is a tensor file and {other} is not: give two tensor files, or two targets")
-    return any(kinds)
+    if _is_target(a) != _is_target(b):
+        file, target = (b, a) if _is_target(a) else (a, b)
+        if not os.path.exists(file):  # noqa: PTH110
+            raise FplintError(f"{file} does not exist")
+        raise FplintError(f"{target} is a target and {file} is not: give two targets, or two tensor files")
+    return not _is_target(a)
+
+
+def _is_target(name: str) -> bool:
+    """Whether it names code or a model. Anything else counts as a tensor file, whose reader explains it."""
+    if name.endswith(".py") or ".py:" in name or name.startswith("hf:"):
+        return True
+    # Not pathlib, which raises for a call that is longer than a file name may be.
+    if os.path.exists(name):  # noqa: PTH110
+        return os.path.isdir(name)  # noqa: PTH112
+    return ":" in name and not name.lower().endswith(_TENSOR_FILES)
 
 
 def _of_files(

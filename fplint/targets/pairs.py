@@ -28,6 +28,12 @@ _FOR_SCRIPT = {"model": None, "script_args": ()}
 
 
 @dataclass(frozen=True)
+class _SideRequest(Request):
+    as_written: bool = True
+    infers_inputs: bool = False
+
+
+@dataclass(frozen=True)
 class Loaded:
     pairs: list[tuple[Side, Side]]  # one for each batch
     notes: tuple[str, ...]
@@ -87,9 +93,9 @@ def load_pair(request: Request, other: str) -> Iterator[Loaded]:
         yield Loaded(list(zip(*sides, strict=True)), tuple(notes))
 
 
-def _requests(request: Request, other: str) -> list[Request]:
+def _requests(request: Request, other: str) -> list[_SideRequest]:
     """Return a request for each side, without the options that only the other side can use."""
-    both = [replace(request, target=target, as_written=True, infers_inputs=False) for target in (request.target, other)]
+    both = [_SideRequest(**vars(request) | {"target": target}) for target in (request.target, other)]
     for index, each in enumerate(list(both)):
         beside = both[1 - index].target
         if is_hub(beside) and not is_hub(each.target):

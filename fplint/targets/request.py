@@ -37,8 +37,10 @@ class Request:
     script_args: tuple[str, ...] = ()
     train: bool = False
     max_batches: int | None = None
-    as_written: bool = False  # keep torch.compile and TorchScript
-    infers_inputs: bool = True  # or else leave a model that offers none without batches
+
+    # These are not options. A side of a comparison sets them.
+    as_written = False  # keep torch.compile and TorchScript
+    infers_inputs = True  # or else leave a model that offers none without batches
 
     def allow_only(self, *fields: str) -> None:
         """Refuse the options that this kind of target would ignore."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fplint.compare.implementations.constants import LARGEST, Constants
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.graph import (
     FLOAT_INPUT,
     INEXACT,
@@ -20,7 +21,6 @@ from fplint.compare.implementations.graph import (
 from fplint.compare.implementations.inexact import ExactValues, RoundingCheck
 from fplint.compare.implementations.runs import unseen
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
 from fplint.compare.implementations.weights import StoredValues, is_whole
 from fplint.domain.formats import Format
@@ -174,7 +174,7 @@ class Follower(Trace):
                     self.objection = f"in FP64, values that both compute differ by {found.distance:.1e}"
 
     def _has_own_rounding(self) -> bool:
-        """Whether a constant or a weight that the leader lacks, such as a folded one, has left rounding in the values."""
+        """Whether a constant or a weight that the leader lacks, such as a folded one, left rounding in the values."""
         weights = (not is_constant(self.graph.values[index].origin) for index in self.unshared)
         return (
             self.has_own_constants

@@ -17,7 +17,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     x = torch.atleast_1d(tensor.detach())
-    return x.split(max(1, _PIECE * len(x) // x.numel()))
+    return (*x.split(max(1, _PIECE * len(x) // x.numel())),)
 
 
 def _bits(tensor: Tensor, dtype: torch.dtype) -> NDArray[Any]:
@@ -52,7 +52,7 @@ def fusions(
 
 
 def lines_of(tensor: Tensor, dtype: torch.dtype) -> list[set[int]]:
-    """Return the hashes of a tensor's rows, and those of its columns. Rows of zeros, which may be padding, have none."""
+    """Return the hashes of a tensor's rows, and those of its columns. Zeros, which may be padding, have none."""
     x = torch.atleast_2d(tensor.detach())
     found = []
     for view in (x, x.mT):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,13 +75,12 @@ def _first_fault(
 class _Uncompiled(Run):
     """Runs a side uncompiled, and keeps the outputs of some layers."""
 
+    stance = "force_eager"
+
     def __init__(self, setup: Setup, entry: Callable[[nn.Module], str | None]) -> None:
         super().__init__(setup)
         self.outputs: dict[str, list[list[Tensor]]] = defaultdict(list)
         self._entry, self._depth = entry, 0
-
-    def active(self) -> AbstractContextManager[Any]:
-        return torch.compiler.set_stance("force_eager")
 
     def enter(self, function: Callable[[], Result]) -> Result:
         self.wrap(self._outermost, lambda module: None if module is self.side.model else self._entry(module))
@@ -106,15 +104,14 @@ class _Uncompiled(Run):
 class _Forced(_Uncompiled):
     """Runs those layers compiled, judges their outputs, and passes on the uncompiled ones."""
 
+    stance = "default"
+
     def __init__(
         self, setup: Setup, entry: Any, outputs: dict[str, list[list[Tensor]]], check: RoundingCheck, compiler: Any
     ) -> None:
         super().__init__(setup, entry)
         self.outputs, self._check, self._compiler = outputs, check, compiler
         self.fault: Fault | None = None
-
-    def active(self) -> AbstractContextManager[Any]:
-        return torch.compiler.set_stance("default")
 
     def enter(self, function: Callable[[], Result]) -> Result:
         if self._compiler:

@@ -70,7 +70,7 @@ class Constants:
         self._vectors: dict[int, list[Tensor]] = defaultdict(list)
         self._uncertainty = EXACT
         self.were_guessed = False  # rounding left some of them too much alike to be told apart
-        self.were_contradicted = False  # the other side has nearly one of them, but rounding does not explain the gap
+        self.were_contradicted = False  # the other side has a near copy that rounding does not explain
 
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
         self._uncertainty = self._uncertainty.joined(uncertainty)

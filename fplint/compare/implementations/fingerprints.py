@@ -15,9 +15,10 @@ Floats = NDArray[np.float64]
 
 
 class Fingerprints:
-    """Holds each tensor's L2 norm and the sum of its positive elements, and each row's, for a side that loops over rows.
+    """Holds the L2 norm and the sum of the positive elements of each tensor, and of each of its rows.
 
-    They are kept in a few arrays: thousands of small tensors would pin the freed activations between them in memory.
+    Rows match where one side computes them one call at a time. All are kept in a few arrays, since thousands of small
+    tensors would pin the freed activations between them in memory.
     """
 
     def __init__(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fplint.compare.distance import measure
 from fplint.compare.implementations import compiled, rounding
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.explanation import explain, place
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import Value
@@ -18,7 +19,6 @@ from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.proof import Case, NoFP64, Proof
 from fplint.compare.implementations.runs import Run, Setup
 from fplint.compare.implementations.sides import Side, layer_name
-from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
 from fplint.compare.implementations.weights import StoredValues, Weights
 from fplint.compare.results import compare, severity
@@ -224,7 +224,7 @@ class _Comparer:
         index = counts.index(max(counts))
         search = rounding.FirstOverflow(self._eager_runs[index].setup)
         search.run()
-        return search.found and _one_sided(index, search.found, "this is the first NaN or infinity")
+        return _one_sided(index, search.found, "this is the first NaN or infinity") if search.found else None
 
     def _miscompiled(self, index: int, exact: Results) -> tuple[list[PairResult], Divergence] | None:
         eager, fmt = self._eager_runs[index], max(self._case.format, FP32, key=lambda each: each.roundoff)
@@ -243,7 +243,7 @@ class _Comparer:
                 name,
                 "different",
                 f"{label} is right as written, but not once compiled: {why}",
-                distance=measure(*(real(side[name]) for side in self._real), fmt),
+                distance=measure(real(self._real[0][name]), real(self._real[1][name]), fmt),
             )
             for name, why in (wrong or {next(iter(own)): fault.why}).items()
         ]
@@ -252,7 +252,7 @@ class _Comparer:
 
     def _by_results(self) -> Comparison:
         """RoundingCheck the real results by their size and pattern, as those in files are."""
-        found = compare(*self._real, formats=self._formats or [self._case.format])
+        found = compare(self._real[0], self._real[1], formats=self._formats or [self._case.format])
         return self._made(list(found.entries), None, self._real, None)
 
     def _made(
@@ -278,15 +278,15 @@ class _Comparer:
         tokens = Tokens.of(self._eager_runs)
         is_different = any(entry.verdict == "different" for entry in entries)
         is_quantised = a.is_quantised or b.is_quantised
+        proven = (proof.eager_results if is_different else results, proof.results) if proof else None
         details = Implementations(
             a.side.name,
             b.side.name,
-            proof and proof.largest_gap,
+            proof.largest_gap if proof else None,
             tuple(self._judged),
             divergence,
             tuple(self._case.weights.differences()) if is_different and not is_quantised else (),
-            tokens
-            and tokens.gaps(results, proof and (proof.eager_results if is_different else results, proof.results)),
+            tokens.gaps(results, proven) if tokens else None,
             tuple(self._warnings),
         )
         first = next((entry for entry in entries if entry.verdict == "different"), None)

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
 from fplint.compare.implementations.alignment import Follower, Leader
 from fplint.compare.implementations.divergence import Parting
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.fingerprints import EXACT
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import INEXACT, is_constant
 from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.trace import Trace
 from fplint.compare.implementations.weights import StoredValues, Weights, is_table, is_weight, is_whole, stored_in
 from fplint.domain.errors import FplintError

@@ -1,7 +1,7 @@
 """Run one side once, and leave it as it was."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from typing import Any
@@ -54,6 +54,7 @@ class Run:
     """Calls a side as its user would. A subclass watches or changes the call."""
 
     casts_inputs = True
+    stance = "default"  # of torch.compile
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.side = setup, setup.side
@@ -65,8 +66,10 @@ class Run:
         """Return what names a stored tensor alike in every run."""
         return self._names.get(place := address(tensor)) or str(place)
 
-    def active(self) -> AbstractContextManager[Any]:
-        return torch.compiler.set_stance("default")
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch.compiler.set_stance(self.stance):
+            yield
 
     def given(self, tensor: Tensor) -> Tensor:
         """Return the run's own copy of an input or of an output's gradient."""

@@ -14,6 +14,16 @@ from torch import Tensor
 
 from fplint.compare.implementations.bridging import NarrowCall, Widen
 from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar
+from fplint.compare.implementations.eager import (
+    EagerRun,
+    Step,
+    holds_quantised,
+    is_kernel,
+    operands_of,
+    quantises,
+    scalars_of,
+    step_of,
+)
 from fplint.compare.implementations.graph import (
     FLOAT_INPUT,
     INTEGER_INPUT,
@@ -30,16 +40,6 @@ from fplint.compare.implementations.graph import (
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.runs import Result, Run, unseen, unwatched
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.eager import (
-    Step,
-    EagerRun,
-    holds_quantised,
-    is_kernel,
-    operands_of,
-    quantises,
-    scalars_of,
-    step_of,
-)
 from fplint.compare.implementations.weights import StoredValues, is_weight, is_whole
 from fplint.ops import attention
 from fplint.ops.containers import map_tensors, tensors_in
@@ -306,7 +306,7 @@ class Trace(Run):
             pairs = [*zip(narrow, given, strict=True), *((x, self.stand_in(x)) for x in weights)]
             on_gradients = partial(self._made_really, replace(value, op="backward", site=replace(site, backward=True)))
             call = NarrowCall([x for x, _ in pairs if x.requires_grad], [*tensors_in(result)], on_gradients)
-            outputs = Widen.apply(call, *(wide for x, wide in pairs if x.requires_grad))
+            outputs = Widen.apply(call, *(wide for x, wide in pairs if x.requires_grad))  # type: ignore[no-untyped-call]
             written = [
                 x.data.copy_(new) for x, old, new in zip(given, narrow, passed, strict=True) if not old.equal(new)
             ]

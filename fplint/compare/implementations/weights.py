@@ -78,7 +78,7 @@ class Weights:
     def differences(self) -> list[WeightDifference]:
         """Return the stored tensors that the other side does not hold. Masks and the like are left out."""
         a, b = self.sides
-        found = []
+        found: list[WeightDifference] = []
         for (ours, theirs), values, _ in self.pairs:
             x, y = (real(each).cpu() for each in values)
             described = pattern(x, y) if len(found) < 10 else f"they differ by {distance(x, y):.1e} of their size"
