@@ -9,10 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fplint.compare.implementations.sides import Inputs, Side, holdings
 from fplint.domain.errors import FplintError
+from fplint.domain.formats import format_named
+from fplint.numerics.rounding import dtype_of
 from fplint.ops.state import seeded
 from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch, Subject, call_forward
@@ -95,7 +98,7 @@ def load_pair(request: Request, other: str) -> Iterator[Loaded]:
 
 def _requests(request: Request, other: str) -> list[_SideRequest]:
     """Return a request for each side, without the options that only the other side can use."""
-    both = [_SideRequest(**vars(request) | {"target": target}) for target in (request.target, other)]
+    both = [replace(_SideRequest(**vars(request)), target=target) for target in (request.target, other)]
     for index, each in enumerate(list(both)):
         beside = both[1 - index].target
         if is_hub(beside) and not is_hub(each.target):
@@ -140,11 +143,7 @@ def _own_modules(target: str, beside: str) -> Iterator[None]:
 
 
 def _notes(subject: Subject) -> list[str]:
-    script = (
-        ["It is the model that the script calls, without its autocast or torch.compile."]
-        if subject.current_recipe
-        else []
-    )
+    script = ["It is the model that the script calls, without any torch.compile."] if subject.current_recipe else []
     return [*subject.assumptions, *script]
 
 
@@ -165,12 +164,13 @@ def _side(label: str, target: str, subject: Subject, batch: Batch, loss: Any) ->
         inner = unwrap(function)
         batch = _adapted(inner.forward if isinstance(inner, nn.Module) else inner, batch)
     side = side_of(label, function, batch.args, batch.kwargs)
+    call = function if subject.call is call_forward else lambda *args, **kw: subject.call(model, Batch(args, kw))
+    if subject.today and subject.today.autocast:
+        call = torch.autocast("cpu", dtype_of(format_named(subject.today.autocast)))(call)
     return replace(
         side,
         name=target,
-        call=function
-        if subject.call is call_forward
-        else lambda *args, **kwargs: subject.call(model, Batch(args, kwargs)),
+        call=call,
         guard=partial(
             user_code, f"running {label} ({target})", f"It was given {batch}. Both sides get the same inputs."
         ),

@@ -270,7 +270,7 @@ class _Comparer:
                 notes.append(f"For the FP64 runs, {count} of {label}'s weights were rounded as the other side's are.")
         for eager in self._eager_runs:
             if eager.setup.dtype:
-                notes.append(f"{eager.side.label}'s inputs were cast to {eager.setup.dtype}, but for the FP64 runs.")
+                notes.append(f"{eager.side.label}'s inputs were cast to {eager.setup.dtype}, except in FP64.")
         if proof and proof.follower.shares_constants:
             notes.append(
                 "Constants that differ only by rounding, such as rotary tables, were made equal for the FP64 runs."

@@ -18,6 +18,7 @@ from fplint.domain.comparisons import (
     Place,
     SourceLine,
 )
+from fplint.domain.files import display_path
 from fplint.domain.formats import FP64
 from fplint.report.profile.words import folded
 
@@ -85,7 +86,9 @@ def where(place: Place) -> str:
 
 
 def at(line: SourceLine) -> str:
-    return f"{Path(line.file).name}:{line.line}"
+    """Return the file and line. Two versions of a project have files of one name, so a short path is shown whole."""
+    path = Path(display_path(Path(line.file)))
+    return f"{path.name if path.is_absolute() or len(path.parts) > 3 else path}:{line.line}"
 
 
 def places(found: Divergence) -> list[tuple[str, Place]]:

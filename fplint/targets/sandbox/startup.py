@@ -39,6 +39,8 @@ def enter(settings: Settings) -> None:
     view = View(settings.scratch, settings.writable)
     os.environ["TMPDIR"] = view.overlay("t", os.path.realpath(tempfile.gettempdir()))
     tempfile.tempdir = None
+    # Inductor would write them to the view of the temporary folder, where the C++ compiler does not find them.
+    os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
     for folder in settings.made:  # a script downloads its data if the folder is missing
         if not (entry := view.find(folder)).is_real and entry.is_folder and not view.names(entry):
             view.remove(entry, folder=True)
