@@ -42,10 +42,11 @@ def cleaned_up():
 
 @pytest.fixture
 def without_worker(cleaned_up, monkeypatch):
-    """`fplint profile` runs its job in this process. `tests/sandbox` runs it in a real worker."""
+    """`fplint profile` and `compare` run their jobs in this process. `tests/sandbox` runs them in a real worker."""
 
     def run(job, **_):
         with cleaned_up(), redirect_stdout(sys.stderr):
             return job(), []
 
     monkeypatch.setattr("fplint.cli.profile.run_sandboxed", run)
+    monkeypatch.setattr("fplint.cli.compare.run_sandboxed", run)

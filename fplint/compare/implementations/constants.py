@@ -75,7 +75,10 @@ class Constants:
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
         self._uncertainty = self._uncertainty.joined(uncertainty)
         for vectors in _along_each_axis(real(constant).cpu().clone()):
-            self._vectors[vectors.shape[-1]].append(vectors.reshape(-1, vectors.shape[-1]))
+            length = vectors.shape[-1]
+            # A table's first row is whole, so a side that takes one row at a time never adds it.
+            whole = torch.arange(2, dtype=torch.float64, device="cpu")[:, None].expand(2, length)
+            self._vectors[length] += [vectors.reshape(-1, length), whole]
 
     def nearest(self, constant: Tensor, uncertainty: Uncertainty) -> Tensor | None:
         """Return the constant rebuilt from these vectors, or None if rounding does not explain the change."""
@@ -115,7 +118,7 @@ class Constants:
         if len(found := self._vectors[length]) > 1:
             joined = torch.cat(found)
             found[:] = [joined.unique()[:, None] if length == 1 else joined.unique(dim=0)]
-        return torch.cat([found[0], -found[0]])
+        return torch.cat([found[0], -found[0][found[0].any(1)]])
 
 
 def _two_nearest(rows: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:

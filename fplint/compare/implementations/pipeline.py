@@ -277,6 +277,13 @@ class _Comparer:
             )
         tokens = Tokens.of(self._eager_runs)
         is_different = any(entry.verdict == "different" for entry in entries)
+        if is_different and (drawing := [eager.side.label for eager in (a, b) if eager.draws]):
+            self._warnings.append(
+                f"{' and '.join(drawing)} drew random numbers. Two sides get the same ones only if they draw the same "
+                "shapes in the same order. To leave dropout out, call eval()."
+            )
+        if all(any(x.isnan().any() for x in side.values() if x.itemsize > 1) for side in results):
+            self._warnings.append("Both sides return NaN, and those elements show nothing.")
         is_quantised = a.is_quantised or b.is_quantised
         proven = (proof.eager_results if is_different else results, proof.results) if proof else None
         details = Implementations(

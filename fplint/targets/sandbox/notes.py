@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import re
 import shlex
 import traceback
 from collections import defaultdict
@@ -34,6 +35,9 @@ def record_command(settings: Settings, words: Sequence[str], *, ran: bool) -> No
 def about_commands(settings: Settings) -> list[str]:
     log = Path(settings.path("commands.jsonl"))
     records = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+    # What torch.compile builds lies in the scratch folder, and is no business of the user's.
+    compiling = re.compile(rf"(\S*/)?(g|c|clang)\+\+ (-v$|.*{re.escape(str(settings.scratch))})")
+    records = [(line, ran) for line, ran in records if not (ran and compiling.match(line))]
     notes = []
     for ran, what in (
         (False, "Held back, to keep your files as they are"),
