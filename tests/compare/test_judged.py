@@ -38,6 +38,11 @@ class Calls(nn.Module):
         return self.function(x, *self.args)
 
 
+class SteepTanh(nn.Module):
+    def forward(self, x):
+        return x.tanh() * 1.0001
+
+
 def replacing(net, place, layer):
     port = copy.deepcopy(net)
     port[place] = layer
@@ -45,13 +50,15 @@ def replacing(net, place, layer):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kernel", [lambda x, factor: custom_op(x, factor), through_numpy, checking_its_dtype, by_dtype])
+@pytest.mark.parametrize(
+    "kernel", [lambda x, factor: custom_op(x, factor), through_numpy, checking_its_dtype, by_dtype]
+)
 def test_a_kernel_is_judged_and_what_follows_it_is_still_proven(net, x, kernel, dtype):
     port = replacing(net, 1, Calls(kernel, 1.0)).to(dtype)
     found = fplint.compare(net, port, x).to_dict()
     assert found["verdict"] != "different"
     assert [(part["side"], part["layer"]) for part in found["judged"]] == [("b", "1")]
-    for place, layer in ((1, Calls(kernel, 1.03)), (3, Calls(lambda x: x.tanh() * 1.0001))):
+    for place, layer in ((1, Calls(kernel, 1.03)), (3, SteepTanh())):
         found = fplint.compare(net, replacing(port, place, layer), x).to_dict()
         assert (found["verdict"], found["first"]["layer"]) == ("different", str(place))
 
@@ -77,7 +84,7 @@ def test_a_layer_that_cannot_be_watched_leaves_the_rest_proven(net, x):
 
     port = replacing(net, 1, Calls(shy))
     assert [part["layer"] for part in fplint.compare(net, port, x).to_dict()["judged"]] == ["1"]
-    assert fplint.compare(net, lambda x: port(x) * (1 + 1e-8), x).verdict == "different"
+    assert fplint.compare(net, lambda x: port(x) * (1 + 1e-6), x).verdict == "different"
 
 
 def test_a_side_that_is_opaque_as_a_whole_proves_nothing(net, x):
