@@ -21,6 +21,7 @@ LARGEST = 1 << 20  # elements
 _MOST_WORK = 1 << 27
 _NEAR = 0.05
 _COMPUTED = 4 * FP32.roundoff  # a stored constant was computed in FP32 before it was cast
+_POWER = 32 * FP32.roundoff  # a power, such as a rotary frequency, magnifies the rounding of its exponent
 _FAMOUS = (math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), *(math.sqrt(k * math.pi) for k in (0.5, 1, 2)))
 
 
@@ -37,7 +38,7 @@ class Uncertainty:
         fmt = stored_in(tensor)
         # The error of a sine grows with its angle, which is at most the position.
         angles = _COMPUTED * min(max(tensor.shape), 4096) if is_table(tensor) else 0.0
-        return cls(fmt.roundoff + _COMPUTED, angles + (fmt.min_subnormal if fmt.bytes == 2 else 0.0))
+        return cls(fmt.roundoff + _POWER, angles + (fmt.min_subnormal if fmt.bytes == 2 else 0.0))
 
     def joined(self, other: "Uncertainty") -> "Uncertainty":
         sines = {id(each): each for each in (*self.sines, *other.sines)}
@@ -102,7 +103,7 @@ class Constants:
                 best = (view, found, is_sure) if is_sure or not best else best
                 if is_sure:
                     break
-            is_near |= length > 4 and distance(view, found) < _NEAR
+            is_near |= length > 4 and 1e-5 < distance(view, found) < _NEAR
         if not best:
             self.were_contradicted |= is_near
             return None

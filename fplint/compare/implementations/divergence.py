@@ -19,7 +19,8 @@ class Suspects:
 
     reordered: list[int]  # the other side has them in another order
     lacking: list[int]  # the other side does not use them there
-    weights: bool  # it uses other weights there
+    arguments: bool  # it uses other weights or numbers there, which a caller may have passed
+    constants: bool  # it uses other tables
 
 
 def _is_choice(value: Value) -> bool:
@@ -45,13 +46,14 @@ class Parting:
         self._ends = sorted(ends)
         # A gradient can agree though the activations that it is computed from do not.
         earlier = range(max(self._ends, default=0) + 1)
-        matched = (index for index in earlier if self._is_agreed(index) and values[index].is_float)
+        matched = (index for index in earlier if self._is_agreed(index))
         # A choice, such as the next token, can agree though the scores behind it do not.
         self._harmless = self._ancestors(matched, lambda index: not _is_choice(values[index]))
         self.relevant = self._ancestors(self._ends, lambda _: True)
 
     def _is_agreed(self, index: int) -> bool:
-        return self.partners[index] is not None and is_activation(self.values[index].origin)
+        value = self.values[index]
+        return self.partners[index] is not None and value.is_float and is_activation(value.origin)
 
     def _ancestors(self, starts: Iterable[int], is_entered: Callable[[int], bool]) -> set[int]:
         found = set(pending := list(starts))
@@ -69,7 +71,7 @@ class Parting:
         found: dict[int, None] = {}
         for index in sorted(self.relevant - self._harmless):
             value = self.values[index]
-            is_new = not value.rearranges or any(parent in found for parent in value.parents)
+            is_new = not value.rearranges or any(p in found and self.values[p].is_float for p in value.parents)
             if self._totals[index] and is_activation(value.origin) and is_new:
                 found[index] = None
         return [index for index in found if self.values[index].is_float] or [*found] or self._ends[-1:]
@@ -122,7 +124,10 @@ class Parting:
         # A fingerprint does not see a wrong order, or a step that was left out, until a later op.
         reordered, lacking = beside(self._history(suspects.reordered)), beside(self._history(suspects.lacking))
         callers = [line for index in region for line in self.values[index].lines[1:]]
-        ranked = [*inside[:2], *reordered[:2], *callers[: suspects.weights], *computed[:1], *lacking[:1], *inside[2:3]]
+        ranked = [*inside[:1], *computed[:3]] if suspects.constants else []
+        ranked += [*inside[:2], *reordered[:2], *callers[: suspects.arguments]]
+        ranked += computed[: 1 if reordered or lacking else 3]
+        ranked += [*lacking[:1], *inside[2:3]]
         ranked += [*computed[-1:], *lacking[1:2], *inside, *reordered[:4], *computed, *callers[:1], *beside(constants)]
         ranked += [*lacking[:4], *beside(self._history(self.operands(region)))[:2]]
         return list(dict.fromkeys(ranked))[:MOST_LINES]

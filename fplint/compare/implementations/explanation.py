@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
-from fplint.compare.implementations.divergence import Parting, Suspects
+from fplint.compare.implementations.divergence import MOST_LINES, Parting, Suspects
 from fplint.compare.implementations.graph import Line, Value
 from fplint.compare.implementations.patterns import distance, is_reordered, laid_out_like, pattern, unmasked
 from fplint.compare.implementations.proof import Proof
@@ -40,23 +40,26 @@ def explain(proof: Proof) -> Divergence | None:
     else:
         found = "no value of one side resembles one of the other"
     regions = [parting.region(end) for parting, end in zip(partings, ends, strict=True)]
-    weights = [*_weights(proof, regions)]
-    clues = [*_constants(partings, regions), *weights]
+    has_own_constants = proof.follower.has_own_constants
+    clues = [*_constants(partings, regions), *_weights(proof, regions)]
+    arguments = bool(clues) and not has_own_constants
     used = [
         {index: known[index] for index in parting.operands(region) if index in known}
         for parting, region, known in zip(partings, regions, tensors, strict=True)
     ]
     suspects = [
-        _suspects(ours, [*theirs.values()], bool(weights) and not proof.follower.has_own_constants)
-        for ours, theirs in (used, used[::-1])
+        _suspects(ours, [*theirs.values()], arguments, has_own_constants) for ours, theirs in (used, used[::-1])
     ]
     if all(each.reordered for each in suspects):
         clues.append("an operand has the same values on both sides, in another order")
-    a_place, b_place = (
-        place(parting.values[region[0]], parting.lines(region, own)) if region else Place("")
-        for parting, region, own in zip(partings, regions, suspects, strict=True)
-    )
-    return Divergence(a_place, b_place, found, tuple(clues), _agreed(partings))
+    places = []
+    for parting, region, own, trace in zip(partings, regions, suspects, proof.traces, strict=True):
+        lines = parting.lines(region, own)
+        key = next((parting.values[i].stored for i in parting.feeding(region) if i in trace.unshared), None)
+        if has_own_constants and key and (made := trace.side.line_that_sets(key)):
+            lines = [*lines[: MOST_LINES - 1], made]
+        places.append(place(parting.values[region[0]], lines) if region else Place(""))
+    return Divergence(places[0], places[1], found, tuple(clues), _agreed(partings))
 
 
 def place(value: Value, lines: Iterable[Line]) -> Place:
@@ -115,13 +118,13 @@ def _unexplained(a: Tensor, b: Tensor) -> float:
     return ratio(norm(b - a * factor), norm(b)) if norm(b) and math.isfinite(factor) else 1.0
 
 
-def _suspects(ours: dict[int, Tensor], theirs: list[Tensor], weights: bool) -> Suspects:
+def _suspects(ours: dict[int, Tensor], theirs: list[Tensor], arguments: bool, constants: bool) -> Suspects:
     reordered, lacking = list[int](), list[int]()
     for index, a in ours.items():
         alike = [unmasked(laid_out_like(a, b)) for b in theirs if b.numel() == a.numel()]
-        if all(distance(unmasked(a), b) > 1e-11 for b in alike):
+        if alike and all(distance(unmasked(a), b) > 1e-11 for b in alike):
             (reordered if any(is_reordered(unmasked(a), b) for b in alike) else lacking).append(index)
-    return Suspects(reordered, lacking, weights)
+    return Suspects(reordered, lacking, arguments, constants)
 
 
 def _constants(partings: list[Parting], regions: list[list[int]]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.runs import INPUT, Result
+from fplint.compare.implementations.runs import GRADIENT, INPUT, Result
 from fplint.compare.implementations.weights import Group, Weights
 
 
@@ -16,6 +16,7 @@ class Pair:
     name: str
     keys: tuple[list[str], list[str]]
     group: Group | None = None  # of the weights, if it is their gradient
+    kind: str = GRADIENT  # or nothing, for an output
 
 
 class Pairing:
@@ -23,7 +24,7 @@ class Pairing:
 
     def __init__(self, weights: Weights, a: Result, b: Result) -> None:
         self._weights = weights
-        self.pairs = [Pair(name, ([name], [name])) for name in a.outputs]
+        self.pairs = [Pair(name, ([name], [name]), kind="") for name in a.outputs]
         inputs = (key for key in a.gradients if key.startswith(INPUT) and key in b.gradients)
         self.pairs += [Pair(f"gradient of {key}", ([key], [key])) for key in inputs]
         for group in weights.groups:
@@ -37,7 +38,7 @@ class Pairing:
                 self.pairs.append(
                     Pair(f"gradient of {name}{f' ({taken + 1})' if taken else ''}", (keys[0], keys[1]), group)
                 )
-        paired = [{key for pair in self.pairs for key in pair.keys[index]} for index in (0, 1)]
+        paired = [{key for pair in self.pairs if pair.kind for key in pair.keys[index]} for index in (0, 1)]
         self.unpaired = [
             f"{label}'s {holdings.stored[key].name}"
             for label, holdings, side, done in zip("AB", weights.sides, (a, b), paired, strict=True)
@@ -46,11 +47,11 @@ class Pairing:
         ]
 
     def of(self, index: int, result: Result) -> dict[str, Tensor]:
-        found = result.outputs | result.gradients
-        return {
-            pair.name: self._gradient(index, pair, pair.group, found) if pair.group else found[pair.keys[index][0]]
-            for pair in self.pairs
-        }
+        found = {}
+        for pair in self.pairs:
+            own = result.gradients if pair.kind else result.outputs
+            found[pair.name] = self._gradient(index, pair, pair.group, own) if pair.group else own[pair.keys[index][0]]
+        return found
 
     def _gradient(self, index: int, pair: Pair, group: Group, found: dict[str, Tensor]) -> Tensor:
         weights = [

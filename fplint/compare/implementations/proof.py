@@ -128,7 +128,7 @@ class Proof:
 
     def _ends(self, index: int, names: Sequence[str]) -> list[int]:
         ends = self.traces[index].ends
-        keys = (key for pair in self.case.pairing.pairs if pair.name in names for key in pair.keys[index])
+        keys = (pair.kind + key for pair in self.case.pairing.pairs if pair.name in names for key in pair.keys[index])
         return [ends[key] for key in keys if key in ends]
 
     @cached_property

@@ -18,6 +18,7 @@ from fplint.ops.private import dispatch_modes_off, functions_off
 from fplint.ops.state import restored, seeded
 
 _SEED = 20_011  # not one that users pick, or noise would equal their random inputs
+GRADIENT = "gradient of "
 INPUT = "input "  # starts the key of an input's gradient
 
 
@@ -140,7 +141,7 @@ class Run:
                 outputs, others = outputs_of(returned, side.label, self.setup.like)
                 kept = {name: self.returned(name, tensor) for name, tensor in outputs.items()}
             gradients = self._gradients([*outputs.values()], loss, leaves) if train else {}
-        return Result(kept, {key: self.returned(key, tensor) for key, tensor in gradients.items()}, others)
+        return Result(kept, {key: self.returned(GRADIENT + key, tensor) for key, tensor in gradients.items()}, others)
 
     def _writable(self, leaf: Tensor) -> Tensor:
         return leaf.clone()

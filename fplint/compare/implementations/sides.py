@@ -1,8 +1,9 @@
 """One of the two implementations, and the tensors that it holds."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -38,6 +39,19 @@ class Side:
                 if isinstance(value, Tensor):
                     found.setdefault(f"{path}.{name}".lstrip("."), value)
         return {**self.captured, **{layer_name(name): tensor for name, tensor in found.items()}}
+
+    def line_that_sets(self, name: str) -> tuple[str, int] | None:
+        """Find where a module's class sets one of its tensors. That code ran before anything watched it."""
+        layer, _, attribute = name.rpartition(".")
+        owners = (type(module) for path, module in self.model.named_modules() if layer_name(path) == layer)
+        setting = re.compile(
+            rf"""self\.{re.escape(attribute)}\b[^=(]*=[^=]|register_buffer\(\s*["']{re.escape(attribute)}["']"""
+        )
+        with suppress(StopIteration, OSError, AttributeError):
+            code = next(owners).__init__.__code__  # type: ignore[misc]
+            lines, start = inspect.getsourcelines(code)
+            return code.co_filename, start + next(place for place, line in enumerate(lines) if setting.search(line))
+        return None
 
     def layers_like(self, layer: str) -> list[str]:
         kinds = {layer_name(path): type(module) for path, module in self.model.named_modules()}
