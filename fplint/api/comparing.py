@@ -27,9 +27,9 @@ class ComparisonReport:
         return self._comparison.verdict
 
     @property
-    def only_if(self) -> str | None:
-        """The format that must have been used for "rounding" to be true, if nothing says that it was."""
-        return self._comparison.only_if
+    def is_equivalent(self) -> bool:
+        """Whether `assert_equivalent` would pass."""
+        return self._comparison.is_equivalent
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--output-format json` prints."""

@@ -142,6 +142,7 @@ class Implementations:
     weights: tuple[WeightDifference, ...] = ()
     log_probabilities: LogProbabilities | None = None
     warnings: tuple[str, ...] = ()
+    is_imprecise: bool = False  # the maths is the same, but a side errs far more than its format should
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,12 @@ class Comparison:
     def only_if(self) -> str | None:
         """Return the format that must have been used for "rounding" to be true, if nothing says that it was."""
         return self.entries[0].only_if
+
+    @property
+    def is_equivalent(self) -> bool:
+        """Whether ordinary rounding explains the difference, with no assumption."""
+        is_imprecise = self.implementations and self.implementations.is_imprecise and self.verdict != "identical"
+        return self.verdict != "different" and not self.only_if and not is_imprecise
 
     @property
     def tolerance(self) -> Tolerance | None:

@@ -155,6 +155,18 @@ def test_right_maths_that_overflows_is_different_and_one_that_cancels_gets_a_war
     found = fplint.compare(lambda x: x.var(-1, False), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, x + 1000).to_dict()
     assert (found["verdict"], found["rtol"]) == ("rounding", None)
     assert "the precision is not enough" in found["warnings"][0]
+    with pytest.raises(AssertionError, match="the precision is not enough"):
+        assert_equivalent(lambda x: x.var(-1, False), lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, x + 1000)
+
+
+def test_only_the_positions_that_are_padding_may_differ(x):
+    def zeroing(rows):
+        return lambda x, attention_mask: x.index_fill(1, torch.tensor(rows), 0)
+
+    inputs = {"x": x.view(2, 12, 16), "attention_mask": (torch.arange(12) >= 2).expand(2, 12).long()}
+    assert "marks as padding" in str(report := fplint.compare(zeroing([0]), zeroing([1]), **inputs, train=True))
+    assert report.verdict == "identical"
+    assert fplint.compare(zeroing([0]), zeroing([2]), **inputs).verdict == "different"
 
 
 def test_nan_on_both_sides_gets_a_warning(x):

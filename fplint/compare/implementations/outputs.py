@@ -23,6 +23,23 @@ def outputs_of(returned: Any, label: str, like: Mapping[str, Tensor] | None) -> 
     return found if like is None else _paired(like, found), others
 
 
+def padding_of(inputs: Any) -> Tensor | None:
+    """Return where an input called `attention_mask` marks padding, at which implementations may return anything."""
+    named = {name: x for name, x in named_leaves(inputs) if isinstance(x, Tensor)}
+    masks = [x for name, x in named.items() if name.endswith("attention_mask") and x.dim() == 2]
+    # A decoder's outputs follow another sequence, and a mask of other numbers is one that is added.
+    if len(masks) != 1 or any("decoder" in name or "labels" in name for name in named):
+        return None
+    padding = masks[0] == 0
+    return padding if padding.any() and (masks[0] == 1).equal(~padding) and not padding.all() else None
+
+
+def without_padding(tensor: Tensor, padding: Tensor | None) -> Tensor:
+    if padding is None or tensor.dim() != 3 or tensor.shape[:2] != padding.shape:
+        return tensor
+    return tensor.masked_fill(padding[..., None].to(tensor.device), 0)
+
+
 def _paired(a: Mapping[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tensor]:
     by_position = len(a) == 1 or any(all(name.startswith("[") for name in side) for side in (a, b))
     if a.keys() == b.keys():

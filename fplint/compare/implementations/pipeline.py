@@ -15,6 +15,7 @@ from fplint.compare.implementations.explanation import explain, place
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import Value
 from fplint.compare.implementations.language import Tokens
+from fplint.compare.implementations.outputs import without_padding
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.proof import Case, NoFP64, Proof
 from fplint.compare.implementations.runs import Run, Setup
@@ -66,7 +67,7 @@ class _Comparer:
         self._notes: list[str] = []
         self._warnings: list[str] = []
         self._judged: list[JudgedPart] = []
-        self._formats = formats
+        self._formats, self._is_imprecise = formats, False
         first = self._run_eagerly(Setup(a, train))
         self._eager_runs = first, self._run_eagerly(Setup(b, train, first.result.outputs))
         if all(eager.is_quantised for eager in self._eager_runs):  # then they should quantise alike
@@ -138,7 +139,8 @@ class _Comparer:
             if "" in names:
                 raise NoFP64(eager.side.label, _BRANCH)
         return Proof(
-            self._case, [real | dict.fromkeys(names, _BRANCH) for real, names in zip(proof.real, missed, strict=True)]
+            self._case,
+            [real | dict.fromkeys(sorted(names), _BRANCH) for real, names in zip(proof.real, missed, strict=True)],
         )
 
     def _judged_parts(self, proof: Proof) -> Iterator[JudgedPart]:
@@ -202,10 +204,12 @@ class _Comparer:
         errors = [rounding.error_of(side, exact[index], outputs) for side in self._real]
         listed = list(entries.values())
         for eager, error in zip(self._eager_runs, errors, strict=True):
-            if not divergence and error > max(1e-3, 64 * fmt.roundoff) and not eager.is_quantised:
+            usual = "quantisation" if eager.is_quantised else fmt.name
+            if not divergence and error > (0.5 if eager.is_quantised else max(1e-3, 64 * fmt.roundoff)):
+                self._is_imprecise = True
                 listed = [replace(entry, tolerance=None) for entry in listed]
                 self._warnings.append(
-                    f"{eager.side.label} is {error:.2g} from its FP64 result, far more than {fmt.name} usually loses. "
+                    f"{eager.side.label} is {error:.2g} from its FP64 result, far more than {usual} usually loses. "
                     "The maths is right, but the precision is not enough: `fplint profile` finds where."
                 )
         return replace(self._made(listed, proof, self._real, divergence), closeness=Closeness(*errors))
@@ -262,6 +266,8 @@ class _Comparer:
         notes = self._notes
         if others := [*a.result.others, *b.result.others]:
             notes.append(f"These outputs hold no plain tensor, and were not compared: {_some(others)}.")
+        if a.padding is not None and any(without_padding(y, a.padding) is not y for y in a.result.outputs.values()):
+            notes.append("Positions that attention_mask marks as padding were left out.")
         if self._case.pairing.unpaired:
             unpaired = _some(self._case.pairing.unpaired)
             self._warnings.append(f"The other side has no gradient to compare with that of {unpaired}.")
@@ -295,6 +301,7 @@ class _Comparer:
             tuple(self._case.weights.differences()) if is_different and not is_quantised else (),
             tokens.gaps(results, proven) if tokens else None,
             tuple(self._warnings),
+            self._is_imprecise,
         )
         first = next((entry for entry in entries if entry.verdict == "different"), None)
         return Comparison(tuple(sorted(entries, key=severity, reverse=True)), tuple(notes), None, first, details)

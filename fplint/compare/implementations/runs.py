@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fplint.compare.implementations.outputs import outputs_of
+from fplint.compare.implementations.outputs import outputs_of, padding_of, without_padding
 from fplint.compare.implementations.sides import Side, address, layer_name
 from fplint.numerics.tensors import dense
 from fplint.ops.containers import map_tensors, named_leaves
@@ -59,6 +59,7 @@ class Run:
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.side = setup, setup.side
+        self.padding = padding_of(self.side.inputs)
         self._held: dict[str, Tensor] = {}
         self._names: dict[Any, str] = {}
         self.failed_in: str | None = None  # the innermost layer that raised
@@ -139,7 +140,7 @@ class Run:
                 loss = side.loss(returned, (args, kwargs)) if train and side.loss else None
             with unseen():
                 outputs, others = outputs_of(returned, side.label, self.setup.like)
-                kept = {name: self.returned(name, tensor) for name, tensor in outputs.items()}
+                kept = {name: without_padding(self.returned(name, y), self.padding) for name, y in outputs.items()}
             gradients = self._gradients([*outputs.values()], loss, leaves) if train else {}
         return Result(kept, {key: self.returned(GRADIENT + key, tensor) for key, tensor in gradients.items()}, others)
 
@@ -150,7 +151,9 @@ class Run:
         with unseen():
             generator = torch.Generator().manual_seed(_SEED + 1)
             seeds = (
-                [(loss, torch.ones_like(loss))] if loss is not None else [(y, _random(y, generator)) for y in outputs]
+                [(loss, torch.ones_like(loss))]
+                if loss is not None
+                else [(y, without_padding(_random(y, generator), self.padding)) for y in outputs]
             )
             seeds = [(y, self.given(seed)) for y, seed in seeds if y.requires_grad]
             given = (x for _, x in named_leaves(inputs) if isinstance(x, Tensor) and x.is_floating_point())

@@ -113,7 +113,7 @@ class Trace(Run):
 
     def quantised_layers(self) -> dict[str, str]:
         values = self.graph.values
-        made = (values[index] for index in self.inexact if index < len(values))
+        made = (values[index] for index in sorted(self.inexact) if index < len(values))
         reading = (v for v in values if any(values[p].stored and values[p].origin & QUANTISED for p in v.parents))
         layers = (layer_name(value.site.layer) for value in (*reading, *made) if value.origin & QUANTISED)
         return dict.fromkeys(layers, "it is quantised") if self.eager.is_quantised else {}
