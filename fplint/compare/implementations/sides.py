@@ -48,7 +48,7 @@ class Side:
             rf"""self\.{re.escape(attribute)}\b[^=(]*=[^=]|register_buffer\(\s*["']{re.escape(attribute)}["']"""
         )
         with suppress(StopIteration, OSError, AttributeError):
-            code = next(owners).__init__.__code__  # type: ignore[misc]
+            code = next(owners).__init__.__code__
             lines, start = inspect.getsourcelines(code)
             return code.co_filename, start + next(place for place, line in enumerate(lines) if setting.search(line))
         return None
