@@ -25,9 +25,12 @@ def _bits(tensor: Tensor, dtype: torch.dtype) -> NDArray[Any]:
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype) -> int:
-    """Return a number that does not depend on the order of the values, and adds up when tensors are joined."""
-    total = sum(int(_bits(piece, dtype).sum(dtype=np.int64)) for piece in pieces(tensor))
-    return total and total + (tensor.numel() << 80)
+    """Return a number that does not depend on the order of the values, and adds up when tensors are joined.
+
+    Zeros count for nothing, since they may be padding, or stand for a bias that a layer lacks.
+    """
+    bits = (_bits(piece, dtype) for piece in pieces(tensor))
+    return sum(int(each.sum(dtype=np.int64)) + (int(np.count_nonzero(each)) << 80) for each in bits)
 
 
 def contents(tensor: Tensor, dtype: torch.dtype) -> bytes | None:

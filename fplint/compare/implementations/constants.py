@@ -145,6 +145,13 @@ def _along_each_axis(values: Tensor) -> Iterator[Tensor]:
 
 
 @lru_cache(1024)
+def literal_error(value: float) -> float:
+    """Return how much a literal such as 0.1070322243 may have lost by being cut short, relative to its size."""
+    digits = next((count for count in range(1, 14) if float(f"{value:.{count}g}") == value), 0)
+    return 10.0 ** (1 - digits) if digits >= 8 and exact_scalar(value) == value else 0.0
+
+
+@lru_cache(1024)
 def exact_scalar(value: float) -> float:
     """Return the number that a literal such as 0.7978845608 stands for, if FP32 cannot tell the two apart."""
     if value == FP64.epsilon:  # torch.finfo(x.dtype).eps

@@ -120,11 +120,13 @@ class Parting:
         inside = own(region)
         # What also feeds a value that agrees is not the cause.
         constants = [index for index in self.feeding(region) if index not in self._harmless]
-        computed = beside(index for index in constants if not self.values[index].moves)
+        computed = beside(
+            index for index in constants if not self.values[index].moves or self.values[index].op == "clone"
+        )
         # A fingerprint does not see a wrong order, or a step that was left out, until a later op.
         reordered, lacking = beside(self._history(suspects.reordered)), beside(self._history(suspects.lacking))
         callers = [line for index in region for line in self.values[index].lines[1:]]
-        ranked = [*inside[:1], *computed[:3]] if suspects.constants else []
+        ranked = [*inside[:1], *computed[:3], *callers[:1]] if suspects.constants else []
         ranked += [*inside[:2], *reordered[:2], *callers[: suspects.arguments]]
         ranked += computed[: 1 if reordered or lacking else 3]
         ranked += [*lacking[:1], *inside[2:3]]

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from fplint.compare.distance import norm
-from fplint.compare.implementations.patterns import distance, unmasked
+from fplint.compare.implementations.patterns import distance, sample, unmasked
 from fplint.compare.results import compare
 from fplint.domain.formats import FP32, FP64, Format
 from fplint.numerics.rounding import dtype_of
 
 _QUANTISATION = 0.3  # the largest relative error to expect of one quantised layer
-_SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -95,11 +94,11 @@ class ExactValues:
             return None
         known, values = self._values[size], unmasked(values.cpu())
         if size not in self._samples:
-            self._samples[size] = torch.stack([_sample(each) for each, _, _ in known])
+            self._samples[size] = torch.stack([sample(each) for each, _, _ in known])
         # The other side may keep its axes in another order.
         orders = [*permutations(range(values.dim()))] if values.dim() <= 4 else [(*range(values.dim()),)]
         orders = [*{tuple(axis for axis in order if values.size(axis) > 1): order for order in orders[::-1]}.values()]
-        samples = torch.stack([_sample(values.permute(order)) for order in orders])
+        samples = torch.stack([sample(values.permute(order)) for order in orders])
         gaps = torch.cdist(samples, self._samples[size], compute_mode="donot_use_mm_for_euclid_dist")
         found = []
         for place in gaps.flatten().argsort(stable=True)[:6].tolist():
@@ -107,7 +106,3 @@ class ExactValues:
             exact = flat.view(values.permute(order).shape).permute([*map(order.index, range(values.dim()))])
             found.append(Counterpart(exact, layer, writer in self.outputs, distance(unmasked(exact), values)))
         return min(found, key=lambda each: each.distance)
-
-
-def _sample(values: Tensor) -> Tensor:
-    return unmasked(values.take(torch.arange(0, values.numel(), (values.numel() // _SAMPLE) | 1, device="cpu")))

@@ -1,7 +1,8 @@
 """Say what the difference between two FP64 tensors looks like."""
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import accumulate, permutations
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from fplint.compare.distance import norm, ratio
 from fplint.ops.table import MASK_VALUE
 
+_SAMPLE = 256
 _EXACT = 1e-11
 _FITS = 1e-3  # of the difference: what a pattern may leave unexplained
 
@@ -28,17 +30,29 @@ def distance(a: Tensor, b: Tensor) -> float:
     return ratio(norm(a - b), norm(a))
 
 
+def sample(x: Tensor) -> Tensor:
+    return unmasked(x.take(torch.arange(0, x.numel(), (x.numel() // _SAMPLE) | 1, device=x.device)))
+
+
 def laid_out_like(a: Tensor, b: Tensor) -> Tensor:
     """Return `b` in the shape of `a`, with its axes in the order that brings it closest."""
-    return min(_layouts(a, b), key=lambda layout: norm(unmasked(layout) - unmasked(a)))
+    wanted = sample(a)
+    return min(_layouts(a.squeeze(), b.squeeze()), key=lambda each: norm(sample(each) - wanted)).reshape(a.shape)
 
 
 def _layouts(a: Tensor, b: Tensor) -> Iterator[Tensor]:
-    yield b.reshape(a.shape)
-    sizes, b = a.squeeze().shape, b.squeeze()
-    for order in permutations(range(b.dim())) if b.dim() <= 5 else ():
-        if b.permute(order).shape == sizes:
-            yield b.permute(order).reshape(a.shape)
+    """Yield views of `b` that list its elements as `a` may. Either side may have merged neighbouring axes."""
+
+    def merges(fewer: Tensor, more: Tensor) -> bool:
+        return {*accumulate(fewer.shape, mul)} <= {*accumulate(more.shape, mul)}
+
+    yield b
+    for order in permutations(range(b.dim())) if a.dim() <= b.dim() <= 5 else ():
+        if merges(a, b.permute(order)):
+            yield b.permute(order)
+    for order in permutations(range(a.dim())) if b.dim() < a.dim() <= 5 else ():
+        if merges(b, a.permute(order)):
+            yield b.reshape(a.permute(order).shape).permute([*map(order.index, range(a.dim()))])
 
 
 def is_reordered(a: Tensor, b: Tensor) -> bool:

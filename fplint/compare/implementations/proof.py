@@ -110,7 +110,7 @@ class Proof:
 
     def _is_noise(self, name: str) -> bool:
         gap, size = self._gaps[name]
-        if gap <= _NOISE * size:
+        if gap <= max(_NOISE, *(trace.literal_error for trace in self.traces)) * size:
             return True
         # Cancellation magnifies FP64's errors as it does those of the sides' own formats.
         scaled = [

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fplint.compare.implementations.bridging import NarrowCall, Widen
-from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar
+from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar, literal_error
 from fplint.compare.implementations.eager import (
     EagerRun,
     Step,
@@ -86,6 +86,7 @@ class Trace(Run):
         self.steps: set[Step] = set()
         self.unshared: set[int] = set()  # the values that are such stored tensors
         self.inexact: set[int] = set()  # the values that code without an FP64 form made
+        self.literal_error = 0.0
         self.fingerprints = True
         self._wanted: Collection[int] = ()
         self._captured: dict[int, Tensor] = {}
@@ -248,6 +249,7 @@ class Trace(Run):
             uncertainty = uncertainty.through_sine(tensors[-1])
         self.steps.add(step_of(op, site, args))
         scalars = scalars_of(op, args)
+        self.literal_error = max([self.literal_error, *(literal_error(x) for x in scalars if type(x) is float)])
         if is_kernel(op):
             self.entering_kernel(tensors)
             result, origin = self._kernel(op, site, args, kwargs), origin | KERNEL
