@@ -12,6 +12,7 @@ from collections import Counter
 
 import ports
 import torch
+import transformers
 from ports import honest
 
 import fplint
@@ -76,6 +77,7 @@ def main():
     parser.add_argument("--only", default="", help="run the cases whose titles hold this text")
     parser.add_argument("--show", action="store_true", help="print each report")
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
     planted_bugs(options)
     honest_pairs(options)
 

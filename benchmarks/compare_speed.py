@@ -24,9 +24,10 @@ import fplint
 
 CASES = {
     "honest, FP32": (torch.float32, None),
+    "a bug in the first layer, FP32": (torch.float32, "scale"),
+    "a bug after the last layer, FP32": (torch.float32, "no final norm"),
     "honest, bf16": (torch.bfloat16, None),
-    "a bug, FP32": (torch.float32, "scale"),
-    "a bug, bf16": (torch.bfloat16, "scale"),
+    "a bug in the first layer, bf16": (torch.bfloat16, "scale"),
 }
 
 
@@ -45,7 +46,11 @@ def passes():
         forward = sorted(seconds(partial(wide, ids, use_cache=False)) for _ in range(5))[2]
         del wide
         cost = sorted(seconds(partial(fplint.compare, call, port, ids)) for _ in range(3))[1]
-        print(f"{title}: {cost / forward:.1f} FP64 forward passes")
+        with torch.no_grad():
+            own = seconds(partial(call, ids)) + seconds(partial(port, ids))
+        print(
+            f"{title}: {cost / forward:.1f} FP64 forward passes, of which calling each side once is {own / forward:.1f}"
+        )
 
 
 def layers():

@@ -166,7 +166,8 @@ def _side(label: str, target: str, subject: Subject, batch: Batch, loss: Any) ->
     side = side_of(label, function, batch.args, batch.kwargs)
     call = function if subject.call is call_forward else lambda *args, **kw: subject.call(model, Batch(args, kw))
     if subject.today and subject.today.autocast:
-        call = torch.autocast("cpu", dtype_of(format_named(subject.today.autocast)))(call)
+        device = next((weight.device.type for weight in model.parameters()), "cpu")
+        call = torch.autocast(device, dtype_of(format_named(subject.today.autocast)))(call)
     return replace(
         side,
         name=target,
