@@ -25,7 +25,7 @@ import fplint
 CASES = {
     "honest, FP32": (torch.float32, None),
     "a bug in the first layer, FP32": (torch.float32, "scale"),
-    "a bug after the last layer, FP32": (torch.float32, "no final norm"),
+    "the last norm left out, FP32": (torch.float32, "no final norm"),
     "honest, bf16": (torch.bfloat16, None),
     "a bug in the first layer, bf16": (torch.bfloat16, "scale"),
 }

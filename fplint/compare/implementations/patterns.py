@@ -1,5 +1,6 @@
 """Say what the difference between two FP64 tensors looks like."""
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate, permutations
 from operator import mul
@@ -23,6 +24,8 @@ def real(x: Tensor) -> Tensor:
 
 def unmasked(x: Tensor) -> Tensor:
     """Return the values with zeros for masks, which one side writes as -inf and another as -1e9."""
+    if x.numel() and x.min() > MASK_VALUE / 2 and x.max() < math.inf:
+        return x
     return x.where((x > MASK_VALUE / 2) & x.isfinite(), 0)
 
 
@@ -56,6 +59,8 @@ def _layouts(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 
 
 def is_reordered(a: Tensor, b: Tensor) -> bool:
+    if abs(norm(a) - norm(b)) > _EXACT * norm(a):  # sorting is slow
+        return False
     return distance(a, b) > _EXACT >= distance(a.flatten().sort().values, b.flatten().sort().values)
 
 

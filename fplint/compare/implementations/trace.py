@@ -343,13 +343,24 @@ class _Mode(Promotion):
         self._trace = trace
 
     def _promoted(self, function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
-        if getattr(function, "__name__", "") in _LEAVES_TORCH and args[0].is_floating_point():
-            raise NotPromotable(f"it calls {function.__name__}()")
+        name = getattr(function, "__name__", "")
+        if name in _LEAVES_TORCH and args[0].is_floating_point():
+            raise NotPromotable(f"it calls {name}()")
         if function in _METADATA and args[0].numel() > _KEPT:  # spare a large weight its copy
             with unseen():
                 like = torch.empty((), dtype=widened(args[0].dtype), device=args[0].device).expand(args[0].shape)
             return (like, *args[1:]), kwargs
+        if not ("softmax" in name or "rms_norm" in name) and self._is_wide((*args, *kwargs.values())):
+            return args, kwargs
         return promoted_call(function, args, kwargs, self._widen, self._written_for)
+
+    def _is_wide(self, value: Any) -> bool:
+        """Whether there is plainly nothing to widen, as for most ops. A pytree walk would cost more than they do."""
+        if isinstance(value, Tensor):
+            return not self._trace.is_outside(value)
+        return (
+            all(map(self._is_wide, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
+        )
 
     def _widen(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
