@@ -41,7 +41,9 @@ def explain(proof: Proof) -> Divergence | None:
         found = "no value of one side resembles one of the other"
     regions = [parting.region(end) for parting, end in zip(partings, ends, strict=True)]
     has_own_constants = proof.follower.has_own_constants
-    clues = [*_constants(partings, regions), *_weights(proof, regions)]
+    numbers = _differing_numbers(partings, regions)
+    uses = (f"{label} uses {number:.10g} in {value.op}" for label, (number, value) in zip("AB", numbers, strict=False))
+    clues = [*filter(None, [", where ".join(uses)]), *_weights(proof, regions)]
     arguments = bool(clues) and not has_own_constants
     used = [
         {index: known[index] for index in parting.operands(region) if index in known}
@@ -58,7 +60,11 @@ def explain(proof: Proof) -> Divergence | None:
         key = next((parting.values[i].stored for i in parting.feeding(region) if i in trace.unshared), None)
         if has_own_constants and key and (made := trace.side.line_that_sets(key)):
             lines = [*lines[: MOST_LINES - 1], made]
-        places.append(place(parting.values[region[0]], lines) if region else Place(""))
+        if numbers:
+            value = numbers[len(places)][1]
+            places.append(place(value, [*dict.fromkeys([*value.lines[:1], *lines])][:MOST_LINES]))
+        else:
+            places.append(place(parting.values[region[0]], lines) if region else Place(""))
     return Divergence(places[0], places[1], found, tuple(clues), _agreed(partings))
 
 
@@ -127,18 +133,17 @@ def _suspects(ours: dict[int, Tensor], theirs: list[Tensor], arguments: bool, co
     return Suspects(reordered, lacking, arguments, constants)
 
 
-def _constants(partings: list[Parting], regions: list[list[int]]) -> Iterator[str]:
-    """Name the numbers that differ between the two regions, if there is one on each side."""
+def _differing_numbers(partings: list[Parting], regions: list[list[int]]) -> list[tuple[float, Value]]:
+    """Return the number that only one region uses, and the value made with it, if each side has just one."""
     values = ([parting.values[index] for index in region] for parting, region in zip(partings, regions, strict=True))
-    a, b = ({float(f"{x:.12g}"): each.op for each in own if each.op != "pow" for x in each.scalars} for own in values)
+    a, b = ({float(f"{x:.12g}"): each for each in own if each.op != "pow" for x in each.scalars} for own in values)
     # One side may divide where the other multiplies.
     ours, theirs = (
         [x for x in own if all(abs(x * y - 1) > 1e-11 and x != y for y in other)] for own, other in ((a, b), (b, a))
     )
     if len(ours) == 1 and len(theirs) > 1:
         theirs = [y for y in theirs if y not in (1, 2, 0.5, -0.5)]
-    if len(ours) == len(theirs) == 1:
-        yield f"A uses {ours[0]:.10g} in {a[ours[0]]}, where B uses {theirs[0]:.10g} in {b[theirs[0]]}"
+    return [(ours[0], a[ours[0]]), (theirs[0], b[theirs[0]])] if len(ours) == len(theirs) == 1 else []
 
 
 def _weights(proof: Proof, regions: list[list[int]]) -> Iterator[str]:
