@@ -45,7 +45,7 @@ def test_a_planted_bug_is_found_at_its_line(ports, tmp_path, port, name, dtype, 
 
 
 def test_a_table_that_is_off_by_little_more_than_its_rounding_is_different(ports, tmp_path):
-    (bug,) = (each for each in ports.bugs() if each.name == "rotary base")
+    (bug,) = (each for each in ports.bugs() if (each.port, each.name) == ("llama", "rotary base"))
     a, b, inputs = ports.sides(bug.plant(tmp_path)[0], (float32, bfloat16))
     assert fplint.compare(a, b, *inputs).verdict == "different"
 

@@ -54,7 +54,7 @@ def explain(proof: Proof) -> Divergence | None:
     ]
     if all(each.reordered for each in suspects):
         clues.append("an operand has the same values on both sides, in another order")
-    places = []
+    places: list[Place] = []
     for parting, region, own, trace in zip(partings, regions, suspects, proof.traces, strict=True):
         lines = parting.lines(region, own)
         key = next((parting.values[i].stored for i in parting.feeding(region) if i in trace.unshared), None)
