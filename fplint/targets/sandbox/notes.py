@@ -34,8 +34,9 @@ def record_command(settings: Settings, words: Sequence[str], *, ran: bool) -> No
 def about_commands(settings: Settings) -> list[str]:
     log = Path(settings.path("commands.jsonl"))
     records = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-    # What torch.compile builds lies in the scratch folder, and is no business of the user's.
-    compiling = re.compile(rf"(\S*/)?(g|c|clang)\+\+ (-v$|.*{re.escape(str(settings.scratch))})")
+    # What torch.compile builds lies in its cache or in the scratch folder, and is no business of the user's.
+    folders = (re.escape(str(each)) for each in (settings.scratch, os.environ.get("TORCHINDUCTOR_CACHE_DIR")) if each)
+    compiling = re.compile(rf"(\S*/)?(g|c|clang)\+\+ (-v$|.*({'|'.join(folders)}))")
     records = [(line, ran) for line, ran in records if not (ran and compiling.match(line))]
     notes = []
     for ran, what in (
