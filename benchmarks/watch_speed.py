@@ -21,7 +21,7 @@ import fplint
 
 
 class Transformer(nn.Module):
-    def __init__(self, width=64, layers=2, words=256):
+    def __init__(self, width, layers=2, words=256):
         super().__init__()
         self.embedding, self.head = nn.Embedding(words, width), nn.Linear(width, words)
         blocks = (nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(layers))
@@ -44,9 +44,9 @@ TOOLS = {
 }
 
 
-def train(tool, dtype, steps, take_turn=lambda: None):
+def train(tool, width, dtype, steps, take_turn=lambda: None):
     torch.manual_seed(0)
-    model = Transformer()
+    model = Transformer(width)
     optimizer, scaler = (
         torch.optim.AdamW(model.parameters()),
         torch.amp.GradScaler("cpu", enabled=dtype == torch.float16),
@@ -66,11 +66,11 @@ def train(tool, dtype, steps, take_turn=lambda: None):
     return time.process_time() - start
 
 
-def in_turns(dtype, steps):
+def in_turns(width, dtype, steps):
     """Return each tool's seconds."""
 
     def work(tool, pipe):
-        pipe.send(train(tool, dtype, steps, lambda: (pipe.send(None), pipe.recv())))
+        pipe.send(train(tool, width, dtype, steps, lambda: (pipe.send(None), pipe.recv())))
 
     pipes = {name: multiprocessing.Pipe() for name in TOOLS}
     for name, (ours, theirs) in pipes.items():
@@ -90,12 +90,12 @@ def main():
     steps = parser.parse_args().steps
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    train(fplint.watch, None, 2)  # imports
-    for name, dtype in (("FP32", None), ("bf16 autocast", torch.bfloat16), ("fp16 autocast", torch.float16)):
-        seconds = in_turns(dtype, steps)
+    train(fplint.watch, 64, None, 2)  # imports
+    for width, dtype in ((64, None), (128, None), (64, torch.bfloat16), (64, torch.float16)):
+        seconds = in_turns(width, dtype, steps)
         bare = seconds.pop("bare")
         ratios = ", ".join(f"{tool} {each / bare:.3f}x" for tool, each in seconds.items())
-        print(f"{name}, {1e3 * bare / steps:.0f} ms a step: {ratios}", flush=True)
+        print(f"Width {width}, autocast to {dtype}, {1e3 * bare / steps:.0f} ms a step: {ratios}", flush=True)
 
 
 if __name__ == "__main__":

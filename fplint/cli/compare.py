@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from fplint.cli.output import emit, note
-from fplint.cli.profile import _inputs
+from fplint.cli.profile import files_named
 from fplint.domain.comparisons import Comparison
 from fplint.domain.errors import FplintError
 from fplint.domain.files import check_output, write_atomically
@@ -82,7 +82,7 @@ def command(
     """
     allowed = None if formats is None else [format_named(name) for name in formats.split(",")]
     if output:
-        read = [path for target in (a, b) for path in _inputs(given | {"target": target, "check": reference})]
+        read = [path for target in (a, b) for path in files_named(given | {"target": target, "check": reference})]
         check_output("-o", output, read)
     if _are_files(a, b):
         if any((*given.values(), writable, allow_processes)):

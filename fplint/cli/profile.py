@@ -19,6 +19,7 @@ from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import HAZARDS
 from fplint.domain.plans import Plan
 from fplint.domain.results import Profile
+from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -97,9 +98,9 @@ def command(
     """
     if os.path.isfile(saved := Path(given["target"], "step.py")):  # noqa: PTH113 (a call may be too long for a name)
         given |= {"target": str(saved), "train": True}  # the failure may lie in its loss or its gradient
-    _check_outputs(output, save_plan, list(_inputs(given)))
+    _check_outputs(output, save_plan, list(files_named(given)))
     job = partial(_profiles, one_model=save_plan is not None, **given)
-    code = [Path(_file_of(given["target"]))]
+    code = [Path(file_of(given["target"]))]
     profiles, notes = run_sandboxed(job, writable=writable, allow_processes=allow_processes, code=code)
     profiles = [replace(profile, notes=(*profile.notes, *notes)) for profile in profiles]
     if not profiles:  # under torchrun, rank 0 reports
@@ -124,11 +125,7 @@ def command(
     sys.exit(0 if all(profile.plan.meets_budget for profile in profiles) else 1)
 
 
-def _file_of(target: str) -> str:
-    return target.partition(".py:")[0] + ".py" if ".py:" in target else target
-
-
-def _inputs(given: dict[str, Any]) -> Iterator[Path]:
+def files_named(given: dict[str, Any]) -> Iterator[Path]:
     """Yield the files that the command line names, and a model folder's own files."""
     named = [Path(given["target"].removeprefix("hf:")), given["weights"], given["inputs_file"], given["check"]]
     for path in filter(None, (*named, *given["images"], *given["audio"])):
@@ -152,7 +149,6 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
     from fplint.profiler.pipeline import run_profile
     from fplint.profiler.ranks import launched_ranks
     from fplint.targets.loading import load, load_callable
-    from fplint.targets.request import Request
     from fplint.targets.sizing import fit
 
     plan = Plan.load(check) if check else None
@@ -183,5 +179,5 @@ def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save
     if output_format == "json":
         reports = [data.as_dict(each) for each in profiles]
         return strict_json.dumps(reports[0] if len(reports) == 1 else reports) + "\n"
-    findings = [finding for each in profiles for finding in data.as_findings(each, _file_of(target))]
+    findings = [finding for each in profiles for finding in data.as_findings(each, file_of(target))]
     return concise(findings) if output_format == "concise" else sarif(findings, HAZARDS)

@@ -1,7 +1,6 @@
 """Testing a step's losses and gradients, with one wait for the device."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -32,14 +31,14 @@ class Reading:
 
 
 def read(passes: Sequence[Pass], weights: Iterable[Tensor], scale: Tensor | None) -> Reading:
-    gradients = [_plain(grad) for weight in weights if (grad := weight.grad) is not None]
-    groups = defaultdict(list)
-    for gradient in gradients:
-        groups[gradient.device, gradient.dtype].append(gradient)
+    gradients = [grad for weight in weights if (grad := weight.grad) is not None]
+    if any(type(each) is not Tensor or each.is_sparse for each in gradients):
+        gradients = list(map(_plain, gradients))
+    groups = {
+        dtype: [each for each in gradients if each.dtype is dtype] for dtype in {each.dtype for each in gradients}
+    }
     results = [_summary(_plain(each.result.value)) for each in passes]
-    norms = (
-        each_norm(group, torch.float32 if dtype == torch.float16 else None) for (_, dtype), group in groups.items()
-    )
+    norms = (each_norm(group, torch.float32 if dtype == torch.float16 else None) for dtype, group in groups.items())
     numbers = _fetched([*results, *chain.from_iterable(norms), *([] if scale is None else [scale])])
     loss_scale = None if scale is None else numbers.pop()
     # A norm can overflow where no element does.
@@ -69,8 +68,8 @@ def _summary(result: Tensor) -> Tensor:
 def _fetched(scalars: Sequence[Tensor]) -> list[float]:
     if not scalars:
         return []
-    device = next((each.device for each in scalars if not each.is_cpu), scalars[0].device)
-    found: list[float] = torch.stack(
-        [each if each.device == device else each.to(device, non_blocking=True) for each in scalars]
-    ).tolist()
+    if len({each.get_device() for each in scalars}) > 1:
+        device = max(scalars, key=Tensor.get_device).device
+        scalars = [each.to(device, non_blocking=True) for each in scalars]
+    found: list[float] = torch.stack(list(scalars)).tolist()
     return found

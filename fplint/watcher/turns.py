@@ -28,14 +28,15 @@ class Turns:
         return self._are_unheard or not self._optimizers
 
     def add(self, optimizer: Optimizer) -> None:
-        self._optimizers.setdefault(optimizer)
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer], self._watched = None, None
 
     def weights(self) -> Iterator[Tensor]:
         return (weight for optimizer in self._optimizers for weight in weights_of(optimizer))
 
     def after_backward(self) -> None:
         self.went_backward = not self.counts_backward
-        weight = next(self.weights(), None)
+        weight = self._watched[0] if self._watched else next(self.weights(), None)
         self._watched = None if weight is None else (weight, version_of(weight))
 
     def missed_one(self) -> bool:
@@ -48,11 +49,12 @@ class Turns:
     def steps_ended_by(self, optimizer: Optimizer) -> int:
         """Note a turn. A step ends when all optimizers have had one, or when one has had a second."""
         self.went_backward = False
-        self.add(optimizer)
-        rate = optimizer.param_groups[0].get("lr")
-        if isinstance(rate, float) and optimizer is next(iter(self._optimizers)):
+        rate, is_alone = optimizer.param_groups[0].get("lr"), len(self._optimizers) == 1 and not self._round
+        if isinstance(rate, float) and (is_alone or optimizer is next(iter(self._optimizers), None)):
             self._top_rate = max(self._top_rate, rate)
             self._rate, self.is_steady = rate, _DYING * self._top_rate <= rate <= self._rate
+        if is_alone:
+            return int(not self._are_unheard)
         is_second = optimizer in self._round
         if is_second:  # the others are idle, as one is that was replaced
             self._optimizers = WeakKeyDictionary(dict.fromkeys(self._round))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -140,17 +140,12 @@ class Watcher:
             self._tape.note(function, args, kwargs, result)
             self._tape = None if self._tape.is_full else self._tape
 
-    @contextmanager
-    def _deaf(self, is_deaf: bool = True) -> Iterator[None]:
-        self.is_deaf = is_deaf
-        try:
-            yield
-        finally:
-            self.is_deaf = False
-
-    def _ignore(self, *_: Any, **__: Any) -> Around:
-        with self._deaf():
-            yield
+    def _ignore(self, *_: Any, **__: Any) -> Generator[None, Any, Any]:
+        """Let a call run unheard, and return its result."""
+        self.is_deaf = True
+        result = yield
+        self.is_deaf = False
+        return result
 
     def _on_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Around:
         is_compiled = self._hooks.is_inside_compiled or (isinstance(module, GraphModule) and private.compile_is_used())
@@ -170,11 +165,11 @@ class Watcher:
 
     def _inside(self, layer: str, module: nn.Module, *, is_entered: bool) -> Generator[None, Any, Any]:
         self._layers.append(layer)
-        try:
-            with self._deaf(not is_entered or (isinstance(module, _FAST_PATHS) and not module.training)):
-                return (yield)
-        finally:
-            self._layers.pop()
+        self.is_deaf = not is_entered or (isinstance(module, _FAST_PATHS) and not module.training)
+        result = yield
+        self.is_deaf = False
+        self._layers.pop()
+        return result
 
     def _on_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Around:
         self.models.add(module)
@@ -213,15 +208,13 @@ class Watcher:
     def _on_custom_function(self, cls: Any, /, *args: Any, **kwargs: Any) -> Around:
         tape = None if self._layers or private.is_compiled_function(cls) else self._tape
         entry = tape.entry(cls.apply, args, kwargs) if tape else None
-        with self._deaf():
-            result = yield
+        result = yield from self._ignore()
         if tape and entry:
             tape.gave(entry, result)
 
     def _on_scale(self, scaler: torch.amp.GradScaler, outputs: Any) -> Around:
         """Leave the scale off the tape, so that a replay shows what no scale would cure."""
-        with self._deaf():
-            scaled = yield
+        scaled = yield from self._ignore()
         if self._tape and isinstance(outputs, Tensor) and scaled is not None:
             self._tape.alias(scaled, outputs)
 
@@ -237,8 +230,7 @@ class Watcher:
             for loss in tensors_in(args[0] if args else kwargs.get("tensors")):
                 result = tape.result(loss) if tape else Result(None, loss.detach())
                 self._steps.add(Pass(tape.recording if tape else None, result, calling_line(), went_backward=True))
-        with self._deaf():
-            yield
+        yield from self._ignore()
         self._has_trained = True
         self._turns.after_backward()
         if self._turns.counts_backward:
