@@ -23,6 +23,7 @@ from fplint.report.profile.text import text
 from fplint.targets.definitions import training_of
 from fplint.targets.definitions.construction import signature_of
 from fplint.targets.inputs import from_function
+from fplint.targets.labels import with_labels_apart
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
 
@@ -78,16 +79,22 @@ def profile(
     steps: int = 0,
     max_batches: int | None = None,
     explain: str | None = None,
+    evaluate: Callable[[Any], Any] | None = None,
+    max_drop: float | None = None,
+    optimize: str | None = None,
+    batch_size: int | None = None,
     **kwargs: Any,
 ) -> Report:
     """Find the fastest precision plan that keeps `model(*args, **kwargs)` within a relative error of `budget` (1e-2).
 
     `model` is a module, one of its methods or a function of tensors, and comes back unchanged. In place of one call's
-    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments. With
-    `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
+    arguments, `batches` gives several: each a tensor, a tuple of arguments or a dict of keyword arguments, with or
+    without labels. `evaluate(model)` gives a score, which may then drop by `max_drop` (0.01) in place of the budget.
+    With `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
     that builds one. The other options are those of `fplint profile`.
     """
-    newer: dict[str, Any] = {"max_batches": max_batches, "explain": explain}
+    newer: dict[str, Any] = {"max_batches": max_batches, "explain": explain, "evaluate": evaluate}
+    newer |= {"max_drop": max_drop, "optimize": optimize, "batch_size": batch_size}
     theirs = {name: newer.pop(name) for name in list(newer) if newer[name] is not None and _declares(model, name)}
     subject = subject_of(model, args, kwargs | theirs)
     options = Options.of(
@@ -100,9 +107,17 @@ def profile(
         train=train,
         lr=lr,
         steps=steps,
-        **newer,
+        **newer | scoring_by(newer.get("evaluate")),
     )
     return profile_with(options, subject, batches, loss, optimizer)
+
+
+def scoring_by(evaluate: Any) -> dict[str, Any]:
+    """Return the options for a function that scores a model, or for None."""
+    if evaluate is not None and not callable(evaluate):
+        raise FplintError(f"`evaluate` is a function that takes the model and returns a score, and not {evaluate!r}")
+    name = None if evaluate is None else getattr(evaluate, "__name__", type(evaluate).__name__)
+    return {"evaluate": name, "scorer": evaluate}
 
 
 def profile_with(
@@ -113,6 +128,7 @@ def profile_with(
             raise FplintError("give the model's arguments or `batches`, not both")
         inputs = from_function(lambda: iter(batches), options.max_batches, "`batches`")
         subject = replace(subject, batches=inputs.batches, assumptions=inputs.assumptions)
+        subject = with_labels_apart(subject)
     if not options.train and (loss or optimizer):
         raise FplintError("`loss` and `optimizer` are about training: pass train=True")
     if options.train:

@@ -19,6 +19,7 @@ from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import HAZARDS
 from fplint.domain.plans import Plan
 from fplint.domain.results import Profile
+from fplint.domain.schemes import SCHEMES
 from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
 
@@ -26,6 +27,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 _ABOUT_THE_PROFILE = (
     *("budget", "gpu", "formats", "method", "logits", "metric"),
     *("train", "lr", "steps", "max_batches", "explain"),
+    *("evaluate", "max_drop", "optimize", "batch_size"),
 )
 _MODEL_FILES = (
     *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
@@ -62,7 +64,20 @@ _MODEL_FILES = (
     help="The relative error allowed against FP64.  [default: 1e-2; with --train, set by the noise]",
 )
 @click.option("--gpu", metavar="NAME", help=f"One of {', '.join(GPUS)}.  [default: the GPU present, else a100]")
-@click.option("--formats", metavar="LIST", help="Candidates below FP32; fp8 only if named.  [default: tf32,bf16,fp16]")
+@click.option(
+    "--formats", metavar="LIST",
+    help=f"Candidates below FP32, from {', '.join(list(SCHEMES)[1:])}.  [default: tf32,bf16,fp16]",
+)  # fmt: skip
+@click.option(
+    "--evaluate", metavar="FILE:NAME",
+    help="Plan by a score: a function of the model, higher is better. For an hf: model, also perplexity or agreement.",
+)  # fmt: skip
+@click.option("--max-drop", type=float, metavar="D", help="How far that score may fall below FP32's.  [default: 0.01]")
+@click.option("--optimize", type=click.Choice(["speed", "memory"]), help="What to save.  [default: speed]")
+@click.option(
+    "--batch-size", type=int, metavar="N",
+    help="Estimate costs for serving N samples at once.  [default: many; with low-bit formats, as in the inputs]",
+)  # fmt: skip
 @click.option(
     "--method", type=click.Choice(["adjoint", "exact"]), default="adjoint", show_default=True,
     help="How sensitivity is found: by probes, or by a replay for each layer and format.",
@@ -148,7 +163,7 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
     from fplint.profiler.ranks import launched_ranks
-    from fplint.targets.loading import load, load_callable
+    from fplint.targets.loading import load, load_callable, load_scorer
     from fplint.targets.sizing import fit
 
     plan = Plan.load(check) if check else None
@@ -156,8 +171,11 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
         given = plan.completing(given)
     options = Options.of(check=plan, **{name: given[name] for name in _ABOUT_THE_PROFILE})
     with load(Request(**{field.name: given[field.name] for field in fields(Request)})) as subjects:
-        if len(subjects) > 1 and (one_model or plan):
-            raise FplintError(f"a plan is for one model: pick it with --model ({', '.join(s.name for s in subjects)})")
+        if len(subjects) > 1 and (one_model or plan or options.evaluate):
+            what = "a plan" if one_model or plan else "--evaluate"
+            raise FplintError(f"{what} is for one model: pick it with --model ({', '.join(s.name for s in subjects)})")
+        if options.evaluate:
+            options = replace(options, scorer=load_scorer(options.evaluate, given["target"], subjects[0]))
         options = replace(options, metric=load_callable(given["metric"]) if given["metric"] else None)
         with progress_bar() as progress, launched_ranks(progress) as ranks:
             profiles = [run_profile(subject, options, ranks, fit) for subject in subjects]

@@ -1,4 +1,4 @@
-"""Define the floating-point formats. A new one is one entry."""
+"""Define the number formats. A new one is one entry."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,15 @@ class Format:
     min_exponent: int  # of the least normal number
     max: float
     has_infinity: bool = True
+    packed: int = 1  # values in those bytes
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.bytes // self.packed
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.startswith("int")
 
     @property
     def epsilon(self) -> float:
@@ -46,6 +55,11 @@ BF16 = Format("bf16", "bfloat16", 2, 7, -126, (2 - 2.0**-7) * 2.0**127)
 FP16 = Format("fp16", "float16", 2, 10, -14, 65504.0)
 E4M3 = Format("e4m3", "float8_e4m3fn", 1, 3, -6, 448.0, has_infinity=False)
 E5M2 = Format("e5m2", "float8_e5m2", 1, 2, -14, 57344.0)
+
+# These are of use only with a scale. Whole numbers are a format with one binade, whose spacing is 1.
+E2M1 = Format("e2m1", "float4_e2m1fn_x2", 1, 1, 0, 6.0, has_infinity=False, packed=2)
+INT8 = Format("int8", "int8", 1, 6, 6, 127.0, has_infinity=False)
+INT4 = Format("int4", "int4", 1, 2, 2, 7.0, has_infinity=False, packed=2)
 
 FORMATS = {fmt.name: fmt for fmt in (FP64, FP32, TF32, BF16, FP16, E4M3, E5M2)}
 

@@ -12,7 +12,7 @@ from typing import Any
 from fplint.domain.errors import FplintError
 from fplint.domain.files import write_atomically
 from fplint.domain.recipes import recipe_named
-from fplint.domain.schemes import SCHEMES, scheme_named
+from fplint.domain.schemes import SCHEMES, Scheme, scheme_named
 
 SCHEMA = 1
 WIDE = "wide"  # as an override: the module and all inside it are stored and run in FP32
@@ -23,7 +23,12 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("meets_budget", "widen_to_fp32"), ((bool,), "true or false")),
     "judged_with": ((Mapping,), "an object"),
 }
-JUDGED_WITH = {"train": (bool,), "logits": (bool,), "lr": (int, float), "steps": (int,), "max_batches": (int,)}
+JUDGED_WITH: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("train", "logits"), (bool,)),
+    **dict.fromkeys(("lr", "max_drop"), (int, float)),
+    **dict.fromkeys(("steps", "max_batches", "batch_size"), (int,)),
+    "evaluate": (str,),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,17 @@ class Plan:
     widen_to_fp32: bool | None = None  # the model is stored in 16 bits, and the recipe starts from FP32
     judged_with: Mapping[str, Any] | None = None  # the profile's options, which a check repeats
 
+    @property
+    def key(self) -> tuple[str, frozenset[tuple[str, str]]]:
+        """Return what two plans that run alike have in common."""
+        return self.recipe, frozenset(self.overrides.items())
+
+    @property
+    def low_bit(self) -> dict[str, Scheme]:
+        """Return the overrides that torchao applies."""
+        named = {layer: SCHEMES[name] for layer, name in self.overrides.items() if name != WIDE}
+        return {layer: scheme for layer, scheme in named.items() if scheme.is_low_bit}
+
     def override_of(self, layer: str) -> str | None:
         """Return the layer's own override, or "wide" if it lies inside a wide module."""
         parts = layer.split(".")
@@ -52,7 +68,7 @@ class Plan:
         """Return a check's options, with those that were left out set as they were for this plan."""
         own = {"budget": self.budget, "gpu": self.gpu, **(self.judged_with or {})}
         unset = [name for name in ("budget", "gpu", *JUDGED_WITH) if given.get(name) is None or given[name] is False]
-        return {**given, **{name: own[name] for name in unset if own.get(name)}}
+        return {**given, **{name: own[name] for name in unset if own.get(name) is not None}}
 
     def to_dict(self) -> dict[str, Any]:
         """Return the file's contents, as strict JSON: a figure that is not finite is None."""

@@ -10,7 +10,8 @@ from fplint.domain.plans import Plan
 from fplint.domain.training import TrainingResult
 
 Role = Literal["forward", "input-gradient", "weight-gradient"]
-Verdict = Literal["within budget", "over budget", "low headroom", "loses updates", "unsafe", "fails"]
+Verdict = Literal["within budget", "over budget", "low headroom", "loses updates", "unsafe", "fails", "not scored"]
+Objective = Literal["speed", "memory"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Layer:
     matmuls: tuple[Matmul, ...]
     corrected: Mapping[str, float] = field(default_factory=dict)  # by what factor the tensor-core model raised errors
     sensitivity_by_role: Mapping[Role, Mapping[str, float]] = field(default_factory=dict)  # in training only
+    cannot_take: Mapping[str, str] = field(default_factory=dict)  # the reason, by low-bit scheme
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ class Outcome:
     held_out_error: float | None = None
     failure: str | None = None  # why the model does not run
     reason: str | None = None  # why it is unsafe or loses updates, in a few words
+    score: float | None = None  # from `evaluate`, if it was called
+    drop: float | None = None  # of that score, from FP32's
+    held_bytes: int | None = None  # of the weights in the run that was verified, where some are low-bit
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Describes the user's own measure of quality, by which the plan was chosen."""
+
+    name: str
+    baseline: float  # FP32's score
+    max_drop: float
+    noise: float  # by how much the score was seen to move for no fault of a plan's
+    calls: int
 
 
 @dataclass(frozen=True)
@@ -86,11 +102,20 @@ class Uncovered:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """Holds what it takes to write a plan as torchao's code."""
+
+    blocks: Mapping[str, int]  # by low-bit layer: how many of its weights share a scale
+    uncast: tuple[str, ...]  # overridden modules that need only be left out of the cast, as a rotary embedding does
+    by_torchao: bool  # or else the run that verified it had no torchao
+
+
+@dataclass(frozen=True)
 class Profile:
     model: str
     gpu: str
     execution: Literal["emulated", "native"]  # native errors and speed-ups come from the GPU itself
-    budget: float
+    budget: float  # infinite where a score takes its place
     method: Literal["adjoint", "exact", "direct"]  # direct: first order was asked for, and did not hold
     judged: str  # what the error is the error of
     batches: int
@@ -112,3 +137,12 @@ class Profile:
     current: Current | None = None  # None where it is not known
     fp64: Outcome | None = None  # of `model.double()`, which is tried where no plan is within budget
     blame: Mapping[str, Blame] = field(default_factory=dict)  # by recipe, or "today"
+    uniform: Mapping[str, Outcome] = field(default_factory=dict)  # by quantised scheme, on each layer that can take it
+    scoring: Scoring | None = None
+    optimize: Objective = "speed"
+    batch_size: int | None = None  # that speed and memory are estimated for; None for a large one
+    quantisation: Quantisation | None = None  # of a plan with low-bit layers
+
+    @property
+    def is_timed(self) -> bool:
+        return self.execution == "native" and self.batch_size is None

@@ -249,3 +249,10 @@ def is_compile_wrapper(code: CodeType) -> bool:
 def compiler_of(module: torch.nn.Module) -> Callable[[Any], Any] | None:
     """Return a function that compiles others with the backend and options that torch.compile gave this module."""
     return None if uncompiled(module) is module else vars(module).get("dynamo_ctx")
+
+
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors that a wrapper subclass, such as a quantised weight, is made of, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]

@@ -146,3 +146,8 @@ def written_tensors(op: OpOverload, args: Args, kwargs: Mapping[str, Any]) -> li
     """Return the tensors that this call writes into."""
     written = [args[place] if place < len(args) else kwargs.get(name) for place, name, _ in written_arguments(op)]
     return [tensor for tensor in tree_leaves(written) if tensor is not None]
+
+
+def is_quantised_call(types: Sequence[type]) -> bool:
+    """Whether an op is given one of torchao's tensors. A mode that declines it sees the plain ops inside."""
+    return any(each.__module__.startswith("torchao.") for each in types)

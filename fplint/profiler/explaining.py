@@ -29,7 +29,7 @@ class Explanations:
 
     def misses(self, result: PlanResult) -> bool:
         """Whether the run itself shows a loss. A refusal for lost updates, say, has no line."""
-        return replace(result, refusal=None).judge(self.budget).verdict in ("over budget", "unsafe")
+        return replace(result, refusal=None, scored=None).judge(self.budget).verdict in ("over budget", "unsafe")
 
     @property
     def fastest_miss(self) -> str | None:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import torch
 
@@ -11,6 +12,7 @@ from fplint.domain.errors import FplintError
 from fplint.domain.gpus import DEFAULT_GPU, Gpu, find_gpu, gpu_named
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
+from fplint.domain.results import Objective
 from fplint.domain.schemes import (
     IN_BF16,
     IN_FP16,
@@ -19,11 +21,13 @@ from fplint.domain.schemes import (
     SCHEMES,
     Scheme,
     scheme_named,
+    scheme_of,
 )
 
-Metric = Callable[..., Any]  # of an output, and of the reference's if it takes two arguments
+Metric = Callable[..., Any]  # of an output, and of the reference's and the labels if it takes as many
 
 DEFAULT_BUDGET = 1e-2
+DEFAULT_MAX_DROP = 0.01
 TODAY = "today"  # stands beside the recipes' names for the program as it runs
 
 
@@ -40,9 +44,20 @@ class Options:
     steps: int | None = None
     max_batches: int | None = None  # None: as many as are quick
     explain: str | None = None  # a recipe or "today"
+    evaluate: str | None = None  # the name of the function that scores a model
+    scorer: Callable[..., Any] | None = None  # that function
+    max_drop: float | None = None
+    optimize: Objective = "speed"
+    batch_size: int | None = None  # that will be served
     check: Plan | None = None  # verify this plan instead of searching for one
     lacking: tuple[Scheme, ...] = ()  # asked for, but the GPU has none
     local_gpu: str = ""  # the name of this machine's CUDA device, if it has one
+
+    @property
+    def low_bit(self) -> list[Scheme]:
+        """Return the low-bit schemes among the candidates, or in the plan that is checked."""
+        checked = self.check.low_bit.values() if self.check else ()
+        return [scheme for scheme in dict.fromkeys((*self.schemes, *checked)) if scheme.is_low_bit]
 
     @classmethod
     def of(
@@ -54,14 +69,18 @@ class Options:
         if method not in ("adjoint", "exact"):
             raise FplintError(f"unknown method {method!r}: choose from adjoint, exact")
         _check_training(**others)
-        if (most := others.get("max_batches")) is not None and (type(most) is not int or most < 1):
-            raise FplintError(f"--max-batches is a count from 1, and not {most!r}")
+        others |= _about_quality(**others)
+        for name in ("max_batches", "batch_size"):
+            if (count := others.get(name)) is not None and (type(count) is not int or count < 1):
+                raise FplintError(f"--{name.replace('_', '-')} is a count from 1, and not {count!r}")
         local = local_gpu()
         card = gpu_named(gpu) if gpu is not None else find_gpu(local) or DEFAULT_GPU
         asked = _candidates(formats)
-        usable = tuple(
-            each for each in SCHEMES.values() if each is IN_FP32 or (each in asked and card.has(each.multiplier))
-        )
+        if others.get("train") and (named := [each.name for each in asked if each.is_low_bit]):
+            raise FplintError(f"{named[0]} is for inference, and its weights cannot be trained: leave out --train")
+        # Some schemes start from a model in bf16, which is then a candidate too.
+        wanted = [*asked, *(scheme_of(each.result) for each in asked if each.is_low_bit and each.runs_on(card))]
+        usable = tuple(each for each in SCHEMES.values() if each is IN_FP32 or (each in wanted and each.runs_on(card)))
         known = [*(name for name, recipe in RECIPES.items() if recipe.scheme in usable), TODAY]
         if others.get("explain") not in (None, *known):
             raise FplintError(f"cannot explain {others['explain']!r}: choose from {', '.join(known)}")
@@ -80,6 +99,23 @@ def _check_training(
         raise FplintError(f"the learning rate is a number above 0, and not {lr!r}")
     if steps is not None and steps < 0:
         raise FplintError(f"--steps is a count, and not {steps!r}")
+
+
+def _about_quality(
+    evaluate: str | None = None, max_drop: Any = None, optimize: Any = None, train: bool = False, **_: Any
+) -> dict[str, Any]:
+    """Return these options with their defaults filled in."""
+    if max_drop is not None and evaluate is None:
+        raise FplintError("--max-drop is about a score: add --evaluate")
+    if max_drop is not None and not (isinstance(max_drop, Real) and 0 <= float(max_drop) < math.inf):
+        raise FplintError(f"--max-drop is how far the score may fall, such as 0.01, and not {max_drop!r}")
+    if optimize not in (None, *get_args(Objective)):
+        raise FplintError(f"cannot optimize {optimize!r}: choose from {', '.join(get_args(Objective))}")
+    if train and (evaluate is not None or optimize == "memory"):
+        option = "--optimize memory" if evaluate is None else "--evaluate"
+        raise FplintError(f"{option} is about inference: leave out --train")
+    allowed = None if evaluate is None else DEFAULT_MAX_DROP if max_drop is None else float(max_drop)
+    return {"max_drop": allowed, "optimize": optimize or "speed"}
 
 
 def _candidates(names: str | Sequence[str] | None) -> list[Scheme]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -26,10 +27,12 @@ from fplint.profiler.measure.fp64 import try_fp64
 from fplint.profiler.measure.judged import describe
 from fplint.profiler.measure.layers import forward_ranges, layer_rows
 from fplint.profiler.measure.reference import Reference, reference_of
+from fplint.profiler.measure.scores import Scorer, baseline_scores
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import PlanResult, Verifier
 from fplint.profiler.options import DEFAULT_BUDGET, TODAY, Options
 from fplint.profiler.plan.starts import frequency_holders
+from fplint.profiler.quantised import how_they_ran, quantisation_of
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Today
 from fplint.profiler.task import Task
@@ -37,10 +40,12 @@ from fplint.profiler.training import TrainingJudge, assess, prepare
 from fplint.profiler.training.lost import NoFiniteStep
 from fplint.profiler.training.verdicts import PLAN
 from fplint.profiler.widening import at_full_precision
-from fplint.runtime.apply import apply, fingerprint, model_name
+from fplint.runtime.apply import fingerprint, model_name, put_under_plan
 
 _ANALYSED_BATCHES = 2
 _GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
+_SCORED_BATCHES = 3  # where a score judges plans, batches only order the layers
+_UNNOTICED = 0.1  # an error of the output that a score should notice
 _FP32_MATTERS = 1e-4  # to budgets under this
 
 
@@ -57,15 +62,25 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         raise FplintError(f"nothing shows how {subject.name} runs today: explain a recipe, such as highest or bf16")
     if options.check:
         with isolated(subject.model) as model:
-            apply(model, options.check)  # refuses a plan for another model before the work starts
+            put_under_plan(model, options.check, is_trial=True)  # refuses a plan for another model before the work
+        if lacking := [each.name for each in options.check.low_bit.values() if not each.runs_on(gpu)]:
+            raise FplintError(f"the {gpu.label} has no {lacking[0]}, which the plan uses")
+    baselines = _baseline_scores(task, options, ranks)
     prepared = prepare(task, options, ranks) if options.train else None
-    task, budget = (prepared.task, prepared.budget) if prepared else (task, options.budget or DEFAULT_BUDGET)
+    budget = options.budget or (math.inf if options.scorer else DEFAULT_BUDGET)
+    task, budget = (prepared.task, prepared.budget) if prepared else (task, budget)
 
-    batches = subject.batches[:_GRADIENT_BATCHES] if options.train and not subject.keeps_batches else subject.batches
+    most = _GRADIENT_BATCHES if options.train else _SCORED_BATCHES if budget == math.inf else None
+    batches = subject.batches if subject.keeps_batches else subject.batches[:most]
     planned_on = math.ceil(len(batches) / 2)
     analyses, references = _analyse(task, batches, planned_on, options, ranks)
-    runner = Runner(task, gpu, corrections=_corrections(analyses, budget), metric=options.metric, budget=budget)
+    # What low-bit weights save depends on the batch, so it cannot be taken to be large.
+    batch_size = options.batch_size or ((subject.full_batch or subject.samples) if options.low_bit else None)
+    corrections = _corrections(analyses, budget)
+    runner = Runner(task, gpu, corrections=corrections, metric=options.metric, budget=budget, batch_size=batch_size)
     verifier, notes = _verifier(runner, references, planned_on, ranks, options.local_gpu)
+    verifier = replace(verifier, max_drop=options.max_drop)
+    scorer = Scorer(options.scorer, options.max_drop or 0.0, baselines, verifier) if options.scorer else None
     if prepared and (failure := next(filter(None, (each.fp32_failure for each in references)), "")):
         raise FplintError(
             f"the gradient of {subject.name} is finite in FP64 but not in FP32, so no step can be taken. {failure}"
@@ -78,15 +93,15 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             raise
         training, notes = None, [*notes, "No step is finite even with FP32 weights, so updates were not judged."]
 
-    decider = Decider(verifier, options, budget, training)
+    decider = Decider(verifier, options, budget, training, scorer)
     recipes = decider.recipes()
     explanations = Explanations(verifier, recipes, budget, options.explain)
     if options.check:
         chosen = decider.checked(options.check)
     else:
-        chosen = decider.search(recipes, analyses, explanations.wide_modules())
+        chosen = decider.search(recipes, analyses, {} if scorer else explanations.wide_modules())
+    today = decider.today(subject.today, decider.judged(recipes)) if subject.today else None
     recipes = decider.judged(recipes)
-    today = decider.today(subject.today, recipes) if subject.today else None
     as_today = (decider.verifier_of(subject.today), today) if today and subject.today else None
     baseline = recipes[HIGHEST.name]
     outcome = chosen.outcome(budget, baseline)
@@ -117,6 +132,8 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             *subject.assumptions,
             *(prepared.notes if prepared else ()),
             *notes,
+            *how_they_ran(options.low_bit, torch.device("cuda" if verifier.runner.native else "cpu")),
+            *(_about_the_score(scorer) if scorer else ()),
             *(_about_the_plan(chosen, references[0], subject) if chosen.holds(budget) else ()),
             *_caveats(subject, analyses, references, options),
         ),
@@ -127,14 +144,20 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         from_fp64=decider.is_fp64,
         training=_with_curves(training, chosen.plan) if training else None,
         current=_current(subject, subject.today, today.outcome(budget, baseline)) if today and subject.today else None,
-        fp64=None if chosen.holds(budget) or options.check else try_fp64(verifier, budget),
+        fp64=None if chosen.holds(budget) or options.check or scorer else try_fp64(verifier, budget),
         blame=explanations.report(as_today, by_default=not options.check),
+        uniform={name: each.outcome(budget, baseline) for name, each in decider.judged(decider.uniform).items()},
+        scoring=scorer.summary(options.evaluate or "") if scorer else None,
+        optimize=options.optimize,
+        batch_size=batch_size,
+        quantisation=quantisation_of(chosen.plan, subject.model, frequency_holders(references[0].trace, subject.model)),
     )
 
 
 def _recorded(plan: Plan, outcome: Outcome, subject: Subject, options: Options, budget: float) -> Plan:
     """Return the plan with what was measured, on which model, and how it was judged."""
-    is_cast_whole = RECIPES[plan.recipe].kind == "cast" and not plan.overrides
+    is_cast_whole = RECIPES[plan.recipe].kind == "cast" and len(plan.overrides) == len(plan.low_bit)
+    judged_with = {name: getattr(options, name) for name in JUDGED_WITH}
     widens = plan.widen_to_fp32 if options.check else subject.today and subject.today.is_narrow and not is_cast_whole
     return Plan(
         recipe=plan.recipe,
@@ -142,12 +165,13 @@ def _recorded(plan: Plan, outcome: Outcome, subject: Subject, options: Options, 
         error=outcome.error,
         speedup=outcome.speedup,
         meets_budget=outcome.verdict == "within budget",
-        budget=budget,
+        budget=budget if budget < math.inf else None,
         gpu=options.gpu.name,
         model=model_name(subject.model),
         fingerprint=fingerprint(subject.model),
         widen_to_fp32=True if widens else None,
-        judged_with={name: getattr(options, name) for name in JUDGED_WITH if getattr(options, name)} or None,
+        judged_with={name: value for name, value in judged_with.items() if value or (name, value) == ("max_drop", 0)}
+        or None,
     )
 
 
@@ -170,7 +194,7 @@ def _hazards(
     runs = {
         name: (recipe, [trial.run for trial in result.trials])
         for name, (recipe, result) in results.items()
-        if not result.holds(budget)
+        if not result.may_hold(budget)
     }
     return find_hazards([each.values for each in references], runs, budget)
 
@@ -210,9 +234,27 @@ def _verifier(
     on_gpu = replace(runner, native=True)
     if reason := native.why_not_native(local_gpu, on_gpu, references[0]):
         return emulated, [f"Emulated, since {reason}."]
+    if runner.batch_size:  # the timer picks its own batch, and would time torchao uncompiled
+        return Verifier(on_gpu, references, planned_on, ranks), []
     timer, copies = native.timer(on_gpu, references[0])
     note = f"Speed-ups were timed on {'the batch' if copies == 1 else f'{copies} copies of the batch at once'}."
     return Verifier(on_gpu, references, planned_on, ranks, timer), [note]
+
+
+def _baseline_scores(task: Task, options: Options, ranks: Ranks) -> list[float]:
+    """Score the model in FP32 first, so that a faulty `evaluate` is refused before the work starts."""
+    if options.scorer is None:
+        return []
+    runner = Runner(task, options.gpu)
+    return ranks.map("scoring the model in FP32", partial(baseline_scores, options.scorer), [runner])[0]
+
+
+def _about_the_score(scorer: Scorer) -> Iterator[str]:
+    if _UNNOTICED < scorer.largest_unnoticed < math.inf:
+        yield (
+            f"No plan changed the score at all, though one changes the output by {scorer.largest_unnoticed:.0%}. "
+            "Check that evaluate uses the model that it is given, on enough data."
+        )
 
 
 def _about_the_plan(chosen: PlanResult, reference: Reference, subject: Subject) -> Iterator[str]:
@@ -234,7 +276,7 @@ def _about_the_plan(chosen: PlanResult, reference: Reference, subject: Subject) 
 def _caveats(
     subject: Subject, analyses: Sequence[LayerAnalysis], references: Sequence[Reference], options: Options
 ) -> Iterator[str]:
-    if len(references) < len(subject.batches):
+    if options.train and len(references) < len(subject.batches):
         yield f"The gradient is judged on only {len(references)} of the batches: --max-batches raises that."
     if failure := next((each.fp32_failure for each in references if each.fp32_failure), ""):
         yield f"The result is not finite even in FP32. {failure.strip()}"

@@ -18,7 +18,7 @@ from fplint.runtime.emulate.halves import HALVES
 class Batch:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    targets: tuple[Any, ...] = ()  # what the loss needs besides the model's inputs and output
+    targets: tuple[Any, ...] = ()  # labels, and all else that a loss needs besides the inputs and output
 
     def tensors(self) -> list[torch.Tensor]:
         """Return the tensors that the model is given, however deeply they are nested."""
@@ -121,8 +121,10 @@ class Subject:
     batches: tuple[Batch, ...]
     call: Callable[[nn.Module, Batch], Any] = call_forward  # is given the model or a copy of it
     training: Training | None = None
+    function: Callable[..., Any] | None = None  # what `call` calls, if that is not `forward`
     full_batch: int | None = None  # the real batch size, where the batches were cut to fit
     batch: int | None = None  # the size that they were cut to
+    samples: int = 1  # in the first batch
     keeps_batches: bool = False  # their number was asked for, so none is dropped to save time
     warnings: tuple[str, ...] = ()  # shown above the answer: random weights or inputs
     assumptions: tuple[str, ...] = ()  # what was guessed, cut or widened

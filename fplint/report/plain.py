@@ -6,3 +6,8 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    """Return the text as a Python string literal on one printable line."""
+    return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'

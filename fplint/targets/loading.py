@@ -21,6 +21,7 @@ from fplint.profiler.usercode import user_code
 from fplint.targets.definitions import defined_subject
 from fplint.targets.definitions.building import Builder, look_up
 from fplint.targets.hub.model import hub_subject
+from fplint.targets.hub.yardsticks import YARDSTICKS
 from fplint.targets.process.cuda import cuda_on_cpu
 from fplint.targets.process.importing import import_file
 from fplint.targets.process.settings import settings_restored
@@ -64,6 +65,16 @@ def load_callable(spec: str) -> Callable[..., Any]:
     if not callable(function):
         raise FplintError(f"{spec} is a {type(function).__name__}, not a function")
     return function  # type: ignore[no-any-return]
+
+
+def load_scorer(spec: str, target: str, subject: Subject) -> Callable[..., Any]:
+    """Return the function that `--evaluate` names."""
+    if spec in YARDSTICKS and is_hub(target):
+        return YARDSTICKS[spec](subject)
+    if not (_FILE.fullmatch(spec) or _MODULE.fullmatch(spec)):
+        own = " or ".join(YARDSTICKS)
+        raise FplintError(f"cannot find the score {spec!r}: give --evaluate FILE.py:NAME or, for an hf: model, {own}")
+    return load_callable(spec)
 
 
 def is_hub(target: str) -> bool:

@@ -46,8 +46,8 @@ def subject_of(
         raise FplintError(f"expected a torch.nn.Module or a function of tensors, and got {what}")
     name = getattr(model, "__name__", type(model).__name__)
     if isinstance(owner := getattr(model, "__self__", None), nn.Module):
-        return Subject(f"{type(owner).__name__}.{name}", owner, batches, method_call(name))
-    return Subject(name, Function(model), batches)
+        return Subject(f"{type(owner).__name__}.{name}", owner, batches, method_call(name), function=model)
+    return Subject(name, Function(model), batches, function=model)
 
 
 def _refuse_torchscript(model: Any) -> None:

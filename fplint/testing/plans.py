@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any
 
+from fplint.domain.errors import FplintError
 from fplint.domain.plans import Plan
 
 
@@ -17,21 +18,26 @@ def assert_plan_holds(
     optimizer: Any = None,
     budget: float | None = None,
     gpu: str | None = None,
+    evaluate: Callable[[Any], Any] | None = None,
+    max_drop: float | None = None,
     **kwargs: Any,
 ) -> None:
     """Assert that the model, under the plan, is still judged as it was when the plan was saved.
 
-    The inputs, `loss` and `optimizer` are given as to `fplint.profile`. A plan for training is checked for training.
+    The inputs, `evaluate`, `loss` and `optimizer` are given as to `fplint.profile`. A plan for training is checked for
+    training, and one that was chosen by a score needs its `evaluate`.
     """
     __tracebackhide__ = True
-    from fplint.api.profiling import (
-        profile_with,  # the profiler is slow to import, and `assert_accurate` needs none of it
-    )
+    # The profiler is slow to import, and `assert_accurate` needs none of it.
+    from fplint.api.profiling import profile_with, scoring_by
     from fplint.profiler.options import Options
     from fplint.targets.subjects import subject_of
 
     plan = Plan.of(plan)
-    given = plan.completing({"budget": budget, "gpu": gpu, "train": bool(loss or optimizer)})
+    given: dict[str, Any] = {"budget": budget, "gpu": gpu, "train": bool(loss or optimizer), "max_drop": max_drop}
+    given = plan.completing(given | scoring_by(evaluate))
+    if given["evaluate"] and evaluate is None:
+        raise FplintError(f"the plan was chosen by the score of {given['evaluate']}: pass that function as `evaluate`")
     options = Options.of(formats=None, method="adjoint", check=plan, **given)
     report = profile_with(options, subject_of(model, args, kwargs), batches, loss, optimizer)
     if not report.plan.meets_budget:

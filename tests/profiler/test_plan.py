@@ -111,8 +111,8 @@ def test_the_knapsack_against_brute_force(seed):
 
     def fastest(limit):
         fitting = (each for each in itertools.product(*layers) if sum(option.variance for option in each) <= limit)
-        return min(sum(option.seconds for option in each) for each in fitting)
+        return min(sum(option.cost for option in each) for each in fitting)
 
     chosen = choose(layers, limit, 0.0)
     assert sum(option.variance for option in chosen) <= 1.002 * limit
-    assert sum(option.seconds for option in chosen) <= (1 + TIE) * fastest(0.998 * limit)
+    assert sum(option.cost for option in chosen) <= (1 + TIE) * fastest(0.998 * limit)

@@ -33,15 +33,34 @@ class _Tap(torch.autograd.Function):
     """Stands for `result + amounts @ errors` at zero amounts."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None]) -> Tensor:
-        ctx.errors = errors
+    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None], by_row: list[bool]) -> Tensor:
+        ctx.errors, ctx.by_row = errors, by_row
         return result.view_as(result)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        flat = grad.reshape(-1)
-        inner = [flat.new_zeros(()) if error is None else flat @ error.reshape(-1).to(flat) for error in ctx.errors]
-        return grad, torch.stack(inner).double().cpu(), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        inner = [_response(grad, *each) for each in zip(ctx.errors, ctx.by_row, strict=True)]
+        return grad, torch.stack(inner).double().cpu(), None, None
+
+
+def _response(grad: Tensor, error: Tensor | None, by_row: bool) -> Tensor:
+    """Return the inner product, or the root sum of squares of each row's.
+
+    Rows' products with a random probe are nearly independent, so the second has about the same mean square and far
+    less spread. Low-bit plans need that, since they rank hundreds of similar layers.
+    """
+    if error is None:
+        return grad.new_zeros(())
+    if by_row:
+        import os
+
+        if os.environ.get("MODE") == "el":
+            return (grad * error).norm()
+        if os.environ.get("MODE") == "sum":
+            return (grad * error).sum()
+        size: Tensor = torch.linalg.vector_norm((grad * error).sum(-1))
+        return size
+    return grad.reshape(-1) @ error.reshape(-1).to(grad)
 
 
 def responses(
@@ -55,6 +74,7 @@ def responses(
 ) -> Mapping[fx.Node, Tensor]:
     """Return for each matmul, as [probe, scheme], how far its error moves the output along that probe."""
     amounts = {node: torch.zeros(len(schemes), dtype=torch.float64, requires_grad=True) for node in trace.matmuls}
+    by_row = [scheme.is_low_bit for scheme in schemes]
     replay = Replay(trace, [each.node for each in error_norm.judged], torch.float32)
 
     def tapped(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -63,7 +83,7 @@ def responses(
         for place, scheme in enumerate(schemes):
             if (group, scheme) in corrections and (error := errors[place]) is not None:
                 errors[place] = corrections[group, scheme].excess(result).add_(error).bfloat16()
-        out: Tensor = _Tap.apply(result, amounts[node], errors)  # type: ignore[no-untyped-call]
+        out: Tensor = _Tap.apply(result, amounts[node], errors, by_row)  # type: ignore[no-untyped-call]
         return out
 
     with torch.enable_grad():

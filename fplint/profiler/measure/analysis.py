@@ -20,8 +20,9 @@ from fplint.numerics.bounds import probable_bound, worst_case_bound
 from fplint.profiler.capture.graph import Trace, info
 from fplint.profiler.measure.adjoint import probe_count
 from fplint.profiler.measure.corrections import Corrections, Group, Sampler
+from fplint.profiler.measure.eligibility import Refusals, refusals_of
 from fplint.profiler.measure.local import Local, LocalErrors
-from fplint.profiler.measure.reference import Reference, reference_of
+from fplint.profiler.measure.reference import Reference, reference_of, trace_of
 from fplint.profiler.measure.sensitivity import Sensitivity, SensitivityEstimator, role_of
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import Options
@@ -36,14 +37,17 @@ class LayerAnalysis:
     matmuls: Mapping[str, tuple[Matmul, ...]]  # by layer
     corrections: Corrections
     sensitivity: Sensitivity
+    refusals: Refusals
 
 
 def analyse_layers(task: Task, batch: Batch, options: Options, ranks: Ranks, share: slice) -> LayerAnalysis:
     """Measure each layer's errors and sensitivity on one batch. `share` is this batch's share of the probes."""
     schemes, gpu = options.schemes, options.gpu
-    local, sampler = LocalErrors(schemes, gpu, keep_tensors=not options.exact), Sampler(schemes, gpu)
     ranks.announce("running each matmul in each format")
-    reference = reference_of(task, batch, (local, sampler))
+    trace = trace_of(task, batch)
+    refusals = refusals_of(task.subject.model, trace, schemes)
+    local, sampler = LocalErrors(schemes, refusals, gpu, keep_tensors=not options.exact), Sampler(schemes, gpu)
+    reference = reference_of(task, batch, (local, sampler), trace)
     corrections = sampler.corrections(local.measured)
     alone = _real_run_error(Runner(task, gpu, corrections=corrections), reference)
     estimator = SensitivityEstimator(reference, local, schemes, gpu, corrections, ranks, alone)
@@ -55,7 +59,7 @@ def analyse_layers(task: Task, batch: Batch, options: Options, ranks: Ranks, sha
         )
         for layer, nodes in reference.trace.layers.items()
     }
-    return LayerAnalysis(reference, rows, corrections, sensitivity)
+    return LayerAnalysis(reference, rows, corrections, sensitivity, refusals)
 
 
 def _real_run_error(runner: Runner, reference: Reference) -> Callable[[Sequence[str], Scheme], float]:
@@ -102,6 +106,8 @@ def _report_row(
         errors[scheme.name] = relative([call.errors[scheme] for call in calls]) * (
             correction.factor if correction else 1
         )
+        if scheme.is_low_bit:  # the bounds are for roundings that are relative to each value
+            continue
         runs_in = IN_FP32 if scheme is IN_TF32 and not matmul.uses_tf32 else scheme
         factors = probable_bound(terms, runs_in, gpu, concentration), worst_case_bound(terms, runs_in, gpu)
         for bounds, factor in zip((probable, worst), factors, strict=True):

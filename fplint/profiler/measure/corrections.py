@@ -71,7 +71,9 @@ class Sampler:
 
     def __init__(self, schemes: Sequence[Scheme], gpu: Gpu) -> None:
         self._schemes = [
-            scheme for scheme in schemes if scheme is IN_FP32 or scheme.multiplier.name in gpu.tensor_cores
+            scheme
+            for scheme in schemes
+            if not scheme.is_low_bit and (scheme is IN_FP32 or scheme.multiplier.name in gpu.tensor_cores)
         ]
         self._gpu = gpu
         self._samples: dict[Group, _Sample] = {}

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from torch import fx
-
 from fplint.domain.plans import WIDE
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer
@@ -14,7 +12,6 @@ from fplint.domain.schemes import (
     IN_TF32,
     Scheme,
 )
-from fplint.profiler.capture.graph import Trace, info
 from fplint.profiler.hazards.values import Range
 from fplint.profiler.measure.analysis import LayerAnalysis
 from fplint.profiler.measure.reference import Reference
@@ -32,7 +29,11 @@ def pooled_sensitivity(analyses: Sequence[LayerAnalysis]) -> Table:
 
 
 def _pooled(rows: Sequence[Mapping[K, float]]) -> dict[K, float]:
-    return {key: math.hypot(*(row[key] for row in rows)) / math.sqrt(len(rows)) for key in rows[0]}
+    return {
+        key: math.hypot(*(row[key] for row in rows)) / math.sqrt(len(rows))
+        for key in rows[0]
+        if all(key in row for row in rows)
+    }
 
 
 def forward_ranges(references: Sequence[Reference]) -> dict[str, Range]:
@@ -42,17 +43,6 @@ def forward_ranges(references: Sequence[Reference]) -> dict[str, Range]:
             if not site.backward:
                 ranges[site.layer] = ranges.get(site.layer, Range()) | seen
     return ranges
-
-
-def quantisable_layers(trace: Trace) -> set[str]:
-    """Return the layers that FP8 kernels can run: plain matmuls whose right operand's sizes are multiples of 16."""
-
-    def fits(node: fx.Node) -> bool:
-        if info(node).name not in ("mm", "addmm") or info(node).fused:
-            return False
-        return all(size % 16 == 0 for size in info(node.all_input_nodes[-1]).shape or ())
-
-    return {layer for layer, nodes in trace.layers.items() if all(map(fits, nodes))}
 
 
 def layer_rows(analyses: Sequence[LayerAnalysis], ranges: Mapping[str, Range], chosen: PlanResult) -> tuple[Layer, ...]:
@@ -82,6 +72,9 @@ def layer_rows(analyses: Sequence[LayerAnalysis], ranges: Mapping[str, Range], c
                 matmuls=matmuls,
                 corrected=corrected.get(name, {}),
                 sensitivity_by_role={role: _by_name(row) for role, row in by_role.items()} if len(by_role) > 1 else {},
+                cannot_take={
+                    scheme.name: why for each in analyses for scheme, why in each.refusals.get(name, {}).items()
+                },
             )
         )
     return tuple(rows)

@@ -19,6 +19,7 @@ from fplint.numerics.bounds import underflow_floor
 from fplint.numerics.magnitudes import norm, peak
 from fplint.ops.table import MatmulOp, masked_outputs
 from fplint.profiler.capture.graph import info
+from fplint.profiler.measure.eligibility import Refusals
 from fplint.runtime.emulate.matmul import multiply
 
 
@@ -38,11 +39,11 @@ class Local:
 class LocalErrors:
     """Observes the reference."""
 
-    def __init__(self, schemes: Sequence[Scheme], gpu: Gpu, *, keep_tensors: bool) -> None:
+    def __init__(self, schemes: Sequence[Scheme], refusals: Refusals, gpu: Gpu, *, keep_tensors: bool) -> None:
         self.measured: dict[fx.Node, Local] = {}
-        # Only inner products are taken of these, so bf16 is plenty. None where the format overflows.
+        # Only inner products are taken of these, so bf16 is plenty. None where the format overflows, or is refused.
         self.tensors: dict[fx.Node, list[Tensor | None]] = {}
-        self._schemes = schemes
+        self._schemes, self._refusals = schemes, refusals
         self._gpu = gpu
         self._keep_tensors = keep_tensors
 
@@ -53,8 +54,12 @@ class LocalErrors:
         op: Any = node.target
         mask = masked_outputs(matmul, args)
         exact = exact if mask is None else exact.masked_fill(mask, 0)
-        errors, along, tensors = {}, {}, []
+        errors, along = {}, {}
+        tensors: list[Tensor | None] = []
         for scheme in self._schemes:
+            if scheme in self._refusals[info(node).site.layer]:
+                tensors.append(None)
+                continue
             error = torch.sub(multiply(op, args, node.kwargs, scheme, self._gpu), exact)
             error = error if mask is None else error.masked_fill_(mask, 0)
             finite = math.isfinite(size := norm(error))
@@ -64,6 +69,7 @@ class LocalErrors:
         self.tensors[node] = tensors
         terms = matmul.terms(args)
         plain = self._magnitude(node, matmul, args, mask, IN_FP32)
+        bounded = [scheme for scheme in self._schemes if not scheme.is_low_bit]
         self.measured[node] = Local(
             terms=terms,
             size=exact.numel(),
@@ -72,9 +78,9 @@ class LocalErrors:
             along=along,
             magnitudes={
                 scheme: plain if _has_full_range(scheme) else self._magnitude(node, matmul, args, mask, scheme)
-                for scheme in self._schemes
+                for scheme in bounded
             },
-            floors={scheme: underflow_floor(terms, scheme) * math.sqrt(exact.numel()) for scheme in self._schemes},
+            floors={scheme: underflow_floor(terms, scheme) * math.sqrt(exact.numel()) for scheme in bounded},
         )
 
     def _magnitude(

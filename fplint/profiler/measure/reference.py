@@ -42,11 +42,15 @@ class Reference:
     fp32_failure: str  # where the model first stops being finite, if it does so in FP32 but not in FP64
 
 
-def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = ()) -> Reference:
-    subject = task.subject
+def trace_of(task: Task, batch: Batch) -> Trace:
     trace = _captured(task, batch, every_float=False)
     if not any(info(node).computed for node in trace.outputs.values()) and not trace.decides:
-        trace = _captured(task, batch, every_float=True)
+        return _captured(task, batch, every_float=True)
+    return trace
+
+
+def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = (), trace: Trace | None = None) -> Reference:
+    subject, trace = task.subject, trace or trace_of(task, batch)
     if task.train:
         judged = tuple(JudgedOutput(name, node) for name, node in trace.outputs.items())
     else:

@@ -79,7 +79,9 @@ class SensitivityEstimator:
         # FP32 replays are twice as fast, and exact enough beside a narrower format's error.
         replays = self._replays(torch.float32)
         self.ranks.announce("checking the estimates")
-        if not (reason := self._why_first_order_fails(table, narrow, replays)):
+        # Low-bit errors together are too large to add up, and a replay for each layer is too slow to fall back on.
+        checked = [scheme for scheme in narrow if not scheme.is_low_bit]
+        if not (reason := self._why_first_order_fails(table, checked, replays)):
             return Sensitivity(table, by_role, "adjoint")
         for layer, measured in self._measure(replays, narrow).items():
             table[layer].update(measured)
@@ -96,10 +98,17 @@ class SensitivityEstimator:
         return Replays(self.reference.trace, self.reference.error_norm, self.gpu, self.corrections, dtype)
 
     def _combine(self, responses: Mapping[fx.Node, Tensor], nodes: Sequence[fx.Node]) -> dict[Scheme, float]:
-        errors = torch.stack([responses[node] for node in nodes]).sum(0).square().mean(0).sqrt().nan_to_num(math.inf)
+        # A layer's calls may add up or cancel. Responses to a low-bit scheme are sizes, and have no sign.
+        stacked, are_sizes = (
+            torch.stack([responses[node] for node in nodes]),
+            [each.is_low_bit for each in self.schemes],
+        )
+        squares = torch.where(torch.tensor(are_sizes), stacked.square().sum(0), stacked.sum(0).square())
+        errors = squares.mean(0).sqrt().nan_to_num(math.inf)
         return {
             scheme: math.inf if any(self.local.measured[node].errors[scheme] == math.inf for node in nodes) else error
             for scheme, error in zip(self.schemes, errors.tolist(), strict=True)
+            if scheme in self.local.measured[nodes[0]].errors
         }
 
     def _error(self, replays: Replays, layers: Sequence[str], scheme: Scheme) -> float:
@@ -109,11 +118,13 @@ class SensitivityEstimator:
         return replays.error([node for layer in layers for node in trace.layers[layer]], scheme)
 
     def _measure(self, replays: Replays, schemes: Sequence[Scheme]) -> Table:
-        layers = list(self.reference.trace.layers)
-        rows = self.ranks.map(
-            "replaying layers", lambda name: [self._error(replays, [name], scheme) for scheme in schemes], layers
-        )
-        return {layer: dict(zip(schemes, row, strict=True)) for layer, row in zip(layers, rows, strict=True)}
+        layers = self.reference.trace.layers
+
+        def row(name: str) -> dict[Scheme, float]:
+            taken = self.local.measured[layers[name][0]].errors
+            return {scheme: self._error(replays, [name], scheme) for scheme in schemes if scheme in taken}
+
+        return dict(zip(layers, self.ranks.map("replaying layers", row, list(layers)), strict=True))
 
     def _why_first_order_fails(self, table: Table, schemes: Sequence[Scheme], replays: Replays) -> str:
         """Say why first order cannot be trusted on this model, or return "" if it can."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP16, TF32
 from fplint.domain.gpus import Gpu
 from fplint.domain.hazards import REQUIRED_HEADROOM
@@ -25,7 +26,7 @@ from fplint.ops.flags import saved_flags, write
 from fplint.ops.private import OpOverload
 from fplint.ops.sites import Locator, Site
 from fplint.ops.state import seeded
-from fplint.ops.table import Args, matmul_of, value_of
+from fplint.ops.table import Args, is_quantised_call, matmul_of, value_of
 from fplint.profiler.capture.graph import Trace
 from fplint.profiler.capture.outputs import named_tensors
 from fplint.profiler.capture.recorder import capture_results
@@ -33,7 +34,7 @@ from fplint.profiler.hazards.detectors import Detectors, ObservedRun
 from fplint.profiler.hazards.ranges import HIGH, STORED, Extreme
 from fplint.profiler.isolation import isolated
 from fplint.profiler.measure.corrections import Corrections, Group
-from fplint.profiler.measure.cost import Meter, Work, flops_by_site
+from fplint.profiler.measure.cost import Meter, Work
 from fplint.profiler.measure.damage import damage_in_the_loss, damage_on_the_way
 from fplint.profiler.measure.reference import Reference
 from fplint.profiler.measure.region import Region, Shadows
@@ -41,7 +42,7 @@ from fplint.profiler.options import Metric
 from fplint.profiler.subject import Batch, Today, stored_tensors
 from fplint.profiler.task import Task, dtype_for_trials
 from fplint.profiler.usercode import UserCodeError, user_code
-from fplint.runtime.apply import apply
+from fplint.runtime.apply import put_under_plan
 from fplint.runtime.emulate import emulate
 from fplint.runtime.emulate.arithmetic import is_cudnn_rnn, matmul_scheme
 
@@ -87,6 +88,8 @@ class _Corrected(OpStream):
         self._corrections, self._highs, self._shadows, self._find_site = corrections, highs, shadows, locator.site
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if is_quantised_call(types):
+            return NotImplemented
         observed = partial(super().__torch_dispatch__, op, types)
         if self._shadows is None:
             return observed(args, kwargs)
@@ -127,10 +130,14 @@ class Runner:
     start: Today | torch.dtype = torch.float32
     observers: Sequence[Observer] = ()
     region: Region | None = None  # the lines to compute wide
+    batch_size: int | None = None  # that costs are for; None for a large one
 
     @contextmanager
-    def under(self, plan: Plan, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
-        """Yield the isolated model and a copy of the batch, ready to run under the plan."""
+    def under(self, plan: Plan, batch: Batch, around: str | None = None) -> Iterator[tuple[nn.Module, Batch]]:
+        """Yield the isolated model and a copy of the batch, ready to run under the plan.
+
+        `around` is the recipe for what runs outside the model, if that is not the plan's.
+        """
         with ExitStack() as stack:
             model = stack.enter_context(isolated(self.task.subject.model, train=self.task.train))
             if isinstance(self.start, Today):
@@ -141,11 +148,11 @@ class Runner:
                 stack.enter_context(saved_flags())
                 write({"conv": "tf32", "rnn": "tf32"})  # torch's defaults
             else:
-                stack.enter_context(emulate(plan.recipe, self.gpu.name))
+                stack.enter_context(emulate(around or plan.recipe, self.gpu.name))
             if isinstance(self.start, Today) and self.start.flag != HIGHEST.name and self.gpu.has(TF32):
                 write({"matmul": "tf32"})
             stack.enter_context(seeded())
-            yield apply(model, plan), self.copy_of(batch, plan)
+            yield put_under_plan(model, Plan.of(plan), is_trial=True), self.copy_of(batch, plan)
 
     def copy_of(self, batch: Batch, plan: Plan) -> Batch:
         """Return the batch to run. Its 16-bit inputs stay so today, and under a recipe that would cast them anyway."""
@@ -225,7 +232,8 @@ class Runner:
         before = _outside(task.subject.model, reference.batch)
         with self.under(plan, reference.batch) as (model, batch), no_fast_path():
             locator = Locator(model)
-            meter = Meter(model, batch.tensors(), flops_by_site(reference.trace))
+            share = task.subject.samples / self.batch_size if self.batch_size else 0.0
+            meter = Meter(model, batch.tensors(), reference.trace, share)
             outside = _paired(_outside(model, batch), before)
             stored = [pair for path, pair in outside.items() if not path.startswith(INPUT)]
             detectors = Detectors(reference.choices, [*batch.tensors(), *model.buffers()], stored)
@@ -286,13 +294,18 @@ class Runner:
         output = map_tensors(lambda x: x.detach().to(device, torch.float64 if x.is_floating_point() else None), output)
         parameters = inspect.signature(self.metric).parameters.values()
         takes_one = sum(each.default is each.empty for each in parameters) == 1 and len(parameters) == 1
+        takes_labels = sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) > 2
+        if takes_labels and not reference.batch.targets:
+            raise FplintError("the metric takes labels, and the batches have none: give each as (inputs, labels)")
+        others = () if takes_one else (_exact_output(reference), *(reference.batch.targets if takes_labels else ()))
         with user_code("the metric, called as metric(output, reference) and due to return one number,"), seeded():
-            return float(self.metric(output) if takes_one else self.metric(output, _exact_output(reference)))
+            return float(self.metric(output, *others))
 
 
 def _outside(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     inputs = {f"{INPUT}{place}": tensor for place, tensor in enumerate(batch.tensors())}
-    return {path: tensor.detach() for path, tensor in (stored_tensors(model) | inputs).items()}
+    tensors = (stored_tensors(model) | inputs).items()
+    return {path: tensor.detach() for path, tensor in tensors if not is_quantised_call([type(tensor)])}
 
 
 def _paired(now: Mapping[str, Tensor], before: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fplint.domain.formats import FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
-from fplint.domain.results import Outcome, Verdict
+from fplint.domain.results import Objective, Outcome, Verdict
 from fplint.domain.schemes import (
     IN_FP16,
     IN_FP32,
@@ -27,6 +27,15 @@ class Judgement(NamedTuple):
     reason: str | None = None
 
 
+class Scored(NamedTuple):
+    """Holds what `evaluate` made of a plan."""
+
+    max_drop: float
+    score: float | None = None  # None until it has been called
+    drop: float | None = None
+    failure: str | None = None
+
+
 @dataclass(frozen=True)
 class PlanResult:
     plan: Plan
@@ -36,6 +45,7 @@ class PlanResult:
     estimated_seconds: float
     peak: float | None  # the largest value that fp16 has to hold, if the plan uses it
     refusal: Judgement | None = None  # by evidence from outside these trials, such as a loss curve
+    scored: Scored | None = None  # where a score judges plans
 
     @property
     def error(self) -> float:
@@ -47,7 +57,11 @@ class PlanResult:
 
     @property
     def failure(self) -> str | None:
-        return next((trial.run.failure for trial in self.trials if trial.run.failure), None)
+        failures = (*(trial.run.failure for trial in self.trials), self.scored and self.scored.failure)
+        return next(filter(None, failures), None)
+
+    def cost(self, objective: Objective) -> float:
+        return self.trials[0].work.weight_bytes if objective == "memory" else self.seconds
 
     @property
     def headroom(self) -> float | None:
@@ -62,23 +76,37 @@ class PlanResult:
         return {scheme for schemes in self.trials[0].run.schemes.values() for scheme in schemes}
 
     def judge(self, budget: float) -> Judgement:
-        """Return the one verdict on all the evidence, the gravest first."""
+        """Return the one verdict on all the evidence, the gravest first.
+
+        An infinite budget leaves it to the score whether the output is good enough.
+        """
         if self.failure:
             return Judgement("fails")
         if (self.headroom or math.inf) < 1:
             return Judgement("unsafe", "overflows")
-        if self.error == math.inf:
-            is_reshaped = any(trial.run.has_other_shape for trial in self.trials)
-            return Judgement("unsafe", "the output's shape changes" if is_reshaped else "NaN or inf")
+        if any(trial.run.error == math.inf and not trial.run.has_other_shape for trial in self.trials):
+            return Judgement("unsafe", "NaN or inf")
+        if self.error == math.inf > budget:
+            return Judgement("unsafe", "the output's shape changes")
         if self.refusal and self.refusal.verdict == "unsafe":
             return self.refusal
         if self.error > budget:
             return Judgement("over budget")
-        if self.damage:
+        if self.damage and budget < math.inf:
             return Judgement("unsafe", self.damage[0].reason)
         if self.refusal:
             return self.refusal
-        return Judgement("low headroom" if (self.headroom or math.inf) < REQUIRED_HEADROOM else "within budget")
+        if self.scored and self.scored.drop is not None and not self.scored.drop <= self.scored.max_drop:
+            if math.isfinite(self.scored.drop):
+                return Judgement("over budget", "the score drops too far")
+            return Judgement("unsafe", f"the score is {self.scored.score}".replace("nan", "NaN"))
+        if (self.headroom or math.inf) < REQUIRED_HEADROOM:
+            return Judgement("low headroom")
+        return Judgement("not scored" if self.scored and self.scored.drop is None else "within budget")
+
+    def may_hold(self, budget: float) -> bool:
+        """Whether nothing refuses it so far."""
+        return self.judge(budget).verdict in ("within budget", "not scored")
 
     def holds(self, budget: float) -> bool:
         return self.judge(budget).verdict == "within budget"
@@ -110,6 +138,9 @@ class PlanResult:
             kl=sum(divergence for _, divergence in agreements) / len(agreements) if agreements else None,
             metric=sum(metrics) / len(metrics) if metrics else None,
             held_out_error=max((trial.run.error for trial in self.trials[self.planned_on :]), default=None),
+            score=self.scored.score if self.scored else None,
+            drop=self.scored.drop if self.scored else None,
+            held_bytes=self.trials[0].work.held_bytes if self.plan.low_bit else None,
         )
 
 
@@ -120,6 +151,7 @@ class Verifier:
     planned_on: int
     ranks: Ranks
     timer: Callable[[Runner, Plan], float] | None = None
+    max_drop: float | None = None  # with one, no plan holds until it has been scored
 
     def verify(self, plans: Sequence[Plan], label: str, *, must_run: bool = False) -> list[PlanResult]:
         jobs = [(plan, reference) for plan in plans for reference in self.references]
@@ -141,4 +173,5 @@ class Verifier:
         seconds = (
             self.ranks.map("timing", partial(self.timer, self.runner), [plan])[0] if self.timer and runs else estimate
         )
-        return PlanResult(plan, trials, self.planned_on, seconds, estimate, max(peaks) or None)
+        scored = None if self.max_drop is None else Scored(self.max_drop)
+        return PlanResult(plan, trials, self.planned_on, seconds, estimate, max(peaks) or None, scored=scored)

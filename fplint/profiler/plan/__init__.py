@@ -1,1 +1,1 @@
-"""Searching for the fastest plan whose measured error is within the budget."""
+"""Searching for the cheapest plan whose measured error, or score, is good enough."""

@@ -1,41 +1,41 @@
-"""Choosing one option for each layer: the least time within a limit on the sum of squared errors."""
+"""Choosing one option for each layer: the least cost within a limit on the sum of squared errors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-TIE = 0.03  # plans whose times differ by less are equally fast, and the one with fewer overrides wins
+TIE = 0.03  # plans whose costs differ by less are equally good, and the one with fewer overrides wins
 
 _STEPS = 4096  # into which the limit is cut
-_PRICES = (1e-9, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, TIE)  # of one override, as a share of the time
+_PRICES = (1e-9, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, TIE)  # of one override, as a share of the cost
 
 
 @dataclass(frozen=True)
 class Option:
-    seconds: float
+    cost: float  # seconds or bytes
     variance: float
     override: str | None = None
 
 
-def choose(layers: Sequence[Sequence[Option]], limit: float, other_seconds: float) -> list[Option] | None:
-    """Return the choice with the fewest overrides among those about as fast as the fastest, or None if none fits."""
+def choose(layers: Sequence[Sequence[Option]], limit: float, other: float) -> list[Option] | None:
+    """Return the choice with the fewest overrides among those about as cheap as the cheapest, or None if none fits."""
     if limit <= 0 or not all(layers):
         return None
 
-    def seconds(choice: Sequence[Option]) -> float:
-        return other_seconds + sum(option.seconds for option in choice)
+    def cost(choice: Sequence[Option]) -> float:
+        return other + sum(option.cost for option in choice)
 
-    fastest = _solve(layers, limit, 0.0)
-    if fastest is None:
+    cheapest = _solve(layers, limit, 0.0)
+    if cheapest is None:
         return None
-    priced = (_solve(layers, limit, price * seconds(fastest)) for price in _PRICES)
-    close = [choice for choice in priced if choice and seconds(choice) <= (1 + TIE) * seconds(fastest)]
-    return min([*close, fastest], key=lambda choice: (sum(bool(option.override) for option in choice), seconds(choice)))
+    priced = (_solve(layers, limit, price * cost(cheapest)) for price in _PRICES)
+    close = [choice for choice in priced if choice and cost(choice) <= (1 + TIE) * cost(cheapest)]
+    return min([*close, cheapest], key=lambda choice: (sum(bool(option.override) for option in choice), cost(choice)))
 
 
 def _solve(layers: Sequence[Sequence[Option]], limit: float, price: float) -> list[Option] | None:
-    """Find the fastest choice, by dynamic programming over the share of the limit that is spent."""
+    """Find the cheapest choice, by dynamic programming over the share of the limit that is spent."""
     steps = max(_STEPS, 8 * len(layers))
     best = np.zeros(steps + 1)
     picks = []
@@ -44,7 +44,7 @@ def _solve(layers: Sequence[Sequence[Option]], limit: float, price: float) -> li
         for row, option in zip(table, options, strict=True):
             if option.variance <= limit:
                 spent = round(option.variance / limit * steps)
-                row[spent:] = best[: steps + 1 - spent] + option.seconds + price * bool(option.override)
+                row[spent:] = best[: steps + 1 - spent] + option.cost + price * bool(option.override)
         picks.append(table.argmin(0).astype(np.int8))
         best = table.min(0)
     if best[-1] == np.inf:

@@ -1,5 +1,6 @@
 """The overrides that a recipe needs whatever the budget, which the search then starts from."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -15,11 +16,14 @@ _PERIODIC = ("sin", "cos", "polar")
 _SCALES = ("mul", "div", "cat", "repeat", "repeat_interleave", "stack")
 
 
-def starting_plan(result: PlanResult, schemes: Sequence[Scheme], holding_frequencies: Sequence[str]) -> Plan:
+def starting_plan(
+    result: PlanResult, schemes: Sequence[Scheme], holding_frequencies: Sequence[str], budget: float
+) -> Plan:
     """Return the recipe with the layers kept wide that its damage comes from, or whose frequencies a cast rounds."""
     recipe, overrides = RECIPES[result.plan.recipe], {}
     for each in sorted(result.damage, key=lambda each: each.kind is ROUNDED_INTEGERS):
-        if each.source is not None:
+        # Without a budget, the score says whether the output is damaged. Positions fail only on longer inputs.
+        if each.source is not None and (budget < math.inf or each.kind is ROUNDED_INTEGERS):
             is_enough = IN_TF32 in schemes and recipe.kind != "flag" and each.kind is not ROUNDED_INTEGERS
             overrides[each.source] = (IN_TF32 if is_enough else IN_FP32).name
     if recipe.kind == "cast":

@@ -8,7 +8,7 @@ from fplint.domain.findings import Cause, Finding, Position
 from fplint.domain.hazards import ERROR_SOURCE
 from fplint.domain.located import Located
 from fplint.domain.results import Profile
-from fplint.report.profile import blame_words, words
+from fplint.report.profile import blame_words, torchao_code, words
 from fplint.report.strict_json import finite
 
 SCHEMA = 1
@@ -18,6 +18,8 @@ def as_dict(profile: Profile) -> dict[str, Any]:
     data = asdict(profile)
     if profile.training is None:
         del data["training"]
+    del data["quantisation"]
+    data["torchao"] = "\n".join(torchao_code.lines(profile)) or None
     if current := data["current"]:
         data["current"] = {**current.pop("outcome"), **current}
     plan = {**data.pop("outcome"), **profile.plan.to_dict()}

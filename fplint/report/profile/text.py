@@ -8,8 +8,9 @@ from click import style
 from fplint.domain.blame import Blame
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Outcome, Profile
-from fplint.report.plain import plain
-from fplint.report.profile import blame_words, training_text, words
+from fplint.report.plain import plain, quoted
+from fplint.report.profile import blame_words, torchao_code, training_text, words
+from fplint.report.profile.remarks import remarks
 from fplint.report.table import paragraph, table
 
 _LAYERS, _HAZARDS, _INLINE, _NAMES = 5, 4, 6, 4  # at most
@@ -20,6 +21,7 @@ _COLOURS = {
     "loses updates": "yellow",
     "unsafe": "red",
     "fails": "red",
+    "not scored": None,
 }
 
 
@@ -52,12 +54,16 @@ def _recipes(profile: Profile, width: int) -> Iterator[str]:
     native = profile.execution == "native"
     columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
         ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
-        ("Speed", "timed" if native else "est."): lambda each: words.times(each.speedup),
+        ("Speed", "timed" if profile.is_timed else "est."): lambda each: words.times(each.speedup),
         ("Memory", "est."): lambda each: words.times(words.memory(each, profile)),
     }
-    if any(each.top1_agreement is not None for each in outcomes.values()):
+    if words.shows_weights(profile):
+        columns["Weights", ""] = lambda each: words.size(each.weight_bytes)
+    if profile.scoring:
+        columns["Score", ""] = lambda each: words.score(each.score)
+    elif any(each.top1_agreement is not None for each in outcomes.values()):
         columns["Top-1", "same"] = lambda each: "-" if each.top1_agreement is None else f"{each.top1_agreement:.1%}"
-        if profile.reference_metric is None or width >= 90:
+        if (profile.reference_metric is None and not words.shows_weights(profile)) or width >= 90:
             columns["KL", ""] = lambda each: words.error(each.kl)
     if profile.reference_metric is not None:
         columns["Your", "metric"] = lambda each: "-" if each.metric is None else f"{each.metric:.3g}"
@@ -78,11 +84,14 @@ def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
     label = "Plan" if plan.meets_budget or profile.checked else "Closest"
     yield from paragraph(f"{label}: {words.plan_name(plan)}; {words.plan_facts(profile)}", width, rest="  ")
     lines = words.code(profile, saved_as)
-    if len(plan.overrides) > _INLINE or saved_as or profile.checked:
+    is_torchao = bool(lines and torchao_code.lines(profile))
+    if (len(plan.overrides) > _INLINE or saved_as or profile.checked) and not is_torchao:
         for fmt in dict.fromkeys(plan.overrides.values()):
             names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
             yield from paragraph(words.some(names, _NAMES), width, f"  {words.overridden_as(fmt)}: ", "    ")
-    if lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as:
+    if is_torchao and saved_as:
+        lines.insert(0, f"# Or, with fplint: model = fplint.apply(model, {quoted(saved_as)})")
+    elif lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as and not is_torchao:
         lines = words.code(profile, "plan.json")
         lines[lines.index("import fplint")] += "  # run again with --save-plan plan.json first"
     if lines:
@@ -118,13 +127,13 @@ def _layers(profile: Profile, width: int) -> Iterator[str]:
     shown = words.by_sensitivity(profile)[:_LAYERS]
     if not shown:
         return
-    formats = [name for name in shown[0].sensitivity if name != "fp32"] or ["fp32"]
+    formats = [name for name in words.formats(profile) if name != "fp32"] or ["fp32"]
     title = style("Most sensitive layers", bold=True)
     yield f"{title} ({len(shown)} of {len(profile.layers)}): the error if that layer alone uses a format"
     rows = [
         [
             words.layer_name(layer.name),
-            *(words.error(layer.sensitivity[name]) for name in formats),
+            *(words.error(layer.sensitivity.get(name)) for name in formats),
             layer.recommended,
             words.place(layer.file, layer.line),
         ]
@@ -136,5 +145,5 @@ def _layers(profile: Profile, width: int) -> Iterator[str]:
 
 
 def _notes(profile: Profile, width: int) -> Iterator[str]:
-    for remark in (words.basis(profile), *words.remarks(profile)):
+    for remark in (words.basis(profile), *remarks(profile)):
         yield from (style(line, dim=True) for line in paragraph(remark, width, "- "))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
-from fplint.report.plain import plain
-from fplint.report.profile import training_words
+from fplint.report.plain import quoted
+from fplint.report.profile import torchao_code, training_words
 
 PLAN, TODAY = "the plan", "today"
 _AS_FAST = 1.03
@@ -33,6 +34,18 @@ def times(value: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def score(value: float | None) -> str:
+    return "-" if value is None else "NaN" if math.isnan(value) else f"{value:.4g}"
+
+
+def size(count_of_bytes: int | None) -> str:
+    if count_of_bytes is None:
+        return "-"
+    unit, scale = next((each for each in (("GB", 1e9), ("MB", 1e6)) if count_of_bytes >= each[1]), ("kB", 1e3))
+    number = count_of_bytes / scale
+    return f"{number:.{0 if number >= 100 else 1 if number >= 10 else 2}f} {unit}"
 
 
 def layer_name(name: str) -> str:
@@ -70,7 +83,12 @@ def _runs(numbers: Sequence[int]) -> str:
 
 
 def plan_name(plan: Plan) -> str:
-    return plan.recipe + (f" with {count(len(plan.overrides), 'override')}" if plan.overrides else "")
+    sizes = Counter(scheme.name for scheme in plan.low_bit.values())
+    parts = [f"{count(number, 'layer')} in {name}" for name, number in sizes.most_common()]
+    if others := len(plan.overrides) - len(plan.low_bit):
+        parts.append(count(others, "other override" if sizes else "override"))
+    listed = " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+    return f"{plan.recipe} with {listed}" if parts else plan.recipe
 
 
 def answer(profile: Profile) -> str:
@@ -83,9 +101,14 @@ def headline(profile: Profile) -> str:
     if today and today.verdict != "within budget":
         return f"What you run today {_predicate(today, profile.budget)}. {_about_the_plan(profile)}"
     is_other_advice = profile.plan.meets_budget and not profile.checked and today != profile.outcome
-    if today and is_other_advice and (today.speedup or 0) * _AS_FAST >= (profile.outcome.speedup or 1):
-        return f"Keep what you run today: it is within budget, and as fast as the plan ({plan_name(profile.plan)})."
+    if today and is_other_advice and _merit(today, profile) * _AS_FAST >= (_merit(profile.outcome, profile) or 1):
+        good = "small" if profile.optimize == "memory" else "fast"
+        return f"Keep what you run today: it is within budget, and as {good} as the plan ({plan_name(profile.plan)})."
     return _about_the_plan(profile)
+
+
+def _merit(outcome: Outcome, profile: Profile) -> float:
+    return 1 / (outcome.weight_bytes or 1) if profile.optimize == "memory" else outcome.speedup or 0
 
 
 def qualifier(profile: Profile) -> str:
@@ -96,6 +119,8 @@ def qualifier(profile: Profile) -> str:
         return f"{training_words.answer(profile)} This covers training on these batches, {span}."
     if (profile.plan.judged_with or {}).get("train"):
         return "This covers the gradient on these batches, at these weights."
+    if profile.scoring:
+        return "This covers inference, with these weights, as far as the score and its data can tell."
     hint = ": if this script trains, add --train" if profile.current_recipe else ""
     return f"This covers inference, with these weights and inputs{hint}."
 
@@ -103,6 +128,8 @@ def qualifier(profile: Profile) -> str:
 def _predicate(outcome: Outcome, budget: float) -> str:
     if outcome.failure:
         return f"fails to run: {outcome.failure.rstrip('.')}"
+    if outcome.verdict == "over budget" and outcome.reason:
+        return f"lowers the score by {score(outcome.drop)}, which is more than is allowed"
     verb = {"loses updates": "", "low headroom": "has "}.get(outcome.verdict, "is ")
     return verb + verdict(outcome, budget)
 
@@ -114,7 +141,11 @@ def _about_the_plan(profile: Profile) -> str:
         return f"The plan ({plan_name(plan)}) {state}."
     if not plan.meets_budget:
         return _without_a_plan(profile)
-    everything = [*profile.recipes.values(), *([profile.current.outcome] if profile.current else [])]
+    everything = [
+        *profile.recipes.values(),
+        *profile.uniform.values(),
+        *([profile.current.outcome] if profile.current else []),
+    ]
     if (
         len(profile.recipes) > 1
         and not profile.training
@@ -125,23 +156,28 @@ def _about_the_plan(profile: Profile) -> str:
         return f"{opening} recipe is within budget. Use {plan_name(plan)}."
     if plan.recipe == HIGHEST.name and not plan.overrides:
         is_there = not profile.current or profile.current.outcome == profile.recipes[HIGHEST.name]
-        return f"{'Stay with' if is_there else 'Use'} highest (FP32): nothing faster is within budget."
+        better = "smaller" if profile.optimize == "memory" else "faster"
+        return f"{'Stay with' if is_there else 'Use'} highest (FP32): nothing {better} is within budget."
     return f"Use {plan_name(plan)}."
 
 
 def _without_a_plan(profile: Profile) -> str:
     outcome, fp64 = profile.outcome, profile.fp64
-    if outcome.verdict == "over budget":
+    if outcome.verdict == "over budget" and not outcome.reason:
         problem = f"FP32 itself misses your budget here ({error(outcome.error)} against {error(profile.budget)})"
     else:
         how = outcome.failure or outcome.reason or verdict(outcome, profile.budget)
         problem = f"FP32 itself {'fails' if outcome.failure else 'is unsafe'} here ({how.rstrip('.')})"
+    if profile.scoring:
+        return f"{problem}."
     if fp64 is None or fp64.verdict == "within budget":
         return f"{problem}: this needs FP64."
     return f"{problem}, and model.double() does not help: {fp64.reason or f'it errs by {error(fp64.error)}'}."
 
 
 def verdict(outcome: Outcome, budget: float) -> str:
+    if outcome.verdict == "over budget" and outcome.reason:
+        return "drops too far"
     if outcome.verdict == "over budget":
         return f"{times(outcome.error / budget)} over budget" if outcome.error < 1e3 * budget else "far over budget"
     if outcome.verdict == "low headroom":
@@ -152,9 +188,10 @@ def verdict(outcome: Outcome, budget: float) -> str:
 
 
 def outcomes(profile: Profile) -> dict[str, Outcome]:
-    """Return the rows of the table: the program as it is, the recipes, and the plan unless it is simply one of them."""
+    """Return the rows of the table: the program as it is, the recipes, each uniform scheme, and the plan."""
     today = {TODAY: profile.current.outcome} if profile.current else {}
-    return {**today, **profile.recipes, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
+    uniform = {f"all {name}": outcome for name, outcome in profile.uniform.items()}
+    return {**today, **profile.recipes, **uniform, **({PLAN: profile.outcome} if chosen(profile) == PLAN else {})}
 
 
 def chosen(profile: Profile) -> str:
@@ -167,12 +204,14 @@ def plan_facts(profile: Profile) -> str:
     outcome = profile.outcome
     if outcome.failure:
         return f"It fails to run: {outcome.failure}"
-    speed = "timed" if profile.execution == "native" else "estimated"
+    speed = "timed" if profile.is_timed else "estimated"
     facts = [
-        f"error {error(outcome.error)} (budget {error(profile.budget)})",
+        *([f"score {score(outcome.score)} ({about_the_score(profile)})"] if profile.scoring else []),
+        *([f"weights {size(outcome.weight_bytes)} ({about_the_weights(profile)})"] if shows_weights(profile) else []),
+        f"error {error(outcome.error)}" + (f" (budget {error(profile.budget)})" if profile.budget < math.inf else ""),
         *([f"{times(outcome.speedup)} the speed of highest ({speed})"] if outcome.speedup else []),
     ]
-    if outcome.held_out_error is not None:
+    if outcome.held_out_error is not None and profile.budget < math.inf:
         facts.append(
             f"error {error(outcome.held_out_error)} on {count(profile.held_out, 'batch')} kept out of planning"
         )
@@ -184,6 +223,24 @@ def plan_facts(profile: Profile) -> str:
     if outcome.metric is not None:
         facts.append(f"your metric {outcome.metric:.4g} (FP64: {profile.reference_metric:.4g})")
     return "; ".join(facts) + "."
+
+
+def about_the_score(profile: Profile) -> str:
+    assert profile.scoring
+    return f"FP32: {score(profile.scoring.baseline)}, and it may drop by {score(profile.scoring.max_drop)}"
+
+
+def shows_weights(profile: Profile) -> bool:
+    return profile.optimize == "memory" or any(each.held_bytes for each in outcomes(profile).values())
+
+
+def about_the_weights(profile: Profile) -> str:
+    return f"FP32: {size(profile.recipes[HIGHEST.name].weight_bytes)}"
+
+
+def formats(profile: Profile) -> list[str]:
+    """Return the schemes that some layer has a sensitivity for."""
+    return [name for name in SCHEMES if any(name in layer.sensitivity for layer in profile.layers)]
 
 
 def basis(profile: Profile) -> str:
@@ -209,7 +266,7 @@ def code(profile: Profile, saved_as: str | None = None) -> list[str]:
     if not profile.plan.meets_budget:
         helps = profile.fp64 and profile.fp64.verdict == "within budget" and not profile.from_fp64
         return ["model = model.double()  # and cast floating inputs likewise"] if helps else []
-    return [*_undoing_today(profile), *_for_plan(profile, saved_as)]
+    return [*_undoing_today(profile), *(torchao_code.lines(profile) or _for_plan(profile, saved_as))]
 
 
 def _undoing_today(profile: Profile) -> Iterator[str]:
@@ -241,8 +298,8 @@ def _applying(plan: Plan, saved_as: str | None) -> list[str]:
     if not plan.overrides:
         return []
     if saved_as is not None:
-        return ["import fplint", f"model = fplint.apply(model, {_quoted(saved_as)})"]
-    entries = [f'    {_quoted(layer)}: "{fmt}",' for layer, fmt in plan.overrides.items()]
+        return ["import fplint", f"model = fplint.apply(model, {quoted(saved_as)})"]
+    entries = [f'    {quoted(layer)}: "{fmt}",' for layer, fmt in plan.overrides.items()]
     opening = f'model = fplint.apply(model, {{"recipe": "{plan.recipe}", "overrides": {{'
     return ["import fplint", opening, *entries, "}})"]
 
@@ -251,20 +308,14 @@ def overridden_as(name: str) -> str:
     return "kept wide" if name == WIDE else f"in {name}"
 
 
-def _quoted(text: str) -> str:
-    """Return the text as a Python string literal on one printable line."""
-    return '"' + plain(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
-
-
 def by_sensitivity(profile: Profile) -> list[Layer]:
     """Sort the layers, the most sensitive first: those that overflow, then by their error in the coarsest format."""
     if not profile.layers:
         return []
-    names = list(profile.layers[0].sensitivity)
-    coarsest = min(names, key=lambda name: SCHEMES[name].coarsest.fraction_bits)
+    coarsest = min(formats(profile), key=lambda name: SCHEMES[name].coarsest.fraction_bits)
     return sorted(
         profile.layers,
-        key=lambda layer: (all(map(math.isfinite, layer.sensitivity.values())), -layer.sensitivity[coarsest]),
+        key=lambda layer: (all(map(math.isfinite, layer.sensitivity.values())), -layer.sensitivity.get(coarsest, 0)),
     )
 
 
@@ -279,39 +330,6 @@ def hazards_by_line(profile: Profile) -> list[list[Hazard]]:
 
 def hazard_sentence(hazard: Hazard, layers: str = "") -> str:
     return f"{layers or layer_name(hazard.layer)}: {hazard.message} [{', '.join(hazard.recipes)}]"
-
-
-def remarks(profile: Profile) -> list[str]:
-    """Return the closing notes: what was assumed, corrected, left uncovered, or could not run."""
-    found = []
-    if profile.plan.meets_budget and profile.outcome.error > 0.8 * profile.budget:
-        found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
-    if profile.plan.meets_budget and not profile.checked and (profile.outcome.speedup or 1) < 0.97:
-        found.append("The plan is slower than highest, which is refused. Under highest cuDNN still uses TF32.")
-    if profile.fp64 and profile.fp64.verdict == "within budget":
-        found.append(f"In FP64 the model was run too, and its error is {error(profile.fp64.error)}.")
-    if profile.checked and profile.current and profile.current.stored and not profile.plan.widen_to_fp32:
-        found.append(f"The plan was applied to weights in {profile.current.stored}, since it does not widen them.")
-    if profile.from_fp64:
-        found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
-    if profile.uncovered:
-        ops = dict.fromkeys(
-            f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered
-        )
-        found.append(f"Not covered, since fplint cannot see the matmuls inside: {some(list(ops), 3)}.")
-    failures: dict[str, list[str]] = {}
-    for name, outcome in profile.recipes.items():
-        if outcome.failure:
-            failures.setdefault(outcome.failure, []).append(name)
-    found += [f"Under {' and '.join(names)} the model raises: {failure}" for failure, names in failures.items()]
-    for fmt in profile.layers[0].sensitivity if profile.layers else ():
-        if corrected := {layer.name: layer.corrected[fmt] for layer in profile.layers if fmt in layer.corrected}:
-            where = count(len(corrected), "layer") if fmt == "fp32" else some(folded(corrected), 2)
-            found.append(
-                f"The exact {'FMA' if fmt == 'fp32' else 'tensor-core'} model corrected {fmt} errors by up to "
-                f"{times(max(corrected.values()))} in {where}."
-            )
-    return [*found, *profile.notes]
 
 
 def some(items: Sequence[str], most: int) -> str:

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
 from fplint.domain.plans import WIDE, Plan
-from fplint.domain.recipes import recipe_named
-from fplint.domain.schemes import IN_FP32, SCHEMES
+from fplint.domain.recipes import HIGHEST, recipe_named
+from fplint.domain.schemes import IN_FP32, SCHEMES, Scheme
 from fplint.ops.private import uncompiled_path
 from fplint.ops.wrappers import unwrap
 from fplint.runtime.apply import layers
 from fplint.runtime.apply.overrides import dtype_for
+from fplint.runtime.apply.quantising import Obstacles, quantise
 from fplint.runtime.emulate.halves import HALVES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -32,12 +33,17 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
 
     The plan is a `Plan`, the path of a plan file, or that file's contents. If it is refused, nothing has changed.
     """
-    plan = Plan.of(plan)
-    modules = _modules(model)
+    return put_under_plan(model, Plan.of(plan), is_trial=False)
+
+
+def put_under_plan(model: Model, plan: Plan, *, is_trial: bool) -> Model:
+    """Apply a checked plan. A trial needs no torchao, and leaves it to the report to say what is emulated."""
+    modules = modules_of(model)
     _check_made_for(plan, model, modules)
     recipe = recipe_named(plan.recipe)
     if (earlier := _cast_recipe(modules)) not in (None, plan.recipe):
         raise FplintError(f"the model's weights were cast by the recipe {earlier!r}: load it again for {plan.recipe!r}")
+    low_bit = _low_bit_layers(plan, modules)
     schemes = _schemes(plan, modules)
     whole = {module for path, module in modules.items() if plan.override_of(path) == WIDE}
     dtype = dtype_for(recipe.format.name)
@@ -55,20 +61,40 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
         casts.pop(tensor, None)  # even if a narrow layer shares it
     widened = (each for module in (modules.values() if plan.widen_to_fp32 else whole) for each in _own_tensors(module))
     casts |= {tensor: tensor.detach().float() for tensor in widened if tensor.dtype in HALVES and tensor not in casts}
+    settings = {module: setting for module in low_bit if (setting := layers.setting_of(module)) and setting.low_bit}
+    fresh = {module: scheme for module, scheme in low_bit.items() if module not in settings}
+    for module, scheme in fresh.items():
+        if not scheme.keeps_dtype:
+            casts |= {tensor: tensor.detach().to(dtype_for(scheme.name)) for tensor in _own_tensors(module)}
+    weights: dict[Any, Any] = {module: module.weight for module in low_bit}
+    held = {module: casts.pop(weight, weight) for module, weight in weights.items()}
+    made = quantise({module: (scheme, held[module]) for module, scheme in fresh.items()}, needs_torchao=not is_trial)
+    if not is_trial and (emulated := {fresh[module].name for module, each in made.items() if each.is_emulated}):
+        warnings.warn(
+            f"this device has no kernel for {' or '.join(sorted(emulated))}, so the same rounding is emulated, slowly. "
+            "To get the kernels, move the model to a GPU that has them before the plan is applied",
+            stacklevel=3,
+        )
 
     if casts:
         _install(modules, casts)
+    for module, each in made.items():
+        module.weight = each.weight
+        settings[module] = replace(common, low_bit=fresh[module].name, rounds_input=each.rounds_input)
     for module, subclass in zip(members, subclasses, strict=True):
-        bypasses = isinstance(module, _BYPASS_CHILDREN) and not schemes.keys().isdisjoint(module.modules())
+        bypasses = isinstance(module, _BYPASS_CHILDREN) and not {*schemes, *low_bit}.isdisjoint(module.modules())
         routed = module in schemes or bypasses
         setting = replace(common, format=schemes.get(module, ""), is_root=module is modules[""], routed=routed)
+        if own := settings.get(module):
+            setting = replace(setting, low_bit=own.low_bit, rounds_input=own.rounds_input)
         layers.put_under(module, subclass, replace(setting, is_wide=module in whole))
     return model
 
 
 def undo(model: Model) -> Model:
     """Take the model out from under its plan, if it has one. Returns the model."""
-    modules = _modules(model)
+    modules = modules_of(model)
+    _low_bit_layers(Plan(HIGHEST.name), modules)
     if recipe := _cast_recipe(modules):
         raise FplintError(f"the recipe {recipe!r} rounded the weights, which cannot be undone: load the model again")
     for module in modules.values():
@@ -84,12 +110,12 @@ def fingerprint(model: nn.Module) -> str:
     """Return a digest of the modules' paths and parameter shapes. Values, dtypes and devices do not count."""
     shapes = [
         (path, sorted((name, tuple(value.shape)) for name, value in module.named_parameters("", False, False)))
-        for path, module in _modules(model).items()
+        for path, module in modules_of(model).items()
     ]
     return hashlib.sha256(repr(sorted(shapes)).encode()).hexdigest()[:16]
 
 
-def _modules(model: nn.Module) -> dict[str, nn.Module]:
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """Return the modules under every path that reaches them, without the wrappers that `unwrap` knows."""
     if not isinstance(model, nn.Module):
         raise FplintError(f"a plan applies to a torch.nn.Module, not to a {type(model).__name__}")
@@ -128,7 +154,7 @@ def _schemes(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, st
     schemes: dict[nn.Module, str] = {}
     for path, module in modules.items():
         scheme, parent = plan.override_of(path), path.rpartition(".")[0]
-        if scheme is None:
+        if scheme is None or (scheme != WIDE and SCHEMES[scheme].is_low_bit):
             continue
         if scheme == WIDE and isinstance(module, torch.jit.ScriptModule):
             raise FplintError(f"{path!r} is TorchScript, which a plan cannot keep wide")
@@ -138,10 +164,31 @@ def _schemes(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, st
         if not _is_swappable(module):
             raise FplintError(f"{path!r} has no Python forward to override: name the layers that multiply")
         if path and isinstance(modules[parent], nn.MultiheadAttention):
-            warnings.warn(f"the override of {path!r} does nothing: its matmul belongs to {parent!r}", stacklevel=3)
+            warnings.warn(f"the override of {path!r} does nothing: its matmul belongs to {parent!r}", stacklevel=4)
         elif schemes.setdefault(module, scheme) != scheme:
             raise FplintError(f"{path!r} is shared, and set to {schemes[module]} under its other name: choose one")
     return schemes
+
+
+def _low_bit_layers(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, Scheme]:
+    """Return the layers that will have quantised weights. Those that have them already must keep them."""
+    wanted: dict[nn.Module, Scheme] = {}
+    left: dict[str, list[str]] = {}
+    obstacles, held = Obstacles(modules if plan.low_bit else {}), layers.low_bit_schemes(modules)
+    for path, scheme in plan.low_bit.items():
+        if path not in held and (reason := obstacles.of(path, scheme)):
+            left.setdefault(f"{scheme.name}, since {reason}", []).append(path)
+        elif wanted.setdefault(modules[path], scheme) is not scheme:
+            other = wanted[modules[path]].name
+            raise FplintError(f"{path!r} is shared, and set to {other} under its other name: choose one")
+    for path, scheme in held.items():
+        setting = layers.setting_of(modules[path])
+        if wanted.get(modules[path]) is not scheme or (setting and setting.recipe != plan.recipe):
+            raise FplintError(f"{path!r} was quantised to {scheme.name}, which cannot be undone: load the model again")
+    for why, (first, *others) in left.items():
+        more = f" (and so do {len(others)} more)" if others else ""
+        warnings.warn(f"{first!r} stays as it is{more}: it cannot take {why}", stacklevel=4)
+    return wanted
 
 
 def _cast_recipe(modules: Mapping[str, nn.Module]) -> str | None:

@@ -5,7 +5,7 @@ Every module is swapped, because `generate` and activation checkpointing enter a
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
+from fplint.domain.schemes import SCHEMES, Scheme
+from fplint.numerics.quantisers import quantised
 from fplint.ops import flags
 from fplint.ops.backward import in_both_passes
 from fplint.ops.private import running_backward_number, tree_leaves
@@ -36,6 +38,8 @@ class Setting:
     mixed: bool = False  # whether the plan is a cast with wider overrides
     widens: bool = False  # whether 16-bit inputs are cast to FP32
     is_wide: bool = False  # whether all of the module's ops run in FP32, and not only its matmuls
+    low_bit: str = ""  # the scheme that its weight is stored in, if any
+    rounds_input: bool = False  # whether that scheme's quantising of the input is emulated
 
 
 _SUBCLASSES: WeakValueDictionary[type, type] = WeakValueDictionary()
@@ -45,8 +49,14 @@ def setting_of(module: nn.Module) -> Setting | None:
     return vars(module).get("_fplint_setting")
 
 
+def low_bit_schemes(modules: Mapping[str, nn.Module]) -> dict[str, Scheme]:
+    """Return the schemes of the layers whose weights are quantised."""
+    settings = {path: setting_of(module) for path, module in modules.items()}
+    return {path: SCHEMES[setting.low_bit] for path, setting in settings.items() if setting and setting.low_bit}
+
+
 def subclass_of(module: nn.Module) -> type:
-    return _subclass(_original(module))
+    return _subclass(original(module))
 
 
 def put_under(module: nn.Module, subclass: type, setting: Setting) -> None:
@@ -58,12 +68,13 @@ def put_under(module: nn.Module, subclass: type, setting: Setting) -> None:
 
 def release(module: nn.Module) -> None:
     if vars(module).pop("_fplint_setting", None):
-        module.__class__ = _original(module)
+        module.__class__ = original(module)
     if "_fplint_forward" in vars(module):
         vars(module).setdefault("forward", vars(module).pop("_fplint_forward"))
 
 
-def _original(module: nn.Module) -> Any:
+def original(module: nn.Module) -> Any:
+    """Return the class that the module has without a plan."""
     return vars(type(module)).get("_fplint_base", type(module))
 
 
@@ -80,6 +91,8 @@ def _subclass(base: Any) -> type:
         setting = self._fplint_setting
         if setting is None:  # a new instance, such as a slice of a Sequential
             return call(*args, **kwargs)
+        if setting.low_bit:
+            call = partial(_low_bit_call, self, setting, call)
         if scope.recipe != setting.recipe:
             return _enter_model(self, setting, call, args, kwargs)
         if setting.routed or setting.mixed or scope.format:
@@ -105,7 +118,7 @@ def _refuse_scripting(module: nn.Module) -> None:
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
     """Pickle a module through `_blank` or `_rebuilt`, since pickle cannot find its subclass by name."""
-    base = _original(module)
+    base = original(module)
     if base.__reduce__ is object.__reduce__:
         return _blank, (base,), module.__getstate__()
     build, arguments, *rest = base.__reduce__(module)  # as torch.fx's modules have
@@ -174,6 +187,15 @@ def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, 
             return call(*args, **kwargs)
     finally:
         scope.recipe, scope.format, scope.routed = outer
+
+
+def _low_bit_call(layer: Any, setting: Setting, call: Forward, input: Tensor) -> Tensor:
+    """Run a quantised layer in the dtype of its weight, and return the input's."""
+    held = input.to(layer.weight.dtype).contiguous()  # some of torchao's kernels take nothing else
+    if setting.rounds_input:
+        held = quantised(held, SCHEMES[setting.low_bit].activation).to(held.dtype)
+    result: Tensor = _without_autocast(input.device.type, call, held)
+    return result.to(input.dtype)
 
 
 def _without_autocast(device: str, call: Forward, /, *args: Any, **kwargs: Any) -> Any:

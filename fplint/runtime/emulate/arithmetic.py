@@ -23,7 +23,7 @@ from fplint.ops import attention
 from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of, hides_matmul
 from fplint.ops.flags import allows_tf32, autocast_off, autocast_set
 from fplint.ops.private import OpOverload, TorchDispatchMode, backend_kernel, tree_leaves
-from fplint.ops.table import MATMULS, Args, as_result, is_dense, matmul_of
+from fplint.ops.table import MATMULS, Args, as_result, is_dense, is_quantised_call, matmul_of
 from fplint.runtime.emulate import halves
 from fplint.runtime.emulate.matmul import multiply
 
@@ -134,6 +134,8 @@ class Arithmetic(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if is_quantised_call(types):
+            return NotImplemented
         if self is not state.mode:  # an inner `emulate` has done the rounding
             return op(*args, **kwargs)
         if decomposition := self._kernels.get(op) or decomposition_of(op, args) or _custom_kernel(op, args):

@@ -10,7 +10,8 @@ from torch import Tensor
 from fplint.domain.formats import FP32, FP64, Format
 from fplint.domain.gpus import Gpu
 from fplint.domain.schemes import IN_FP32, IN_TF32, Operand, Scheme
-from fplint.numerics.rounding import dtype_of, round_scaled, round_to
+from fplint.numerics.quantisers import quantised
+from fplint.numerics.rounding import dtype_of, round_to
 from fplint.ops import flags
 from fplint.ops.private import OpOverload
 from fplint.ops.table import MATMULS, Args, value_of
@@ -42,7 +43,7 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
         if op in (aten.mm.default, aten.addmm.default) and args[second].numel() > 4 * SLICE_ELEMENTS:
             result = _by_columns(op, ready, kwargs, scheme, gpu)
         else:
-            ready[second] = _rounded(args[second], scheme.weight, summed_in, gpu)
+            ready[second] = _rounded_right(args[second], scheme, gpu)
             result = value_of(op(*ready, **kwargs))
     return _rounded(result, stored, summed_in, gpu)
 
@@ -51,10 +52,17 @@ def _rounded(tensor: Tensor, operand: Operand, held_in: Format, gpu: Gpu) -> Ten
     """Return the values that the GPU would multiply, in the dtype of `held_in`."""
     fmt, dtype = operand.format, dtype_of(held_in)
     if operand.is_scaled:
-        return round_scaled(tensor.to(dtype), fmt)
+        return quantised(tensor, operand).to(dtype)
     if fmt is FP64 or fmt.bytes == 2:
         return tensor.to(dtype_of(fmt)).to(dtype)
     return round_to(tensor.to(dtype), fmt, "truncate" if gpu.truncates(fmt) else "nearest")
+
+
+def _rounded_right(tensor: Tensor, scheme: Scheme, gpu: Gpu) -> Tensor:
+    """Round the right operand. A linear layer's weight arrives transposed, so its blocks run down the columns."""
+    if scheme.is_low_bit and tensor.dim() > 1:
+        return _rounded(tensor.mT, scheme.weight, scheme.accumulator, gpu).mT
+    return _rounded(tensor, scheme.weight, scheme.accumulator, gpu)
 
 
 def _by_columns(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
@@ -62,13 +70,13 @@ def _by_columns(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: S
     *bias, left, right = args
     result: Tensor = left.new_empty(left.shape[0], right.shape[1])
     step = max(1, SLICE_ELEMENTS // right.shape[0])
-    # The whole tensor has one scale, so each slice is rounded beside a column of the largest magnitude.
+    # The whole tensor may have one scale, so each slice is rounded beside a column of the largest magnitude.
     peak = torch.linalg.vector_norm(right, torch.inf).expand(right.shape[0], 1) if scheme.weight.is_scaled else None
     for start in range(0, right.shape[1], step):
         columns = slice(start, start + step)
         if peak is None:
-            part = _rounded(right[:, columns], scheme.weight, scheme.accumulator, gpu)
+            part = _rounded_right(right[:, columns], scheme, gpu)
         else:
-            part = _rounded(torch.cat([right[:, columns], peak], 1), scheme.weight, scheme.accumulator, gpu)[:, :-1]
+            part = _rounded_right(torch.cat([right[:, columns], peak], 1), scheme, gpu)[:, :-1]
         result[:, columns] = op(*(each.expand_as(result)[:, columns] for each in bias), left, part, **kwargs)
     return result

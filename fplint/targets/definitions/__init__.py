@@ -16,6 +16,7 @@ from fplint.targets.definitions.building import Builder, Built
 from fplint.targets.definitions.construction import required, signature_of
 from fplint.targets.definitions.inference import NoGuess, infer_specs
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
+from fplint.targets.labels import with_labels_apart
 from fplint.targets.optimizers import optimizer_factory
 from fplint.targets.randomness import RandomTracker
 from fplint.targets.subjects import subject_of
@@ -41,7 +42,7 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
             inputs = replace(inputs, warnings=(RANDOM_INPUTS,))
     inputs = inputs or (_inferred_inputs(builder, built, subject, function) if request.infers_inputs else Inputs(()))
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
-    subject = replace(subject, batches=batches, input_help=inputs.help)
+    subject = with_labels_apart(replace(subject, batches=batches, input_help=inputs.help))
     notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
     _initialise_lazy_layers(subject)
     hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
@@ -50,7 +51,7 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
         subject,
         training=training_of(next(hooks), next(hooks), subject.model) if request.train else None,
         warnings=(*(() if is_trained else draws.weight_warnings(subject.model)), *inputs.warnings),
-        assumptions=(*built.assumptions, *inputs.assumptions, *notes),
+        assumptions=(*built.assumptions, *inputs.assumptions, *subject.assumptions, *notes),
     )
 
 
@@ -103,10 +104,14 @@ def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = Non
         # Keyword inputs go by name where the function has those names, and otherwise in order.
         named = {key: value for key, value in batch.kwargs.items() if takes_all or key in parameters}
         ordered = [*batch.args, *(() if named else batch.kwargs.values())]
-        if not any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
-            ordered = ordered[: len(parameters) - len(named) - takes_all - 1]
+        if not (takes_any := any(p.kind is p.VAR_POSITIONAL for p in parameters.values())):
+            ordered = ordered[: max(0, len(parameters) - len(named) - takes_all - 1 - len(batch.targets))]
+        # Labels come last, so `get_loss(output, y)` and `get_loss(output, x, y)` both work.
+        free = [name for name in list(parameters)[1 + len(ordered) :] if name not in named]
+        labels = () if named else batch.targets[: None if takes_any else len(free)]
+        named |= dict(zip(free, batch.targets if named else (), strict=False))
         with user_code("get_loss()"):
-            return get_loss(output, *ordered, **named)
+            return get_loss(output, *ordered, *labels, **named)
 
     def optimizer(twin: nn.Module) -> torch.optim.Optimizer:
         assert get_optimizer is not None

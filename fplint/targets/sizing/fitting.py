@@ -37,6 +37,13 @@ class _Limits:
 
 def fit(subject: Subject, train: bool) -> Subject:
     """Return the subject with batches that make a quick profile. Only the batch dimension is ever cut."""
+    fitted = _fitted(subject, train)
+    shape = lead(fitted.batches[0]).shape
+    dim = 1 if 2 <= len(shape) <= 3 and is_sequence_first(subject.model) else 0
+    return replace(fitted, samples=fitted.batch or shape[dim])
+
+
+def _fitted(subject: Subject, train: bool) -> Subject:
     batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
     limits = _limits(subject.model, batch, train)
     trials = _DryRuns(subject, train, limits.quick * 2, limits.most)

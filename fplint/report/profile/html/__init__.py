@@ -12,6 +12,7 @@ from fplint.domain.results import Profile
 from fplint.report.plain import plain
 from fplint.report.profile import blame_words, training_words, words
 from fplint.report.profile.html import layers, source, summary, tradeoff, training
+from fplint.report.profile.remarks import remarks
 from fplint.report.profile.text import text
 
 __all__ = ["embedded", "page", "templates_in"]
@@ -51,6 +52,6 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.globals.update(words=words, training_words=training_words, gpus=GPUS, source_line=_source_line)
 _TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training)
-_TEMPLATES.globals.update(blame_words=blame_words, annotated=source)
+_TEMPLATES.globals.update(blame_words=blame_words, annotated=source, remarks=remarks)
 _TEMPLATES.filters.update(error=words.error, times=words.times, layer_name=words.layer_name)
 _TEMPLATES.filters.update(share=training_words.share, zip=zip)

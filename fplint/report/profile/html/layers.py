@@ -25,6 +25,13 @@ class Shade:
         return cls("shade strong" if share > 0.795 else "shade", round(100 * share))
 
 
+def limit(profile: Profile) -> tuple[float, str]:
+    """Return the error that shades go up to, and its name. Where a score is the judge, that is the plan's own."""
+    if profile.budget < math.inf:
+        return profile.budget, "budget"
+    return (profile.outcome.error, "the plan's error") if 0 < profile.outcome.error < math.inf else (1.0, "100%")
+
+
 def shade(error: float, budget: float) -> Shade:
     if not math.isfinite(error):
         return Shade("overflow")

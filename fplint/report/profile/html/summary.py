@@ -1,5 +1,6 @@
 """Gather what the top of the report lists: the plan's figures, the recipes and the hazards."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,16 +22,22 @@ def error_basis(profile: Profile) -> str:
 
 
 def speed_basis(profile: Profile) -> str:
-    return "measured" if profile.execution == "native" else "estimated"
+    return "measured" if profile.is_timed else "estimated"
 
 
 def figures(profile: Profile) -> Iterator[Figure]:
     """Yield the figures that were measured when the plan was run."""
     outcome, basis = profile.outcome, error_basis(profile)
-    yield Figure("Error", words.error(outcome.error), f"budget {words.error(profile.budget)}", basis)
+    has_budget = profile.budget < math.inf
+    if profile.scoring:
+        yield Figure("Score", words.score(outcome.score), words.about_the_score(profile), basis)
+    if words.shows_weights(profile):
+        yield Figure("Weights", words.size(outcome.weight_bytes), words.about_the_weights(profile), "estimated")
+    limit = f"budget {words.error(profile.budget)}" if has_budget else "no budget"
+    yield Figure("Error", words.error(outcome.error), limit, basis)
     if outcome.speedup is not None:
         yield Figure("Speed", words.times(outcome.speedup), "that of highest (FP32)", speed_basis(profile))
-    if outcome.held_out_error is not None:
+    if outcome.held_out_error is not None and has_budget:
         unseen = f"on {words.count(profile.held_out, 'unseen batch')}"
         yield Figure("Held-out error", words.error(outcome.held_out_error), unseen, basis)
     if profile.training and profile.training.gradient_noise is not None:

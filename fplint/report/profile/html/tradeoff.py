@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from fplint.domain.results import Profile, Verdict
 from fplint.report.profile import words
+from fplint.report.profile.html import layers
 from fplint.report.profile.html.axes import Linear, Logarithmic
 
 
@@ -67,7 +68,8 @@ def chart(profile: Profile) -> Chart:
     outcomes = words.outcomes(profile)
     drawn = {name: (each.speedup, each) for name, each in outcomes.items() if each.speedup and not each.failure}
     speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
-    error = Logarithmic.covering([profile.budget, *(each.error for _, each in drawn.values())])
+    limit, called = layers.limit(profile)
+    error = Logarithmic.covering([limit, *(each.error for _, each in drawn.values())])
     infinite = any(not math.isfinite(each.error) for _, each in drawn.values())
     height = FRAME.bottom - FRAME.top - (_INFINITE_ROW if infinite else 0)
 
@@ -86,7 +88,7 @@ def chart(profile: Profile) -> Chart:
         Point(", ".join(names), verdict, words.chosen(profile) in names, across, level)
         for (across, level, verdict), names in places.items()
     ]
-    budget, budget_text = y(error.at(profile.budget)), f"budget {words.error(profile.budget)}"
+    budget, budget_text = y(error.at(limit)), f"{called} {words.error(limit)}"
     taken = [
         Box(FRAME.left, budget - 1, FRAME.right, budget + 1),
         Box(FRAME.left, budget - _LINE - 2, FRAME.left + _LETTER * (len(budget_text) + 1), budget),
