@@ -145,7 +145,8 @@ def test_steps_that_a_scaler_skips_at_any_scale_are_a_failure(train, mlp, mark):
     assert summary(train(mlp, loss_of, scaler=torch.amp.GradScaler("cpu")), mark)[1:] == ("maths", "root")
 
 
-def test_a_loop_without_a_module_or_an_optimizer(mark):
+def test_a_loop_without_a_module_or_an_optimizer(mark, monkeypatch):
+    monkeypatch.setattr("fplint.ops.private.compile_is_used", lambda: False)  # whatever ran earlier in this process
     weight = torch.ones(4, requires_grad=True)
     with fplint.watch() as watch:
         for step in range(6):
