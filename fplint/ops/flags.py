@@ -2,6 +2,8 @@
 
 torch has an old API (`set_float32_matmul_precision`, `allow_tf32`) and a new one (`fp32_precision`), and the old
 getters raise when the two disagree. So only what must change is written, and all of it is put back.
+cuDNN's ops start in a state that cannot be written: TF32, unless their parent says otherwise. So they are steered
+through the parent where they still follow it.
 """
 
 import threading
@@ -13,7 +15,7 @@ import torch
 
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import TF32, Format
-from fplint.ops.private import running_backward_number
+from fplint.ops.private import parent_precision, running_backward_number
 
 Flags = Mapping[str, str]
 
@@ -26,6 +28,7 @@ _SETTINGS = {
     "host conv": _backends.mkldnn.conv,
     "host rnn": _backends.mkldnn.rnn,
 }
+_ALL, _ALL_CUDA = parent_precision("generic"), parent_precision("cuda")
 # CPUs with bf16 units use them for FP32 matmuls under "medium".
 EXACT_CPU: Flags = {"host matmul": "ieee", "host conv": "ieee", "host rnn": "ieee"}
 
@@ -56,41 +59,50 @@ def _old_style() -> str | None:
         return None
 
 
+def _set(setting: Any, value: str) -> None:
+    if setting.fp32_precision != value:
+        # A getter shows the inherited value, so go back to inheriting if that gives the same.
+        setting.fp32_precision = "none"
+        if setting.fp32_precision != value:
+            setting.fp32_precision = value
+
+
 class _Snapshot:
     def __init__(self) -> None:
         self.old_style = _old_style()
+        self.parents = [(parent, parent.fp32_precision) for parent in (_ALL, _ALL_CUDA)]
         self.values = {name: setting.fp32_precision for name, setting in _SETTINGS.items()}
 
     def restore(self) -> None:
+        for parent, value in self.parents:
+            _set(parent, value)
         if self.old_style and _old_style() != self.old_style:
             torch.set_float32_matmul_precision(self.old_style)
+            for name in ("matmul", "host matmul"):  # that call has cut them off from their parents
+                _SETTINGS[name].fp32_precision = "none"
         for name, value in self.values.items():
-            setting = _SETTINGS[name]
-            if setting.fp32_precision != value:
-                # A getter shows the inherited value, so go back to inheriting if that gives the same.
-                setting.fp32_precision = "none"
-                if setting.fp32_precision != value:
-                    setting.fp32_precision = value
+            _set(_SETTINGS[name], value)
 
 
 def write(wanted: Flags) -> None:
     """Set these flags, keeping the old matmul getter readable if it is now."""
     if "matmul" in wanted and not hold({"matmul": wanted["matmul"]}) and _old_style():
         torch.set_float32_matmul_precision("high" if wanted["matmul"] == "tf32" else "highest")
+    if "conv" in wanted and not hold({"conv": wanted["conv"]}):
+        siblings = {name: _means(_SETTINGS[name].fp32_precision) for name in ("matmul", "rnn")}
+        wanted = {**siblings, **wanted}
+        _ALL_CUDA.fp32_precision = "none"
+        if not hold({"conv": wanted["conv"]}):
+            _ALL_CUDA.fp32_precision = wanted["conv"]
     for name, value in wanted.items():
         if _means(_SETTINGS[name].fp32_precision) != value:
             _SETTINGS[name].fp32_precision = value
 
 
 @contextmanager
-def saved_flags(cudnn_tf32: bool | None = None) -> Iterator[None]:
-    """Put the precision flags back afterwards, whoever changed them through whichever API.
-
-    `cudnn_tf32` is cuDNN's old-style flag, for a caller that has since made it unreadable.
-    """
-    parents = {parent: parent.fp32_precision for parent in (_backends, _backends.cudnn)}
-    cudnn_tf32 = _old_style_cudnn() if cudnn_tf32 is None else cudnn_tf32
-    before = _Snapshot()
+def saved_flags() -> Iterator[None]:
+    """Put the precision flags back afterwards, whoever changed them through whichever API."""
+    cudnn_tf32, before = _old_style_cudnn(), _Snapshot()
     try:
         if before.old_style is None:  # the old setting can be read once no new one contradicts it
             write({"matmul": "ieee", "host matmul": "ieee"})
@@ -99,9 +111,6 @@ def saved_flags(cudnn_tf32: bool | None = None) -> Iterator[None]:
             before.old_style = old_style
         yield
     finally:
-        for parent, value in parents.items():
-            if parent.fp32_precision != value:
-                parent.fp32_precision = value
         before.restore()
         if cudnn_tf32 is not None and _old_style_cudnn() != cudnn_tf32:
             _backends.cudnn.allow_tf32 = cudnn_tf32
@@ -111,8 +120,8 @@ def saved_flags(cudnn_tf32: bool | None = None) -> Iterator[None]:
 def _old_style_cudnn() -> bool | None:
     try:
         return bool(_backends.cudnn.allow_tf32)
-    except RuntimeError:
-        return None
+    except RuntimeError:  # it disagrees with a new-style flag, which tells its value if those two agree
+        return not allows_tf32("conv") if allows_tf32("conv") == allows_tf32("rnn") else None
 
 
 class Pin:
@@ -182,8 +191,7 @@ class Pin:
 @contextmanager
 def held_throughout(wanted: Flags) -> Iterator[None]:
     """Hold flags around code that may run for long, and may set flags itself. Another thread's are refused at once."""
-    cudnn_tf32 = _old_style_cudnn()
-    with Pin(wanted, patience=0), saved_flags(cudnn_tf32):
+    with Pin(wanted, patience=0), saved_flags():
         yield
 
 

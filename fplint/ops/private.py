@@ -21,6 +21,11 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 dispatch_modes_off = _disable_current_modes
 
 
+def parent_precision(backend: str) -> Any:
+    """Return the holder of the `fp32_precision` that a backend's ops inherit. torch can freeze the public ones."""
+    return torch.backends._FP32Precision(backend, "all")
+
+
 def never_compile(code: CodeType, *, callees: bool) -> None:
     """Have torch.compile run this code as it is, with no graph break. Unlike `disable`, this imports no compiler."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -53,3 +56,35 @@ def test_threads_may_release_pins_in_any_order():
     assert matmul.allow_tf32
     second.__exit__()
     assert readings() == expected
+
+
+LATER_SWITCHES = """
+import torch
+from torch import backends, nn
+
+def after_each_switch():
+    ops, found = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul), []
+    for switch in (backends, backends.cudnn):
+        for value in ("ieee", "tf32", "none"):
+            switch.fp32_precision = value
+            found.append([op.fp32_precision for op in ops])
+    return found, backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+
+untouched = after_each_switch()
+
+import fplint
+
+model, x = nn.Conv1d(4, 4, 3), torch.randn(2, 4, 8)
+for start in ("none", "ieee", "tf32"):
+    backends.fp32_precision = start
+    with fplint.emulate("high"):
+        fplint.apply(model, {"recipe": "highest", "overrides": {"": "fp32"}})(x).sum().backward()
+    fplint.undo(model)
+    fplint.profile(model, x, formats="tf32")
+    assert after_each_switch() == untouched, start
+"""
+
+
+def test_a_later_process_wide_switch_still_reaches_every_op():
+    # In a new process, since nothing can bring back cuDNN's initial state once a test has written over it.
+    subprocess.run([sys.executable, "-c", LATER_SWITCHES], check=True)
