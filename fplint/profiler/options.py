@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.domain.gpus import DEFAULT_GPU, Gpu, find_gpu, gpu_named
+from fplint.domain.gpus import DEFAULT_GPU, Gpu, gpu_named, gpu_of_device
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
 from fplint.domain.schemes import (
@@ -57,7 +57,7 @@ class Options:
         if (most := others.get("max_batches")) is not None and (type(most) is not int or most < 1):
             raise FplintError(f"--max-batches is a count from 1, and not {most!r}")
         local = local_gpu()
-        card = gpu_named(gpu) if gpu is not None else find_gpu(local) or DEFAULT_GPU
+        card = gpu_named(gpu) if gpu is not None else local_card(local)
         asked = _candidates(formats)
         usable = tuple(
             each for each in SCHEMES.values() if each is IN_FP32 or (each in asked and card.has(each.multiplier))
@@ -90,3 +90,10 @@ def _candidates(names: str | Sequence[str] | None) -> list[Scheme]:
 
 def local_gpu() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def local_card(name: str) -> Gpu:
+    """Return the entry for this machine's CUDA device, which has this name, or the default if there is none."""
+    if not name:
+        return DEFAULT_GPU
+    return gpu_of_device(name, torch.cuda.get_device_capability(), is_amd=bool(torch.version.hip))

@@ -80,21 +80,28 @@ def test_tensor_cores_match_exact_arithmetic(gpu, name, accumulate):
 # B200 bit for bit. A card of the same architecture is taken to be alike. Only Ada's FP8 captures are longer than one
 # block, so the others rule out a smaller block but not a larger one, and the TF32 captures have just four terms.
 # tests/gpu/test_tensor_cores.py tries long sums, and has done so on an H100.
+TURING = "t4 rtx2060 rtx2070 rtx2080 rtx2080ti sm75"
+AMPERE = "a10 a10g a40 a6000 rtx3060 rtx3070 rtx3080 rtx3090 sm86"
+ADA = "ada l4 l40s rtx4060 rtx4070 rtx4080 rtx4090"
+HOPPER = "h100 h100pcie h100nvl h800 h200 h200nvl gh200 sm90"
+B200 = "b200 gb200 sm100"
+BLACKWELL = "b300 gb300 rtx5060 rtx5070 rtx5080 rtx5090 rtxpro6000 sm120"
 WORKED_RESULTS = [
     # GPUs, formats, and the results that show block, aligned_bits and sum_bits
-    ("v100 titanv", "fp16", 60 / 4096, 1 - 2**-15, 10 - 2**-20),
-    ("a100 ada l4 rtx4090", "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
-    ("a100 ada l4 rtx4090", "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
-    ("ada l4 rtx4090", "e4m3 e5m2", 48 / 4096, 1 - 2**-5, 10 - 2**-10),
-    ("h100 h200 b200", "fp16 bf16", 48 / 4096, 1 - 2**-17, 10 - 2**-20),
-    ("h100 h200", "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
-    ("h100 h200", "e4m3 e5m2", 32 / 4096, 1 - 2**-5, 10 - 2**-10),
+    ("v100 titanv sm70", "fp16", 60 / 4096, 1 - 2**-15, 10 - 2**-20),
+    (f"a100 sm80 {ADA}", "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    (f"a100 sm80 {ADA}", "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
+    (ADA, "e4m3 e5m2", 48 / 4096, 1 - 2**-5, 10 - 2**-10),
+    (f"{HOPPER} {B200}", "fp16 bf16", 48 / 4096, 1 - 2**-17, 10 - 2**-20),
+    (HOPPER, "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
+    (HOPPER, "e4m3 e5m2", 32 / 4096, 1 - 2**-5, 10 - 2**-10),
     # Only read from the paper or taken from a related card. Captures confirm just the last two columns of B200 TF32.
-    ("t4", "fp16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
-    ("a10 rtx3090", "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
-    ("a10 rtx3090", "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
-    ("b200", "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
-    ("b200", "e4m3 e5m2", 32 / 4096, 1 - 2**-17, 10 - 2**-20),
+    (TURING, "fp16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    (AMPERE, "fp16 bf16", 56 / 4096, 1 - 2**-16, 10 - 2**-20),
+    (AMPERE, "tf32", 60 / 4096, 1 - 2**-16, 10 - 2**-20),
+    (BLACKWELL, "fp16 bf16", 48 / 4096, 1 - 2**-17, 10 - 2**-20),
+    (f"{B200} {BLACKWELL}", "tf32", 56 / 4096, 1 - 2**-17, 10 - 2**-20),
+    (f"{B200} {BLACKWELL}", "e4m3 e5m2", 32 / 4096, 1 - 2**-17, 10 - 2**-20),
 ]
 WORKED = {
     (gpu, name): {"block": block, "aligned_bits": aligned_bits, "sum_bits": sum_bits}
@@ -137,21 +144,13 @@ def test_no_sum_keeps_more_bits_than_its_fp32_accumulator(gpu, name):
 # What each GPU makes of 1 + 3/4096, which lies three quarters of the way from 1 to the next TF32 value. The captures do
 # not test this conversion: it is read from published reports, and tests/gpu/test_tensor_cores.py tries it on a device.
 TF32_OPERAND = {
-    "a100": 1 + 1 / 1024,
-    "a10": 1 + 1 / 1024,
-    "rtx3090": 1 + 1 / 1024,
-    "l4": 1 + 1 / 1024,
-    "rtx4090": 1 + 1 / 1024,
-    "ada": 1 + 1 / 1024,
-    "h100": 1 + 1 / 1024,
-    "h200": 1 + 1 / 1024,
-    "b200": 1 + 1 / 1024,
-    "mi300x": 1,
+    **dict.fromkeys(["a100", "sm80", *f"{AMPERE} {ADA} {HOPPER} {B200} {BLACKWELL}".split()], 1 + 1 / 1024),
+    **dict.fromkeys(["mi300x", "mi325x", "cdna3"], 1),
 }
 
 
 @pytest.mark.parametrize("gpu", [name for name, gpu in GPUS.items() if gpu.has(TF32)])
-def test_only_the_mi300x_truncates_tf32_operands(gpu):
+def test_only_cdna3_truncates_tf32_operands(gpu):
     operand, identity = torch.full((64, 64), 1 + 3 / 4096), torch.eye(64)
     with fplint.emulate("high", gpu=gpu):
         result = operand @ identity

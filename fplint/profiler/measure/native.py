@@ -6,12 +6,13 @@ from statistics import median
 import torch
 
 from fplint.domain.formats import TF32
-from fplint.domain.gpus import find_gpu
+from fplint.domain.gpus import gpus_in
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST
 from fplint.ops.flags import Pin, flags_for, tf32_in_effect
 from fplint.profiler.measure.reference import Reference
 from fplint.profiler.measure.trial import Runner
+from fplint.profiler.options import local_card
 from fplint.profiler.subject import Batch
 
 _LONG_ENOUGH = 0.1  # seconds under `highest`, so that a plan ten times as fast still hides its kernel launches
@@ -20,7 +21,7 @@ _MOST_MEMORY = 0.2  # of the device, before the batch is doubled once more
 
 def why_not_native(local_gpu: str, runner: Runner, reference: Reference) -> str:
     """Say why a machine with CUDA must emulate all the same, or return "" if it need not."""
-    if find_gpu(local_gpu) != runner.gpu:
+    if runner.gpu not in (local_card(local_gpu), *gpus_in(local_gpu)):
         return f"this machine's {local_gpu} is not the {runner.gpu.label}"
     if reference.trace.draws:
         return "the model draws random numbers, and the GPU's kernels draw others at each precision"
