@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fplint.domain.errors import FplintError
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
+from fplint.ops.flags import saved_flags
 from fplint.runtime.apply import apply, fingerprint, model_name, undo
 from fplint.runtime.emulate import emulate
 
@@ -279,6 +280,24 @@ def test_tf32_is_in_the_compiled_graphs_of_both_passes():
     compiled = torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)
     compiled(torch.randn(4, 16)).sum().backward()
     assert found == [["tf32", "tf32", "fp32"], ["fp32", "fp32", "tf32", "tf32", "tf32"]]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "process", "custom"),
+    [("high", "high", 1), ("medium", "high", 1), ("highest", "highest", 1), ("highest", "high", 3)],
+)
+def test_only_overrides_are_custom_ops_where_the_process_follows_the_recipe(recipe, process, custom):
+    def record(graph, _):
+        found.extend(node.target.namespace for node in graph.graph.nodes if "mm." in str(node.target))
+        return make_boxed_func(graph)
+
+    found = []
+    torch.compiler.reset()
+    model = apply(mlp(), Plan(recipe, {"4": "tf32" if recipe == "highest" else "fp32"}))
+    with saved_flags():
+        torch.set_float32_matmul_precision(process)
+        torch.compile(model, backend=aot_autograd(fw_compiler=record), fullgraph=True)(torch.randn(4, 16))
+    assert (found.count("fplint"), len(found)) == (custom, 3)
 
 
 def shared():

@@ -151,7 +151,8 @@ def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, 
         return _widened(result) if leaves_autocast else result
 
     if torch.compiler.is_compiling():
-        flag = "" if _flags_hold(setting.recipe_format) else setting.recipe_format
+        holds = _flags_hold(setting.recipe_format, _device_type(module, (args, kwargs)))
+        flag = "" if holds else setting.recipe_format
         return _enter_layer(module, setting, flag, call, args, kwargs)
     # Also if the flags are as wanted now: another thread may have set them, or may change them.
     pin = partial(flags.Pin, _recipe_flags(setting.recipe_format))
@@ -186,9 +187,12 @@ def _recipe_flags(fmt: str) -> flags.Flags:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _flags_hold(fmt: str) -> bool:
+def _flags_hold(fmt: str, device: str) -> bool:
     """Say whether the flags match the recipe. Compiled code is compiled again when the matmul flag changes."""
-    return flags.hold(_recipe_flags(fmt))
+    wanted = _recipe_flags(fmt)
+    # "high" lets a CPU use TF32 too, as the recipe does. "medium" lets it use bf16, which matters only on a CPU.
+    host_suits = device != "cpu" or any(flags.hold({"host matmul": value}) for value in wanted.values())
+    return host_suits and flags.hold({"matmul": wanted["matmul"]})
 
 
 def _device_type(module: nn.Module, inputs: Any) -> str:
