@@ -38,6 +38,11 @@ def allows_tf32(kind: Literal["matmul", "conv", "rnn"]) -> bool:
     return bool(_SETTINGS[kind].fp32_precision == "tf32")
 
 
+def allows_fp16_sums() -> bool:
+    """Whether the flags let cuBLAS keep an fp16 matmul's running sum in fp16."""
+    return bool(_SETTINGS["matmul"].allow_fp16_accumulation)
+
+
 def flags_for(fmt: Format) -> Flags:
     """Return the flags under which every FP32 matmul is TF32, or else true FP32."""
     return {**dict.fromkeys(("matmul", "conv", "rnn"), "tf32" if fmt is TF32 else "ieee"), **EXACT_CPU}
@@ -109,12 +114,30 @@ def saved_flags() -> Iterator[None]:
             old_style = _old_style()
             before.restore()
             before.old_style = old_style
-        yield
+        with _saved_sum_flags():
+            yield
     finally:
         before.restore()
         if cudnn_tf32 is not None and _old_style_cudnn() != cudnn_tf32:
             _backends.cudnn.allow_tf32 = cudnn_tf32
             before.restore()
+
+
+@contextmanager
+def _saved_sum_flags() -> Iterator[None]:
+    """Put back the flags that let sums be kept in 16 bits."""
+    matmul = _SETTINGS["matmul"]
+    before = {"allow_fp16_accumulation": matmul.allow_fp16_accumulation}
+    for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+        # torch 2.10 added a second part, which a plain bool resets.
+        before[name] = getattr(matmul, name) if getattr(matmul, f"{name}_split_k", True) else (False, False)
+    in_attention = _backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(matmul, name, value)
+        _backends.cuda.allow_fp16_bf16_reduction_math_sdp(in_attention)
 
 
 def _old_style_cudnn() -> bool | None:

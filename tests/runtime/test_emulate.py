@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fplint.domain.errors import FplintError
+from fplint.numerics import tensor_core_dot
 from fplint.ops.private import TorchDispatchMode
 from fplint.ops.table import matmul_of
 from fplint.runtime.apply import apply
@@ -265,3 +266,43 @@ def test_a_watching_mode_sees_each_layers_format():
     with emulate("autocast-fp16", "h100"), ScriptTracer():
         model(torch.randn(2, 4))
     assert formats == ["fp16", *overrides.values()]
+
+
+@pytest.mark.parametrize("gpu", ["v100", "a100", "h100"])
+def test_fp16_accumulation_errs_as_the_tensor_core_model_does(gpu, error):
+    a, b, bias = torch.randn(32, 4096).half(), torch.randn(32, 4096).half(), torch.randn(32).half()
+    exact = F.linear(a.double(), b.double(), bias.double())
+    modelled = error(tensor_core_dot(a[:, None], b, gpu=gpu, fmt="fp16", accumulate="fp16") + bias, exact)
+    with emulate("fp16", gpu):
+        usual = F.linear(a, b, bias)
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        results = F.linear(a, b, bias), torch.baddbmm(2 * bias, a[None], 2 * b.T[None], beta=0.5, alpha=0.5)[0]
+    assert [error(result, exact) for result in results] == pytest.approx([modelled] * 2, rel=0.1)
+    assert modelled > 8 * error(usual, exact)
+
+
+def test_fp16_accumulation_overflows_on_the_way_and_only_in_cublas():
+    a = torch.tensor([[100.0] * 16 + [-100.0] * 16] * 2).half()  # the sum passes 160,000 and ends at 0
+    b = a.abs()
+    with emulate("fp16", "h100"):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        assert (a @ b.T).isinf().all()
+        assert not (a.bfloat16() @ b.T.bfloat16()).any()
+        assert not F.conv1d(a[:, None], b[:, None]).any()
+        for other in ("gtx1080ti", "mi300x"):  # torch ignores the flag before Volta, and on ROCm
+            with emulate("fp16", other):
+                assert not (a @ b.T).any()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["allow_fp16_accumulation", "allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"],
+)
+def test_the_flags_for_16_bit_sums_come_back(flag):
+    matmul = torch.backends.cuda.matmul
+    before = getattr(matmul, flag)
+    with emulate("fp16"):
+        setattr(matmul, flag, not before)
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    assert getattr(matmul, flag) == before
+    assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()

@@ -12,6 +12,7 @@ from torch import Tensor
 from fplint.domain.formats import TF32
 from fplint.domain.gpus import DEFAULT_GPU, Gpu
 from fplint.domain.schemes import (
+    IN_FP16,
     IN_FP32,
     IN_FP64,
     IN_TF32,
@@ -21,13 +22,14 @@ from fplint.domain.schemes import (
 from fplint.numerics.rounding import format_of
 from fplint.ops import attention
 from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of, hides_matmul
-from fplint.ops.flags import allows_tf32, autocast_off, autocast_set
+from fplint.ops.flags import allows_fp16_sums, allows_tf32, autocast_off, autocast_set
 from fplint.ops.private import OpOverload, TorchDispatchMode, backend_kernel, tree_leaves
 from fplint.ops.table import MATMULS, Args, as_result, is_dense, matmul_of
 from fplint.runtime.emulate import halves
-from fplint.runtime.emulate.matmul import multiply
+from fplint.runtime.emulate.matmul import multiply, multiply_with_fp16_sums
 
 aten = torch.ops.aten
+_GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 
 class _State(threading.local):
@@ -145,6 +147,10 @@ class Arithmetic(TorchDispatchMode):
         if len(dtypes) > 1 or (dtype := dtypes.pop()).itemsize not in (2, 4):  # torch refuses mixed dtypes
             return op(*args, **kwargs)
         scheme = matmul_scheme(op, args)
+        # An RNN's fp16 matmuls arrive here in FP32. They are cuDNN's, which the flag does not govern.
+        is_fp16_gemm = scheme is IN_FP16 and dtype == torch.float16 and op in _GEMMS
+        if is_fp16_gemm and allows_fp16_sums() and (core := self.gpu.tensor_cores.get("fp16")):
+            return multiply_with_fp16_sums(op, args, kwargs, core.block)
         if (
             op is aten.convolution.default
             and dtype.itemsize == 2

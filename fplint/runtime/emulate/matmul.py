@@ -47,6 +47,19 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
     return _rounded(result, stored, summed_in, gpu)
 
 
+def multiply_with_fp16_sums(op: OpOverload, args: Args, kwargs: Mapping[str, Any], step: int) -> Tensor:
+    """Return an fp16 matmul whose sum is rounded to fp16 after every `step` terms, as in a tensor core."""
+    matmul = MATMULS[op]
+    left, right = (args[place] for place in matmul.operands(args))
+    total: Tensor = left.new_zeros(*left.shape[:-1], right.shape[-1])
+    for rows, columns in zip(left.split(step, -1), right.split(step, -2), strict=True):
+        total = (rows.double() @ columns.double()).add_(total).half()  # neither flags nor autocast touch FP64
+    total = total.double().mul_(kwargs.get("alpha", 1))
+    if matmul.bias is not None and (beta := kwargs.get("beta", 1)):
+        total.add_(args[matmul.bias], alpha=beta)
+    return total.half()
+
+
 def _rounded(tensor: Tensor, operand: Operand, held_in: Format, gpu: Gpu) -> Tensor:
     """Return the values that the GPU would multiply, in the dtype of `held_in`."""
     fmt, dtype = operand.format, dtype_of(held_in)
