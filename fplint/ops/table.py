@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fplint.domain.gpus import Gpu
 from fplint.ops.private import OpOverload, base_name, tree_leaves, written_arguments
 
 aten = torch.ops.aten
@@ -24,6 +25,15 @@ class MatmulOp:
     bias: int | None = None  # position of what is added; the argument there may be None
     uses_tf32: bool = True
     multiplications: Callable[[Args, Tensor], int] | None = None  # where it is not outputs times terms
+
+    def is_thin(self, args: Args) -> bool:
+        """Whether it is a matmul with one row, one column or one term in each sum."""
+        left, right = (args[place] for place in self.operands(args))
+        return self.kind == "matmul" and 1 in (*left.shape[-2:], *right.shape[-2:])
+
+    def takes_tf32(self, args: Args, gpu: Gpu) -> bool:
+        """Whether the call uses TF32 where the flags allow it. cuBLAS runs thin matmuls without tensor cores."""
+        return self.uses_tf32 and (gpu.is_amd or not self.is_thin(args))
 
     def flops(self, args: Args, result: Any) -> int:
         value = value_of(result)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.domain.formats import FP64
+from fplint.domain.formats import FP64, TF32
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import JUDGED_WITH, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES, Recipe
@@ -242,6 +242,8 @@ def _caveats(
         yield f"The {options.gpu.label} has no {' or '.join(scheme.name for scheme in options.lacking)}."
     if reason := next((each.sensitivity.why_direct for each in analyses if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
+    if (rows := references[0].values.single_rows) and options.gpu.has(TF32) and not options.gpu.is_amd:
+        yield f"The matmul at {rows[0]} has one row, and so never uses TF32. With a larger batch it can, and errs more."
     trace = references[0].trace
     if own := next((info(node) for node in trace.steps if _is_narrow(info(node).dtype)), None):
         yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."

@@ -32,6 +32,15 @@ class Rotary(Planted):
         return self.layer(x[:1] * angles.cos().to(x.dtype))
 
 
+class Coordinates(Planted):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            points = torch.stack([torch.arange(3000.0), torch.arange(3000.0).flip(0)], 1)
+            rates = 100.0 ** -(torch.arange(64.0).view(2, 32) / 64)
+            angles = (points[..., None] * rates).sum(1) if self.repaired else points @ rates  # planted
+        return self.layer(x[:1] * angles.cos().to(x.dtype))
+
+
 class Positions(Planted):
     def forward(self, x):
         positions = torch.arange(3000).to(torch.float32 if self.repaired else x.dtype)  # planted
@@ -91,7 +100,7 @@ def planted_line(cls):
     ("cls", "code", "formats", "recipe"),
     [
         (RmsNorm, "FP901", None, "fp16"),
-        (Rotary, "FP905", None, "high"),
+        (Coordinates, "FP905", None, "high"),
         (Positions, "FP905", None, "bf16"),
         (Epsilon, "FP901", "fp16", "fp16"),
         (Neighbours, "FP906", "tf32", "high"),
@@ -110,6 +119,18 @@ def test_planted_and_repaired(cls, code, formats, recipe):
     assert report.plan.meets_budget
     assert report.plan.recipe != recipe or report.plan.overrides
     assert fplint.profile(nn.Sequential(cls(repaired=True)), x, formats=formats).hazards == ()
+
+
+def test_an_outer_product_of_positions_is_not_in_tf32_on_an_h100():
+    model, x = Rotary(repaired=False), torch.randn(64, 32)
+    report = fplint.profile(model, x, formats="tf32", gpu="h100")
+    assert (report.hazards, report.to_dict()["recipes"]["high"]["verdict"]) == ((), "within budget")
+    assert [each.code for each in fplint.profile(model, x, formats="tf32", gpu="mi300x").hazards] == ["FP905"]
+
+
+def test_a_batch_of_one_row_is_said_to_hide_tf32():
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    assert ["never uses TF32" in str(fplint.profile(model, rows)) for rows in (x[:1], x)] == [True, False]
 
 
 def test_a_swallowed_overflow_has_its_true_size():

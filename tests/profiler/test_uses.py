@@ -125,7 +125,7 @@ def test_an_overflow_refuses_only_if_it_can_change_the_output(finish, gain, verd
 def test_rounded_positions_refuse_a_recipe_if_they_reach_the_output(is_used):
     def with_positions(y, x):
         with torch.autocast("cpu", enabled=False):
-            angles = torch.arange(4096.0)[:, None] @ torch.full((1, 32), 1e-4)
+            angles = torch.arange(4096.0)[:, None].repeat(1, 2) @ torch.full((2, 32), 5e-5)
         return y + angles[-64:].cos().to(y.dtype) if is_used else y
 
     report = fplint.profile(With(with_positions), torch.randn(64, 32), formats="tf32")

@@ -306,3 +306,12 @@ def test_the_flags_for_16_bit_sums_come_back(flag):
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
     assert getattr(matmul, flag) == before
     assert not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(1, 64, 64), (64, 1, 64), (64, 64, 1)])
+def test_a_matmul_with_a_dimension_of_one_does_not_use_tf32(rows, terms, columns, format_seen):
+    # Seen on an H100.
+    a, b = torch.randn(3, rows, terms), torch.randn(3, terms, columns)
+    exact = a.double() @ b.double()
+    with emulate("high", "h100"):
+        assert format_seen(a @ b, exact) == format_seen(a[0] @ b[0], exact[0]) == "fp32"

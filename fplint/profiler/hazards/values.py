@@ -46,6 +46,7 @@ class ReferenceValues:
     ranges: dict[Site, Range] = field(default_factory=dict)
     integers: dict[tuple[Site, Format], Integers] = field(default_factory=dict)
     cancellations: dict[Site, Cancellation] = field(default_factory=dict)
+    single_rows: list[Site] = field(default_factory=list)  # whose matmuls a larger batch may move into TF32
 
     def __call__(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
         if matmul := info(node).matmul:
@@ -63,6 +64,8 @@ class ReferenceValues:
         if not result.numel() or not (terms := matmul.terms(args)):
             return
         operands = [args[place] for place in matmul.operands(args)]
+        if info(node).name in ("mm", "addmm") and not site.backward and len(result) == 1 < min(operands[1].shape):
+            self.single_rows.append(site)
         peaks = [peak(operand) for operand in operands]
         left, right, out = (norm(tensor) / math.sqrt(tensor.numel()) for tensor in (*operands, result))
         # Fused attention keeps its scores in FP32.

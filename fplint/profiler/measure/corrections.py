@@ -18,6 +18,7 @@ from torch.nn import functional
 from fplint.domain.gpus import Gpu
 from fplint.domain.schemes import (
     IN_FP32,
+    IN_TF32,
     Scheme,
 )
 from fplint.numerics.dots import fp32_dot, tensor_core_dot
@@ -64,6 +65,7 @@ class _Sample:
     right: Tensor
     scales: Mapping[Scheme, tuple[float, float]]
     node: fx.Node
+    takes_tf32: bool
 
 
 class Sampler:
@@ -92,7 +94,8 @@ class Sampler:
                 scheme: (scale_of(scheme.activation, left) or 1.0, scale_of(scheme.weight, right) or 1.0)
                 for scheme in self._schemes
             }
-            self._samples[group] = _Sample(rows[0].float().cpu(), rows[1].float().cpu(), scales, node)
+            left, right = (side.float().cpu() for side in rows)
+            self._samples[group] = _Sample(left, right, scales, node, matmul.takes_tf32(args, self._gpu))
 
     def _rows(
         self, name: str, matmul: MatmulOp, args: Sequence[Any], exact: Tensor, count: int
@@ -123,6 +126,8 @@ class Sampler:
             samples = [self._samples[group] for group in groups]
             for scheme in self._schemes:
                 for group, sample, (cheap, excess) in zip(groups, samples, self._model(samples, scheme), strict=True):
+                    if scheme is IN_TF32 and not sample.takes_tf32:
+                        continue
                     scale: Any = sample.node.kwargs.get("alpha", 1)
                     correction = _fit(cheap * scale, excess * scale, measured[sample.node], scheme)
                     if correction and correction.factor >= (_LEAST_FP32_FACTOR if scheme is IN_FP32 else _LEAST_FACTOR):

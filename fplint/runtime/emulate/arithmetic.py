@@ -63,9 +63,13 @@ def casting() -> Iterator[None]:
         state.casting = before
 
 
+def _emulated_gpu() -> Gpu:
+    return state.mode.gpu if state.mode else DEFAULT_GPU
+
+
 def permitted(kind: Any) -> Scheme:
     """Return the scheme that the flags and the emulated GPU give an FP32 "matmul", "conv" or "rnn"."""
-    return IN_TF32 if allows_tf32(kind) and (state.mode.gpu if state.mode else DEFAULT_GPU).has(TF32) else IN_FP32
+    return IN_TF32 if allows_tf32(kind) and _emulated_gpu().has(TF32) else IN_FP32
 
 
 def matmul_scheme(op: OpOverload, args: Args) -> Scheme:
@@ -84,7 +88,7 @@ def matmul_scheme(op: OpOverload, args: Args) -> Scheme:
         return held if held is not IN_FP32 or fuses_attention(query, key) else permitted("matmul")
     if state.forced and held is not IN_FP64:
         return state.forced
-    if held is not IN_FP32 or (matmul and not matmul.uses_tf32) or _is_depthwise(op, args):
+    if held is not IN_FP32 or (matmul and not matmul.takes_tf32(args, _emulated_gpu())) or _is_depthwise(op, args):
         return held
     return permitted(matmul.kind if matmul else "rnn" if is_cudnn_rnn(op) else "matmul")
 

@@ -26,7 +26,7 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
     For convolution_backward the result is the one gradient asked for.
     """
     matmul = MATMULS[op]
-    if scheme is IN_TF32 and not matmul.uses_tf32:
+    if scheme is IN_TF32 and not matmul.takes_tf32(args, gpu):
         scheme = IN_FP32
     stored, summed_in = Operand(scheme.result), scheme.accumulator
     first, second = matmul.operands(args)
