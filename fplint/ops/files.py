@@ -18,6 +18,13 @@ import torch
 from fplint.domain.errors import FplintError
 from fplint.numerics.tensors import as_tensor
 from fplint.ops.containers import map_leaves
+from fplint.ops.unpickler import newer_protocols
+
+# A pure path can be built on any system. Python 3.13 keeps these classes in `pathlib._local`.
+_PATHS = {
+    **dict.fromkeys(("PosixPath", "PurePosixPath"), pathlib.PurePosixPath),
+    **dict.fromkeys(("WindowsPath", "PureWindowsPath"), pathlib.PureWindowsPath),
+}
 
 
 def load_tensors(path: Path) -> Any:
@@ -40,7 +47,7 @@ def load_tensors(path: Path) -> Any:
 
 def _read_torch(path: Path) -> Any:
     try:
-        with torch.serialization.safe_globals(_harmless_globals()):
+        with torch.serialization.safe_globals(_harmless_globals()), newer_protocols():
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL (\S+)", str(error))
@@ -48,7 +55,7 @@ def _read_torch(path: Path) -> Any:
             raise _holds_code(path, "pickled Python objects") from error
         if wanted is None:
             raise FplintError(
-                f"cannot read {path}: it is damaged, or was not written by torch.save with its default pickle protocol"
+                f"cannot read {path}: it is damaged, or holds more than tensors and plain values"
             ) from error
         raise _holds_code(path, f"a pickled {wanted[1]}") from error
     except RuntimeError as error:
@@ -89,10 +96,13 @@ def _holds_code(path: Path, what: str) -> FplintError:
 def _harmless_globals() -> list[Any]:
     """List what training checkpoints keep beside their tensors. Building these runs nothing from the file."""
     rebuilders: list[Any] = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    from_buffer = np.empty(0).__reduce_ex__(5)[0]
     return [
+        *((from_buffer, f"numpy.{core}.numeric._frombuffer") for core in ("core", "_core")),
+        *((kind, f"{module}.{name}") for name, kind in _PATHS.items() for module in ("pathlib", "pathlib._local")),
         *((fn, f"numpy.{core}.multiarray.{fn.__name__}") for fn in rebuilders for core in ("core", "_core")),
         *{type(np.dtype(code)) for code in "?bhilqBHILQefdFDSU"},
-        *(np.dtype, np.ndarray, argparse.Namespace, collections.defaultdict, pathlib.PosixPath),
+        *(np.dtype, np.ndarray, argparse.Namespace, collections.defaultdict),
         *(dict, list, int, float),
     ]
 

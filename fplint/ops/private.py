@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch import _weights_only_unpickler
 from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 dispatch_modes_off = _disable_current_modes
+weights_only_unpickler: Any = _weights_only_unpickler  # `ops/unpickler.py` extends its class
 
 
 def parent_precision(backend: str) -> Any:

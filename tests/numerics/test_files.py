@@ -1,5 +1,7 @@
 import argparse
 import os
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,3 +64,35 @@ def test_missing_file_and_unknown_suffix(tmp_path):
         load_tensors(tmp_path / "a.safetensors")
     with pytest.raises(FplintError, match="ends in one of"):
         load_tensors(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_each_pickle_protocol(tmp_path, protocol, is_zip):
+    x, array = torch.randn(3, 2).bfloat16(), np.arange(20_000.0).reshape(2, -1)  # over one frame of 64 KiB
+    plain = {"args": argparse.Namespace(lr=0.1), "seen": {1, "é"}, "id": b"\xff", "dir": Path("a"), "n": [2**70] * 300}
+    saved = {"x": x, "same": x, "array": array.T, "state": torch.nn.Linear(2, 2).state_dict(), "plain": plain}
+    torch.save(saved, tmp_path / "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    loaded = load_tensors(tmp_path / "a.pt")
+    assert loaded.pop("plain") == saved.pop("plain")
+    torch.testing.assert_close(loaded, saved | {"array": torch.from_numpy(array).T}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_code_is_refused_in_newer_protocols_too(tmp_path, protocol):
+    payload = MakesFolder(tmp_path / "ran")
+    for value in (payload, np.array([payload]), torch.nn.Linear(2, 2)):
+        torch.save(value, tmp_path / "a.pt", pickle_protocol=protocol)
+        with pytest.raises(FplintError, match="could run code"):
+            load_tensors(tmp_path / "a.pt")
+    assert not payload.path.exists()
+
+
+@pytest.mark.parametrize("kind", [b"pathlib._local\nPosixPath", b"pathlib\nPosixPath", b"pathlib\nWindowsPath"])
+def test_a_path_from_any_python(tmp_path, kind):
+    # The first is what Python 3.13.0 makes of pickle.dumps(Path("/runs/a"), 2).
+    pickled = b"\x80\x02c" + kind + b"\nq\x00X\x07\x00\x00\x00/runs/aq\x01\x85q\x02Rq\x03."
+    with zipfile.ZipFile(tmp_path / "a.pt", "w") as archive:
+        archive.writestr("a/data.pkl", pickled)
+        archive.writestr("a/version", "3")
+    assert load_tensors(tmp_path / "a.pt").as_posix() == "/runs/a"
