@@ -100,3 +100,9 @@ def test_remote_code_needs_the_flag(write, refusal):
 def test_a_model_too_large_is_refused_before_its_weights_are_read(write, refusal):
     transformers.GPT2Config(n_embd=2**18, n_head=2, n_layer=1, architectures=["GPT2Model"]).save_pretrained("huge")
     assert "billion weights" in refusal("huge")
+
+
+def test_float64_inputs_are_rounded(saved, subject):
+    np.savez("x.npz", inputs_embeds=np.ones((1, 4, 8)))
+    found = subject(saved(gpt2()), inputs_file=Path("x.npz"))
+    assert found.call(found.model, found.batches[0]).logits.dtype == torch.float32

@@ -260,3 +260,25 @@ def test_weights_that_the_file_trains_or_sets_are_not_called_random(write, subje
     for change in ("net(torch.ones(4)).sum().backward()", "nn.init.constant_(net.fc.weight, 2)"):
         source = f"def get_model():\n    net = Net()\n    {change}\n    return net\n"
         assert not any("weights" in warning for warning in subject(write(NET, source)).warnings)
+
+
+@pytest.mark.parametrize("layer", ["nn.Linear(4, 2)", "nn.LazyLinear(2)", "nn.Linear(4, 2).bfloat16()"])
+def test_numpys_float64_is_rounded_for_a_model_that_fails_on_it(write, subject, layer):
+    x = np.random.default_rng(0).normal(size=(3, 4))
+    np.savez(Path(write(f"def get_model(): return {layer}")).with_name("x.npz"), x)
+    found = subject("model.py", inputs_file=Path("x.npz"))
+    assert torch.equal(run(found), found.model(torch.tensor(x, dtype=found.model.weight.dtype)))
+    assert sum("float64 inputs were rounded" in note for note in found.assumptions) == 1
+
+
+def test_float64_stays_for_a_model_that_needs_its_digits(write, subject):
+    write("""
+        class Clock(nn.Linear):
+            def forward(self, seconds):
+                return super().forward((seconds - 1.7e9).float())
+
+        def get_model(): return Clock(2, 2)
+    """)
+    np.save("x.npy", np.array([[1.7e9 + 1, 1.7e9 + 2]]))
+    found = subject("model.py", inputs_file=Path("x.npy"))
+    assert torch.equal(run(found), torch.nn.Linear.forward(found.model, torch.tensor([[1.0, 2.0]])))

@@ -15,6 +15,7 @@ from fplint.profiler.usercode import user_code
 from fplint.targets.definitions.building import Builder, Built
 from fplint.targets.definitions.construction import required, signature_of
 from fplint.targets.definitions.inference import NoGuess, infer_specs
+from fplint.targets.doubles import with_doubles_narrowed
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
 from fplint.targets.optimizers import optimizer_factory
 from fplint.targets.randomness import RandomTracker
@@ -43,6 +44,8 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = replace(subject, batches=batches, input_help=inputs.help)
     notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
+    if request.inputs_file:
+        subject = with_doubles_narrowed(subject)
     _initialise_lazy_layers(subject)
     hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
     is_trained = request.weights or draws.saw_training
@@ -50,7 +53,7 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
         subject,
         training=training_of(next(hooks), next(hooks), subject.model) if request.train else None,
         warnings=(*(() if is_trained else draws.weight_warnings(subject.model)), *inputs.warnings),
-        assumptions=(*built.assumptions, *inputs.assumptions, *notes),
+        assumptions=(*built.assumptions, *inputs.assumptions, *subject.assumptions, *notes),
     )
 
 
