@@ -106,3 +106,16 @@ def test_float64_inputs_are_rounded(saved, subject):
     np.savez("x.npz", inputs_embeds=np.ones((1, 4, 8)))
     found = subject(saved(gpt2()), inputs_file=Path("x.npz"))
     assert found.call(found.model, found.batches[0]).logits.dtype == torch.float32
+
+
+def test_a_gated_model_says_where_to_ask_for_access(refusal, monkeypatch):
+    def gated(*_, **__):  # in the words of Transformers and the Hub
+        raise OSError(
+            "You are trying to access a gated repo.\nMake sure to have access to it at https://huggingface.co/a/b.\n"
+            "401 Client Error.\n\nYou must have access to it and be authenticated to access it. Please log in."
+        )
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", gated)
+    message = refusal("hf:a/b")
+    assert "https://huggingface.co/a/b" in message
+    assert "Please log in" in message

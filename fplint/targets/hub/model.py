@@ -61,7 +61,7 @@ def _config(library: Any, name: str, trust_remote_code: bool) -> Any:
             raise FplintError(
                 f"{name} needs Python code from its own repository. Read it, and add --trust-remote-code to run it"
             ) from error
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip()  # in full: its later lines say how to get access
         raise FplintError(f"cannot load {name!r}: {cause}\nWrite hf:owner/model, or a saved model's folder.") from error
     if getattr(config, "quantization_config", None):
         raise FplintError(f"{name} is quantized. Profile the floating-point model that it was made from")
