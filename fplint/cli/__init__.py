@@ -1,20 +1,21 @@
 """Run the command line. Each command is the function `command` in the module of its name."""
 
 import sys
+import traceback
 from importlib import import_module
 from typing import Any
 
 import click
 
 from fplint import __version__
-from fplint.domain.errors import FplintError
+from fplint.domain.errors import FplintError, shortage
 
 _COMMANDS = ("check", "rule", "profile", "run", "updates", "compare", "server")
 _PROFILE_EXTRA = {"torch", "numpy", "safetensors", "jinja2", "cloudpickle"}
 
 
 class _Commands(click.Group):
-    """Imports a command only when it is asked for, and turns fplint's errors into exit status 2."""
+    """Imports a command only when it is asked for, and turns every error into exit status 2, since 1 is a result."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -32,16 +33,25 @@ class _Commands(click.Group):
             sys.exit(130)  # click would exit with 1, which means findings
         except FplintError as error:
             message = str(error)
-        except ModuleNotFoundError as error:
-            if error.name not in _PROFILE_EXTRA:
-                raise
-            message = (
-                f"`fplint {ctx.invoked_subcommand}` needs {error.name}, which is not installed. "
-                "Install fplint with its `profile` extra: pip install 'fplint[profile]' "
-                "(in a clone, pip install '.[profile]')"
-            )
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise  # click handles these
+        except Exception as error:
+            message = shortage(error) or _missing_extra(error, ctx.invoked_subcommand)
+            if not message:
+                traceback.print_exc()
+                message = "the command failed with the error above"
         click.echo(f"fplint: error: {message}", err=True)
         sys.exit(2)
+
+
+def _missing_extra(error: Exception, command: str | None) -> str:
+    if not isinstance(error, ModuleNotFoundError) or error.name not in _PROFILE_EXTRA:
+        return ""
+    return (
+        f"`fplint {command}` needs {error.name}, which is not installed. "
+        "Install fplint with its `profile` extra: pip install 'fplint[profile]' "
+        "(in a clone, pip install '.[profile]')"
+    )
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from fplint.domain.errors import FplintError
+from fplint.domain.errors import FplintError, shortage
 from fplint.numerics.tensors import as_tensor
 from fplint.ops.containers import map_leaves
 from fplint.ops.unpickler import newer_protocols
@@ -41,6 +41,8 @@ def load_tensors(path: Path) -> Any:
     except FplintError:
         raise
     except Exception as error:  # A damaged file fails in many ways, each library in its own.
+        if lacking := shortage(error):
+            raise FplintError(f"cannot read {path}: {lacking}") from error
         cause = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise FplintError(f"cannot read {path}: it is damaged or not a {path.suffix} file ({cause})") from error
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fplint.domain.errors import FplintError
+from fplint.domain.errors import FplintError, shortage
 from fplint.ops.sites import code_owner
 
 _MOST_FRAMES = 8
@@ -23,6 +23,11 @@ class UserCodeError(FplintError):
     def reason(self) -> str:
         """The first line of that exception's message."""
         return str(self.__cause__).strip().partition("\n")[0] or type(self.__cause__).__name__
+
+    @property
+    def is_shortage(self) -> bool:
+        """Whether memory or disk space ran out, which must not count against a recipe."""
+        return bool(shortage(self.__cause__))
 
 
 @contextmanager
@@ -61,4 +66,4 @@ def _advice(error: BaseException, input_help: str) -> str:
         return f"Install {error.name} where fplint runs, or add its folder to PYTHONPATH."
     if isinstance(error, FileNotFoundError) and error.filename:
         return f"Relative paths start at {Path.cwd()}: run fplint from the folder that you run this code from."
-    return input_help if _ABOUT_INPUTS.search(str(error)) else ""
+    return shortage(error) or (input_help if _ABOUT_INPUTS.search(str(error)) else "")

@@ -14,6 +14,7 @@ from fplint.profiler.measure.reference import Reference
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.options import local_card
 from fplint.profiler.subject import Batch
+from fplint.profiler.usercode import UserCodeError
 
 _LONG_ENOUGH = 0.1  # seconds under `highest`, so that a plan ten times as fast still hides its kernel launches
 _MOST_MEMORY = 0.2  # of the device, before the batch is doubled once more
@@ -29,7 +30,10 @@ def why_not_native(local_gpu: str, runner: Runner, reference: Reference) -> str:
         with Pin(flags_for(TF32)):
             if not tf32_in_effect():
                 return "a probe shows that TF32 is not in effect on this machine (is NVIDIA_TF32_OVERRIDE set?)"
-    failure = runner.try_plan(Plan(HIGHEST.name), reference).run.failure
+    try:
+        failure = runner.try_plan(Plan(HIGHEST.name), reference).run.failure
+    except UserCodeError as error:  # the GPU is out of memory, and the CPU may not be
+        failure = error.reason
     return f"the model does not run on the GPU ({failure})" if failure else ""
 
 

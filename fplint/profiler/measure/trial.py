@@ -236,7 +236,7 @@ class Runner:
                 with user_code(f"running {name} under {plan.recipe}"), stream:
                     output = locator.run(lambda: task.run(model, batch))
             except UserCodeError as error:
-                if must_run:
+                if must_run or error.is_shortage:
                     raise
                 return Trial(detectors.found(math.inf, error.reason, stream.site), meter.work)
             finally:

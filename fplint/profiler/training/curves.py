@@ -61,6 +61,8 @@ class Trainer:
                     with seeded(step):
                         losses.append(take_step(task, model, batch, optimizer, scaler, arithmetic))
                 except UserCodeError as error:
+                    if error.is_shortage:
+                        raise
                     return Curve(tuple(losses), skipped, error.reason)
                 if not math.isfinite(losses[-1]):
                     return Curve(tuple(losses), skipped, f"the loss is not finite at step {step + 1}")

@@ -73,8 +73,8 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedS
             before = sample(trained)
             try:
                 loss = take_step(task, model, batches[step % len(batches)], optimizer)
-            except UserCodeError:
-                if not step:
+            except UserCodeError as error:
+                if not step or error.is_shortage:
                     raise
                 break  # the model has noticed that it diverged
             update = sample(trained) - before

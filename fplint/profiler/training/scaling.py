@@ -66,7 +66,9 @@ def find_scales(task: Task, gpu: Gpu, exact: Gradient, ranks: Ranks) -> tuple[fl
         highest = passes.highest(guess) if runs else None
         for batch in range(1, len(task.subject.batches)):
             highest = None if highest is None else passes.highest(highest, batch, highest)
-    except UserCodeError:
+    except UserCodeError as error:
+        if error.is_shortage:
+            raise
         highest = None
     if highest is None:  # a plan may still use fp16 in some layers
         return 2.0 ** (guess - 3 * _ROOM), LossScaling("forward fails")

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar, cast
 
-from fplint.domain.errors import FplintError
+from fplint.domain.errors import NO_DISK, FplintError
 from fplint.targets.sandbox import folders, janitor, landlock, notes
 from fplint.targets.sandbox.settings import Settings
 from fplint.targets.sandbox.view import View
-from fplint.targets.sandbox.worker import JOB, RESULT
+from fplint.targets.sandbox.worker import JOB, NO_ROOM, RESULT
 
 T = TypeVar("T")
 
@@ -111,6 +111,8 @@ def _run_worker(scratch: str, variables: dict[str, str], pids: IO[bytes], stderr
 
 
 def _ended_early(status: int) -> BaseException:
+    if status == NO_ROOM:
+        return FplintError(NO_DISK)
     if status >= 0:
         return FplintError(f"the process that ran your code exited with status {status} before the profile was done")
     if -status == signal.SIGINT:
