@@ -1,12 +1,15 @@
 """Text as people save it, and as nobody should."""
 
 import ast
+import cProfile
 import sys
 
 import pytest
 
 from fplint.domain.findings import Position
+from fplint.lint import lint_source
 from fplint.lint.source import MAX_DEPTH, SourceError, TooDeep
+from fplint.workspace.rules import all_rules
 
 LOG = "torch.log(1 + x)"
 CHAINS = {
@@ -123,3 +126,15 @@ def test_long_flat_data_is_not_nesting(lint):
 def test_recursion_and_call_trees_end(lint):
     tree = "".join(f"def f{n}(x):\n    return f{n + 1}(x.half()) + f{n + 1}(x) + f0(x)\n" for n in range(40))
     assert len(lint(f"import torch\n{tree}\nz = {LOG}\n")) == 1
+
+
+@pytest.mark.parametrize("line", [f"y = {LOG}", f"x = {LOG}", "y = x.half().masked_fill(mask, -1e9)"])
+def test_work_grows_in_proportion_to_the_findings_in_a_function(line):
+    def calls(findings):  # unlike seconds, they do not depend on the machine's load
+        text = "import torch\ndef f(x, mask):\n" + f"    {line}\n" * findings
+        with cProfile.Profile() as profile:
+            assert len(lint_source(text, rules, filename="a.py")) == findings
+        return sum(entry.callcount for entry in profile.getstats())
+
+    rules = all_rules()
+    assert calls(500) < 10.2 * calls(50)
