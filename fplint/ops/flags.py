@@ -94,11 +94,11 @@ def write(wanted: Flags) -> None:
     if "matmul" in wanted and not hold({"matmul": wanted["matmul"]}) and _old_style():
         torch.set_float32_matmul_precision("high" if wanted["matmul"] == "tf32" else "highest")
     if "conv" in wanted and not hold({"conv": wanted["conv"]}):
-        siblings = {name: _means(_SETTINGS[name].fp32_precision) for name in ("matmul", "rnn")}
-        wanted = {**siblings, **wanted}
-        _ALL_CUDA.fp32_precision = "none"
-        if not hold({"conv": wanted["conv"]}):
-            _ALL_CUDA.fp32_precision = wanted["conv"]
+        wanted = {name: _means(setting.fp32_precision) for name, setting in _SETTINGS.items()} | dict(wanted)
+        if wanted["conv"] == "ieee":
+            _ALL_CUDA.fp32_precision = "ieee"
+        else:  # a parent at "tf32" would overrule the user's `cudnn.allow_tf32 = False`
+            _ALL.fp32_precision = _ALL_CUDA.fp32_precision = "none"
     for name, value in wanted.items():
         if _means(_SETTINGS[name].fp32_precision) != value:
             _SETTINGS[name].fp32_precision = value

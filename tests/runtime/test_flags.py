@@ -88,3 +88,11 @@ for start in ("none", "ieee", "tf32"):
 def test_a_later_process_wide_switch_still_reaches_every_op():
     # In a new process, since nothing can bring back cuDNN's initial state once a test has written over it.
     subprocess.run([sys.executable, "-c", LATER_SWITCHES], check=True)
+
+
+def test_tf32_can_be_switched_off_inside_a_pin():
+    with saved_flags():
+        cudnn.allow_tf32 = False
+        with Pin(flags_for(TF32)):
+            cudnn.allow_tf32 = False
+            assert cudnn.conv.fp32_precision != "tf32"
