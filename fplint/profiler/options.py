@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.domain.gpus import DEFAULT_GPU, Gpu, find_gpu, gpu_named
+from fplint.domain.gpus import DEFAULT_GPU, Gpu, gpu_named, gpu_of_device
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Objective
@@ -74,7 +74,7 @@ class Options:
             if (count := others.get(name)) is not None and (type(count) is not int or count < 1):
                 raise FplintError(f"--{name.replace('_', '-')} is a count from 1, and not {count!r}")
         local = local_gpu()
-        card = gpu_named(gpu) if gpu is not None else find_gpu(local) or DEFAULT_GPU
+        card = gpu_named(gpu) if gpu is not None else local_card(local)
         asked = _candidates(formats)
         if others.get("train") and (named := [each.name for each in asked if each.is_low_bit]):
             raise FplintError(f"{named[0]} is for inference, and its weights cannot be trained: leave out --train")
@@ -126,3 +126,10 @@ def _candidates(names: str | Sequence[str] | None) -> list[Scheme]:
 
 def local_gpu() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def local_card(name: str) -> Gpu:
+    """Return the entry for this machine's CUDA device, which has this name, or the default if there is none."""
+    if not name:
+        return DEFAULT_GPU
+    return gpu_of_device(name, torch.cuda.get_device_capability(), is_amd=bool(torch.version.hip))

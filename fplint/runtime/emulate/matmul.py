@@ -27,7 +27,7 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
     For convolution_backward the result is the one gradient asked for.
     """
     matmul = MATMULS[op]
-    if scheme is IN_TF32 and not matmul.uses_tf32:
+    if scheme is IN_TF32 and not matmul.takes_tf32(args, gpu):
         scheme = IN_FP32
     stored, summed_in = Operand(scheme.result), scheme.accumulator
     first, second = matmul.operands(args)
@@ -46,6 +46,19 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
             ready[second] = _rounded_right(args[second], scheme, gpu)
             result = value_of(op(*ready, **kwargs))
     return _rounded(result, stored, summed_in, gpu)
+
+
+def multiply_with_fp16_sums(op: OpOverload, args: Args, kwargs: Mapping[str, Any], step: int) -> Tensor:
+    """Return an fp16 matmul whose sum is rounded to fp16 after every `step` terms, as in a tensor core."""
+    matmul = MATMULS[op]
+    left, right = (args[place] for place in matmul.operands(args))
+    total: Tensor = left.new_zeros(*left.shape[:-1], right.shape[-1])
+    for rows, columns in zip(left.split(step, -1), right.split(step, -2), strict=True):
+        total = (rows.double() @ columns.double()).add_(total).half()  # neither flags nor autocast touch FP64
+    total = total.double().mul_(kwargs.get("alpha", 1))
+    if matmul.bias is not None and (beta := kwargs.get("beta", 1)):
+        total.add_(args[matmul.bias], alpha=beta)
+    return total.half()
 
 
 def _rounded(tensor: Tensor, operand: Operand, held_in: Format, gpu: Gpu) -> Tensor:
