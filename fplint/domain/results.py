@@ -13,6 +13,8 @@ Role = Literal["forward", "input-gradient", "weight-gradient"]
 Verdict = Literal["within budget", "over budget", "low headroom", "loses updates", "unsafe", "fails", "not scored"]
 Objective = Literal["speed", "memory"]
 
+NO_WEIGHT = "it multiplies no stored weight"  # why attention, say, takes no low-bit scheme
+
 
 @dataclass(frozen=True)
 class Matmul:

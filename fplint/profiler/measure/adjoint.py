@@ -52,12 +52,6 @@ def _response(grad: Tensor, error: Tensor | None, by_row: bool) -> Tensor:
     if error is None:
         return grad.new_zeros(())
     if by_row:
-        import os
-
-        if os.environ.get("MODE") == "el":
-            return (grad * error).norm()
-        if os.environ.get("MODE") == "sum":
-            return (grad * error).sum()
         size: Tensor = torch.linalg.vector_norm((grad * error).sum(-1))
         return size
     return grad.reshape(-1) @ error.reshape(-1).to(grad)

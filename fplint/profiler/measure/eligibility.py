@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import fx, nn
 
+from fplint.domain.results import NO_WEIGHT
 from fplint.domain.schemes import Scheme
 from fplint.profiler.capture.graph import Trace, consumers, info, producer
 from fplint.runtime.apply import modules_of
@@ -20,7 +21,7 @@ def refusals_of(model: nn.Module, trace: Trace, schemes: Sequence[Scheme]) -> Re
 
     def reason(layer: str, scheme: Scheme) -> str:
         if not any(producer(each) in trace.weights for node in trace.layers[layer] for each in node.all_input_nodes):
-            return "it multiplies no stored weight"
+            return NO_WEIGHT
         if layer not in modules:
             return "it is no module of the model"
         return obstacles.of(layer, scheme) or _other_use(layer, trace)

@@ -13,7 +13,6 @@ from fplint.domain.formats import FP32
 from fplint.profiler.measure.scores import Scorer
 from fplint.profiler.measure.verify import PlanResult
 from fplint.profiler.plan.candidates import BROKEN, MARGIN, Candidate, candidates_on
-from fplint.profiler.plan.knapsack import TIE
 from fplint.profiler.plan.search import Planner
 
 _CALLS = 11  # of `evaluate` in all, unless that leaves fewer than the next for mixed plans
@@ -83,7 +82,7 @@ class ScoreSearch:
         best = None
         for each in candidates:
             each.aim(error)
-            if each.plan and (best is None or each.cost * (1 + TIE) < best.cost):
+            if each.plan and (best is None or self.planner.problem.is_cheaper(each.cost, best.cost)):
                 best = each
         return best
 
@@ -105,7 +104,7 @@ class ScoreSearch:
         return result, holds
 
     def _is_cheaper(self, cost: float) -> bool:
-        return all(cost * (1 + TIE) < self.planner.cost(each) for each in self._kept)
+        return all(self.planner.problem.is_cheaper(cost, self.planner.cost(each)) for each in self._kept)
 
     def _is_hopeless(self, result: PlanResult) -> bool:
         """Whether a more accurate recipe has already lost too much of the score."""
@@ -114,7 +113,8 @@ class ScoreSearch:
 
     def _refused_at(self, cost: float) -> PlanResult | None:
         scored = (each for each in self._refused if _drop(each) is not None)
-        return next((each for each in scored if cost / (1 + TIE) <= self.planner.cost(each) <= cost * (1 + TIE)), None)
+        is_cheaper = self.planner.problem.is_cheaper
+        return next((each for each in scored if not is_cheaper(*sorted((cost, self.planner.cost(each))))), None)
 
 
 def _drop(result: PlanResult) -> float | None:

@@ -46,6 +46,13 @@ class Problem:
         """Return the error to aim overrides at."""
         return min(0.95 * MARGIN * self.budget / self.offset, _ANY_ERROR)
 
+    @property
+    def tie(self) -> float:
+        return knapsack.TIES[self.objective]
+
+    def is_cheaper(self, cost: float, other: float) -> bool:
+        return cost * (1 + self.tie) < other
+
     def low_bit_on(self, recipe: str) -> list[Scheme]:
         """Return the low-bit schemes that torchao alone can put on top of this recipe."""
         kind, fmt = RECIPES[recipe].kind, RECIPES[recipe].format
@@ -152,7 +159,8 @@ class Candidate:
         estimated = measured if self._problem.objective == "memory" else self._base.estimated_seconds
         choice = None
         if self._tries < _TRIES:
-            choice = knapsack.choose([self._options(layer) for layer in layers], self._limit, estimated)
+            options = [self._options(layer) for layer in layers]
+            choice = knapsack.choose(options, self._limit, estimated, self._problem.tie)
         self.plan: Plan | None = None
         if choice:
             overrides = {

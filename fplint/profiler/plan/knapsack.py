@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 TIE = 0.03  # plans whose costs differ by less are equally good, and the one with fewer overrides wins
+TIES = {"speed": TIE, "memory": 0.01}  # bytes are counted, and seconds are only estimated
 
 _STEPS = 4096  # into which the limit is cut
 _PRICES = (1e-9, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, TIE)  # of one override, as a share of the cost
@@ -18,7 +19,7 @@ class Option:
     override: str | None = None
 
 
-def choose(layers: Sequence[Sequence[Option]], limit: float, other: float) -> list[Option] | None:
+def choose(layers: Sequence[Sequence[Option]], limit: float, other: float, tie: float = TIE) -> list[Option] | None:
     """Return the choice with the fewest overrides among those about as cheap as the cheapest, or None if none fits."""
     if limit <= 0 or not all(layers):
         return None
@@ -30,7 +31,7 @@ def choose(layers: Sequence[Sequence[Option]], limit: float, other: float) -> li
     if cheapest is None:
         return None
     priced = (_solve(layers, limit, price * cost(cheapest)) for price in _PRICES)
-    close = [choice for choice in priced if choice and cost(choice) <= (1 + TIE) * cost(cheapest)]
+    close = [choice for choice in priced if choice and cost(choice) <= (1 + tie) * cost(cheapest)]
     return min([*close, cheapest], key=lambda choice: (sum(bool(option.override) for option in choice), cost(choice)))
 
 

@@ -10,7 +10,7 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.schemes import IN_FP32, IN_FP64, IN_TF32, SCHEMES
 from fplint.profiler.measure.verify import PlanResult
 from fplint.profiler.plan.candidates import BROKEN, MARGIN, Candidate, Problem, candidates_on
-from fplint.profiler.plan.knapsack import TIE
+from fplint.profiler.plan.knapsack import TIES
 from fplint.profiler.plan.starts import starting_plan, with_wide_modules
 
 _MOST_PRUNED = 3
@@ -66,7 +66,7 @@ class Planner:
         widened = [
             self.verify(with_wide_modules(each.plan, wide[name]))
             for name, each in starts.items()
-            if name in wide and self.cost(self.verify(Plan(name))) * (1 + TIE) < cheapest
+            if name in wide and self.problem.is_cheaper(self.cost(self.verify(Plan(name))), cheapest)
         ]
         accepted += [each for each in widened if self.accepts(each, is_fitted=True)]
         accepted += [each for each in uniform if self.accepts(each, is_fitted=False)]
@@ -92,7 +92,7 @@ class Planner:
         close = list(results)
         for objective in (self.problem.objective, "speed"):
             cheapest = min(each.cost(objective) for each in close)
-            close = [each for each in close if each.cost(objective) <= (1 + TIE) * cheapest]
+            close = [each for each in close if each.cost(objective) <= (1 + TIES[objective]) * cheapest]
         return min(close, key=lambda each: (len(each.plan.overrides), not self._has_margin(each), each.error))
 
     def most_accurate(self) -> PlanResult:
@@ -127,7 +127,7 @@ class Planner:
                 break
             others = {key: name for key, name in best.plan.overrides.items() if key != layer}
             result = self.verify(Plan(recipe.name, others))
-            if self.accepts(result, is_fitted=True) and self.cost(result) <= (1 + TIE) * self.cost(best):
+            if self.accepts(result, is_fitted=True) and not problem.is_cheaper(self.cost(best), self.cost(result)):
                 best = result
         return best
 
@@ -137,9 +137,9 @@ class Planner:
 
     def _could_win(self, candidate: Candidate, accepted: Sequence[PlanResult]) -> bool:
         assert candidate.plan
-        overrides = len(candidate.plan.overrides)
+        overrides, is_cheaper = len(candidate.plan.overrides), self.problem.is_cheaper
         return all(
-            candidate.cost * (1 + TIE) < self.cost(each)
-            or (candidate.cost <= self.cost(each) * (1 + TIE) and overrides < len(each.plan.overrides))
+            is_cheaper(candidate.cost, self.cost(each))
+            or (not is_cheaper(self.cost(each), candidate.cost) and overrides < len(each.plan.overrides))
             for each in accepted
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fplint.domain.results import Profile
+from fplint.domain.results import NO_WEIGHT, Profile
 from fplint.report.profile.words import (
     count,
     error,
@@ -89,7 +89,8 @@ def _about_low_bit(profile: Profile) -> Iterator[str]:
     left: dict[str, dict[str, list[str]]] = {}
     for layer in profile.layers:
         for name, reason in layer.cannot_take.items():
-            left.setdefault(reason, {}).setdefault(layer.name, []).append(name)
+            if reason != NO_WEIGHT:
+                left.setdefault(reason, {}).setdefault(layer.name, []).append(name)
     for reason, layers in list(left.items())[:_MOST_REASONS]:
         schemes = ", ".join(dict.fromkeys(name for names in layers.values() for name in names))
         yield f"Layer {some(folded(layers), 3)} cannot take {schemes}: {reason}."

@@ -8,6 +8,7 @@ from click import style
 from fplint.domain.blame import Blame
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Outcome, Profile
+from fplint.domain.schemes import SCHEMES
 from fplint.report.plain import plain, quoted
 from fplint.report.profile import blame_words, torchao_code, training_text, words
 from fplint.report.profile.remarks import remarks
@@ -130,6 +131,7 @@ def _layers(profile: Profile, width: int) -> Iterator[str]:
     formats = [name for name in words.formats(profile) if name != "fp32"] or ["fp32"]
     title = style("Most sensitive layers", bold=True)
     yield f"{title} ({len(shown)} of {len(profile.layers)}): the error if that layer alone uses a format"
+    columns = len(formats) + (2 if any(SCHEMES[name].is_low_bit for name in formats) else 3)  # their names are long
     rows = [
         [
             words.layer_name(layer.name),
@@ -139,7 +141,8 @@ def _layers(profile: Profile, width: int) -> Iterator[str]:
         ]
         for layer in shown
     ]
-    head, *lines = table([["Layer", *formats, "Plan", "Source"], *rows], f"<{'>' * len(formats)}<<", width)
+    rows = [row[:columns] for row in (["Layer", *formats, "Plan", "Source"], *rows)]
+    head, *lines = table(rows, f"<{'>' * len(formats)}<<"[:columns], width)
     yield style(head, dim=True)
     yield from lines
 

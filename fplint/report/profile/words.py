@@ -196,7 +196,9 @@ def outcomes(profile: Profile) -> dict[str, Outcome]:
 
 def chosen(profile: Profile) -> str:
     plan = profile.plan
-    return plan.recipe if plan.recipe in profile.recipes and not plan.overrides else PLAN
+    if plan.recipe in profile.recipes and not plan.overrides:
+        return plan.recipe
+    return next((f"all {name}" for name, outcome in profile.uniform.items() if outcome == profile.outcome), PLAN)
 
 
 def plan_facts(profile: Profile) -> str:
