@@ -9,6 +9,9 @@ import torch
 import transformers
 from PIL import Image
 
+from fplint.domain.errors import FplintError
+from fplint.targets.loading import load_scorer
+
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
 VOCABULARY += [f"##{letter}" for letter in string.ascii_lowercase]
@@ -119,3 +122,37 @@ def test_a_gated_model_says_where_to_ask_for_access(refusal, monkeypatch):
     message = refusal("hf:a/b")
     assert "https://huggingface.co/a/b" in message
     assert "Please log in" in message
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = SMALL | {"hidden_size": 64, "intermediate_size": 64}
+    config = transformers.LlamaConfig(**sizes, **TOKENS, initializer_range=0.2, max_position_embeddings=40)
+    return transformers.LlamaForCausalLM(config)
+
+
+def test_perplexity_is_that_of_the_models_own_loss(saved, subject):
+    found = subject(saved(llama()), texts=("hello there", "a somewhat longer text"))
+    texts = [batch.kwargs["input_ids"] for batch in found.batches]
+    total = sum(found.model(ids, labels=ids).loss * (ids.numel() - 1) for ids in texts)
+    expected = (total / sum(ids.numel() - 1 for ids in texts)).exp().item()
+    assert load_scorer("perplexity", "hf:saved", found)(found.model) == pytest.approx(-expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["decoder", "encoder-decoder"])
+def test_agreement_is_whole_in_fp32_and_falls_with_damage(saved, subject, kind):
+    config = transformers.T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0, **TOKENS)
+    found = subject(
+        saved(llama() if kind == "decoder" else transformers.T5ForConditionalGeneration(config)), texts=("hi",)
+    )
+    evaluate = load_scorer("agreement", "hf:saved", found)
+    assert evaluate(found.model) == evaluate(found.model) == 1
+    found.model.lm_head.weight = torch.nn.Parameter(-found.model.lm_head.weight)
+    assert evaluate(found.model) == 0
+
+
+def test_a_score_that_does_not_suit_the_model_is_refused(saved, subject):
+    found = subject(saved(transformers.BertForMaskedLM(transformers.BertConfig(**SMALL, **TOKENS))))
+    for name, message in (("perplexity", "next token"), ("agreement", "generates no tokens"), ("wer", "FILE.py:NAME")):
+        with pytest.raises(FplintError, match=message):
+            load_scorer(name, "hf:saved", found)

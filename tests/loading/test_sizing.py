@@ -30,7 +30,8 @@ class Recurrent(nn.Module):
 
 def test_a_small_batch_is_left_alone():
     subject = subject_of(nn.Linear(4, 4), [torch.ones(64, 4)])
-    assert fit(subject, train=True) is subject
+    fitted = fit(subject, train=True)
+    assert (fitted.batches[0] is subject.batches[0], fitted.assumptions, fitted.samples) == (True, (), 64)
 
 
 def test_the_cost_is_counted_without_being_paid():

@@ -10,6 +10,7 @@ from torch import nn
 
 import fplint
 from fplint.profiler.plan.knapsack import TIE, Option, choose
+from fplint.testing import assert_plan_holds
 
 
 class Branches(nn.Module):
@@ -75,8 +76,14 @@ def test_slow_fp16_is_not_advised():
 
 
 def test_fp8_is_used_where_it_is_named_and_pays():
-    model, x = nn.Sequential(nn.Linear(4096, 4096), nn.Linear(4096, 10)), torch.randn(4, 4096)
+    model, x = nn.Sequential(nn.Linear(1024, 16384), nn.Linear(16384, 10)), torch.randn(4, 1024)
     assert fplint.profile(model, x, gpu="l4", formats="bf16,fp8", budget=0.1).plan.overrides == {"0": "e4m3"}
+
+
+def test_an_override_in_fp32_is_priced_in_fp32():
+    model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(8, 512)
+    with pytest.raises(AssertionError, match=r"1\.8x the speed"):  # 2 / (1 + 1 / 8)
+        assert_plan_holds(model, {"recipe": "high", "overrides": {"1": "fp32"}}, x, budget=1e-9)
 
 
 def test_the_estimated_speed_up_is_bound_by_arithmetic_or_by_memory():

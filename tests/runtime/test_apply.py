@@ -310,7 +310,7 @@ def shared():
         (mlp, Plan("bf16", {"0": "fp32", "head": "fp32"}, model="GPT"), "made for GPT.*Sequential has no layer 'head'"),
         (mlp, Plan("bf16", model="GPT"), "made for GPT, and this Sequential is another model"),
         (mlp, Plan("bf16", model="Sequential", fingerprint=fingerprint(shared())), "other layers or shapes"),
-        (mlp, Plan("bf16", {"0": "int8"}), "cannot be set to 'int8'"),
+        (mlp, Plan("bf16", {"0": "int3"}), "cannot be set to 'int3'"),
         (shared, Plan("bf16", {"0": "fp32", "1": "tf32"}), "shared"),
         (lambda: nn.Sequential(nn.ModuleList([mlp()])), Plan("bf16", {"0": "fp32"}), "no Python forward"),
         (lambda: nn.LazyLinear(2), Plan("bf16"), "lazy"),

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+from torch import nn
+
 from fplint.domain.errors import FplintError
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST
@@ -23,8 +25,12 @@ def score_of(evaluate: Callable[..., Any], runner: Runner, plan: Plan, seed: int
     """Call `evaluate` on the model under the plan. Its own arithmetic stays in FP32, as it would on a GPU."""
     batch = runner.task.subject.batches[0]
     under = runner.under(plan, batch, around=HIGHEST.name)
-    with under as (model, _), no_fast_path(), seeded(seed), user_code("evaluate(model)"):
-        value = evaluate(model)
+    with under as (model, _), no_fast_path(), seeded(seed):
+        for weight in model.parameters():
+            if type(weight) is nn.Parameter:  # it shares its storage with the user's, and `evaluate` may write to it
+                weight.data = weight.data.clone()
+        with user_code("evaluate(model)"):
+            value = evaluate(model)
     if getattr(value, "shape", None) is not None and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, Real):
@@ -82,7 +88,7 @@ class Scorer:
 
     def _scored(self, score: float) -> Scored:
         drop = self.baselines[0] - score if math.isfinite(score) else math.inf
-        is_at_limit = 0 < drop - self.max_drop <= _ROUNDING * abs(score)
+        is_at_limit = 0 < drop - self.max_drop <= _ROUNDING * abs(self.baselines[0])
         return Scored(self.max_drop, score, self.max_drop if is_at_limit else drop)
 
     @property

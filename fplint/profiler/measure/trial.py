@@ -97,7 +97,8 @@ class _Corrected(OpStream):
 
     def scheme_of(self, op: OpOverload, args: Args) -> Scheme | None:
         multiplies = matmul_of(op, args) or decomposition_of(op, args) or is_cudnn_rnn(op)
-        return matmul_scheme(op, args) if multiplies else None
+        has_tensors = any(isinstance(each, Tensor | list) for each in args)  # `promote_types` decomposes too
+        return matmul_scheme(op, args) if multiplies and has_tensors else None
 
     def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
         result, matmul = op(*args, **kwargs), matmul_of(op, args)

@@ -102,7 +102,7 @@ def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = Non
 
     def loss(output: Any, batch: Batch) -> Any:
         assert get_loss is not None
-        parameters = signature_of(get_loss).parameters
+        parameters = signature_of(get_loss.forward if isinstance(get_loss, nn.Module) else get_loss).parameters
         takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         # Keyword inputs go by name where the function has those names, and otherwise in order.
         named = {key: value for key, value in batch.kwargs.items() if takes_all or key in parameters}
