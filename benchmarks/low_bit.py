@@ -63,7 +63,7 @@ def divergence(model, overrides, texts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="smollm2")
+    parser.add_argument("model", nargs="?", default="smollm2-base")
     name = parser.parse_args().model
     warnings.filterwarnings("ignore", "this device has no kernel")
     model, ids = models.load(name), models.tokens(name, " ".join(models.TEXTS[:3]))

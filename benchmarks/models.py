@@ -11,6 +11,7 @@ NAMES = {
     "flan-t5-small": ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
 }
+OTHERS = {"smollm2-base": ("HuggingFaceTB/SmolLM2-135M", "AutoModelForCausalLM")}  # only where they are named
 TEXTS = (
     "The ferry left the harbour an hour late, and by the time it reached the island the last bus had gone. We walked "
     "the four miles to the hostel in the dark, arguing about whose idea the trip had been.",
@@ -32,7 +33,7 @@ TEXTS = (
 
 
 def load(name):
-    repository, kind = NAMES[name]
+    repository, kind = (NAMES | OTHERS)[name]
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32)
@@ -53,4 +54,4 @@ def batch(name, number):
 
 
 def tokens(name, text):
-    return transformers.AutoTokenizer.from_pretrained(NAMES[name][0])(text, return_tensors="pt").input_ids
+    return transformers.AutoTokenizer.from_pretrained((NAMES | OTHERS)[name][0])(text, return_tensors="pt").input_ids

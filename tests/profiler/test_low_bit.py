@@ -51,6 +51,20 @@ def test_sensitivities_match_a_run_for_each_layer(scheme, relative):
     assert spearmanr([layer.sensitivity[scheme] for layer in layers], measured)[0] > 0.99
 
 
+class Pooled(Residual):
+    def forward(self, x):
+        return super().forward(x).mean(0)
+
+
+def test_a_weights_error_adds_up_over_rows_that_are_alike(relative):
+    model, x = Pooled(), torch.randn(128) + 0.3 * torch.randn(64, 128)
+    exact = copy.deepcopy(model).double()(x.double())
+    layers = fplint.profile(model, x, formats="int4-weights", budget=0.5).layers
+    plans = [{"recipe": "highest", "overrides": {layer.name: "int4-weights"}} for layer in layers]
+    measured = [relative(fplint.apply(Pooled(), plan)(x), exact) for plan in plans]
+    assert [layer.sensitivity["int4-weights"] for layer in layers] == pytest.approx(measured, rel=0.2)
+
+
 def test_the_plan_gives_the_fewest_bits_to_the_layers_that_matter_least(relative):
     model, x = Residual(), torch.randn(64, 128)
     report = fplint.profile(model, x, formats=WEIGHTS_ONLY, optimize="memory", budget=1.2e-2)

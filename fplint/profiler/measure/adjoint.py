@@ -33,28 +33,29 @@ class _Tap(torch.autograd.Function):
     """Stands for `result + amounts @ errors` at zero amounts."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None], by_row: list[bool]) -> Tensor:
-        ctx.errors, ctx.by_row = errors, by_row
+    def forward(ctx: Any, result: Tensor, amounts: Tensor, errors: list[Tensor | None], as_sizes: list[bool]) -> Tensor:
+        ctx.errors, ctx.as_sizes = errors, as_sizes
         return result.view_as(result)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        inner = [_response(grad, *each) for each in zip(ctx.errors, ctx.by_row, strict=True)]
+        inner = [_response(grad, *each) for each in zip(ctx.errors, ctx.as_sizes, strict=True)]
         return grad, torch.stack(inner).double().cpu(), None, None
 
 
-def _response(grad: Tensor, error: Tensor | None, by_row: bool) -> Tensor:
-    """Return the inner product, or the root sum of squares of each row's.
+def _response(grad: Tensor, error: Tensor | None, as_size: bool) -> Tensor:
+    """Return the inner product, or a size with the same mean square and far less spread.
 
-    Rows' products with a random probe are nearly independent, so the second has about the same mean square and far
-    less spread. Low-bit plans need that, since they rank hundreds of similar layers.
+    Low-bit plans need the second, since they rank hundreds of similar layers. An input's rounding is shared along a row
+    of the result, and a weight's along a column. Other pairs of products are independent, and add only noise.
     """
     if error is None:
         return grad.new_zeros(())
-    if by_row:
-        size: Tensor = torch.linalg.vector_norm((grad * error).sum(-1))
-        return size
-    return grad.reshape(-1) @ error.reshape(-1).to(grad)
+    if not as_size:
+        return grad.reshape(-1) @ error.reshape(-1).to(grad)
+    products = (grad * error).reshape(-1, grad.shape[-1])
+    rows, columns = (products.sum(axis).square().sum() for axis in (1, 0))
+    return torch.maximum(rows + columns - products.square().sum(), torch.minimum(rows, columns)).sqrt()
 
 
 def responses(
@@ -68,7 +69,7 @@ def responses(
 ) -> Mapping[fx.Node, Tensor]:
     """Return for each matmul, as [probe, scheme], how far its error moves the output along that probe."""
     amounts = {node: torch.zeros(len(schemes), dtype=torch.float64, requires_grad=True) for node in trace.matmuls}
-    by_row = [scheme.is_low_bit for scheme in schemes]
+    as_sizes = [scheme.is_low_bit for scheme in schemes]
     replay = Replay(trace, [each.node for each in error_norm.judged], torch.float32)
 
     def tapped(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -77,7 +78,7 @@ def responses(
         for place, scheme in enumerate(schemes):
             if (group, scheme) in corrections and (error := errors[place]) is not None:
                 errors[place] = corrections[group, scheme].excess(result).add_(error).bfloat16()
-        out: Tensor = _Tap.apply(result, amounts[node], errors, by_row)  # type: ignore[no-untyped-call]
+        out: Tensor = _Tap.apply(result, amounts[node], errors, as_sizes)  # type: ignore[no-untyped-call]
         return out
 
     with torch.enable_grad():
