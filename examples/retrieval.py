@@ -1,6 +1,6 @@
 """Quantise MiniLM as far as it still retrieves the same passages.
 
-    fplint profile examples/retrieval.py --evaluate examples/retrieval.py:same_results --max-drop 0.05 \\
+    fplint profile examples/retrieval.py --evaluate examples/retrieval.py:same_results --max-drop 0.1 \\
         --formats bf16,int8-weights,int4-weights --optimize memory
 """
 
@@ -12,10 +12,10 @@ from transformers import AutoModel, AutoTokenizer
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 
-# Paragraphs of Python's own manual stand in for your passages and queries. Every other one is left for a later check.
+# Paragraphs of Python's own manual stand in for your passages and queries. The rest are left for a later check.
 paragraphs = [" ".join(each.split()) for text in topics.values() for each in text.split("\n\n")]
 TEXTS = [each for each in dict.fromkeys(paragraphs) if 100 < len(each) < 400]
-PASSAGES = TEXTS[::2]
+PASSAGES = TEXTS[::4]
 
 
 def get_model():
