@@ -35,7 +35,7 @@ def passages(count, sentences):
 
 
 def retrieval():
-    example = runpy.run_path(ROOT / "examples/retrieval.py")
+    example = runpy.run_path("examples/retrieval.py")
     texts, nearest = example["TEXTS"][2::4], example["nearest"]
     expected = nearest(example["get_model"](), texts)
     return example["get_model"](), lambda model: example["overlap"](nearest(model, texts), expected)
@@ -49,7 +49,7 @@ def speech():
             sound, rate = soundfile.read(io.BytesIO(spoken.stdout))
             soundfile.write(f"{folder}/{place}.wav", resample_poly(sound, 16_000, rate), 16_000)
             Path(f"{folder}/{place}.txt").write_text(text)
-    score = runpy.run_path(ROOT / "examples/speech.py")["word_accuracy"]
+    score = runpy.run_path("examples/speech.py")["word_accuracy"]
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
     return model, lambda model: score(model, "others")
 
