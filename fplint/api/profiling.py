@@ -54,8 +54,12 @@ class Report:
         """Return what `--output-format json` prints."""
         return as_dict(self._profile)
 
+    def text(self, *, verbose: bool = False) -> str:
+        """Return what the command prints, with `--verbose` or without."""
+        return unstyle(text(self._profile, verbose=verbose))
+
     def __repr__(self) -> str:
-        return unstyle(text(self._profile))
+        return self.text()
 
     def _repr_html_(self) -> str:
         return html.embedded(self._profile)

@@ -97,10 +97,12 @@ _MODEL_FILES = (
     "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text",
     help="concise and sarif list the hazards and the lines to blame.  [default: text]",
 )  # fmt: skip
+@click.option("-v", "--verbose", is_flag=True, help="Also show every setting that was tried, the layers and all notes.")
 @click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
 def command(
     output_format: str,
     output: Path | None,
+    verbose: bool,
     save_plan: Path | None,
     writable: tuple[Path, ...],
     allow_processes: bool,
@@ -125,16 +127,16 @@ def command(
         save_plan = None
     if save_plan:
         profiles[0].plan.save(save_plan)
-    report = _rendered(profiles, output_format, given["target"], save_plan)
+    report = _rendered(profiles, output_format, given["target"], save_plan, verbose)
     if output:
         write_atomically(output, click.unstyle(report).encode(errors="backslashreplace"))
     else:
         emit(report.encode(errors="backslashreplace") if output_format == "html" else report)  # a page is UTF-8
     if output or output_format in ("concise", "sarif"):
-        from fplint.report.profile.words import answer
+        from fplint.report.profile.answers import in_short, scope
 
         for profile in profiles:
-            note(f"{profile.model}: {answer(profile)}")
+            note(f"{profile.model}: {in_short(profile)} This covers {scope(profile)}.")
         for line in notes:
             note(line)
     sys.exit(0 if all(profile.plan.meets_budget for profile in profiles) else 1)
@@ -182,7 +184,9 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
     return profiles if ranks.rank == 0 else []
 
 
-def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:
+def _rendered(
+    profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None, verbose: bool
+) -> str:
     from fplint.report import strict_json
     from fplint.report.findings.sarif import sarif
     from fplint.report.findings.text import concise
@@ -191,9 +195,9 @@ def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save
     saved_as = str(save_plan) if save_plan else None
     if output_format == "text":
         width = min(max(shutil.get_terminal_size().columns, 80), 100)
-        return "\n".join(text.text(each, width, saved_as) for each in profiles)
+        return "\n".join(text.text(each, width, saved_as, verbose=verbose) for each in profiles)
     if output_format == "html":
-        return html.page(profiles, saved_as)
+        return html.page(profiles, saved_as, verbose=verbose)
     if output_format == "json":
         reports = [data.as_dict(each) for each in profiles]
         return strict_json.dumps(reports[0] if len(reports) == 1 else reports) + "\n"

@@ -13,6 +13,7 @@ Role = Literal["forward", "input-gradient", "weight-gradient"]
 Verdict = Literal["within budget", "over budget", "low headroom", "loses updates", "unsafe", "fails", "not scored"]
 Objective = Literal["speed", "memory"]
 
+LOSS = "(the loss)"  # in place of a layer: what runs between the model's output and `backward`, such as a discriminator
 NO_WEIGHT = "it multiplies no stored weight"  # why attention, say, takes no low-bit scheme
 
 
@@ -144,6 +145,9 @@ class Profile:
     optimize: Objective = "speed"
     batch_size: int | None = None  # that speed and memory are estimated for; None for a large one
     quantisation: Quantisation | None = None  # of a plan with low-bit layers
+    asked: tuple[str, ...] = ()  # the schemes that the user named
+    explained: str | None = None  # the recipe that they asked about
+    details: tuple[str, ...] = ()  # notes on the method, which change nothing that a user would do
 
     @property
     def is_timed(self) -> bool:

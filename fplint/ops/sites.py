@@ -4,6 +4,8 @@ import linecache
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, wraps
 from itertools import islice
@@ -17,6 +19,8 @@ from torch import nn
 from fplint.ops import private
 
 T = TypeVar("T")
+
+_OUTSIDE = ContextVar("outside", default="")
 
 
 @cache
@@ -67,6 +71,16 @@ class Site:
         return f"{Path(self.file).name}:{self.line}" if self.file else repr(self.layer)
 
 
+@contextmanager
+def named_outside(name: str) -> Iterator[None]:
+    """Give this name, in place of the root's, to the ops that run outside the model meanwhile."""
+    token = _OUTSIDE.set(name)
+    try:
+        yield
+    finally:
+        _OUTSIDE.reset(token)
+
+
 class Locator:
     """Follows an isolated model through a run. It wraps each `forward`, since hooks miss a direct call of one."""
 
@@ -85,7 +99,7 @@ class Locator:
 
     @property
     def layer(self) -> str:
-        return self._path[-1][0]
+        return self._path[-1][0] if len(self._path) > 1 else _OUTSIDE.get()
 
     def _tracked(self, forward: Callable[..., Any], name: str) -> Callable[..., Any]:
         @wraps(forward)
@@ -117,7 +131,7 @@ class Locator:
                 column = _column(frame.f_code, frame.f_lasti)
                 return replace(site, file=frame.f_code.co_filename, line=frame.f_lineno, column=column, callers=())
             return replace(site, forward_op=private.differentiated_op())
-        frames, site = self._frames(sys._getframe(1)), Site(self._path[-1][0])
+        frames, site = self._frames(sys._getframe(1)), Site(self.layer)
         if frame := next(frames, None):
             callers = tuple((each.f_code.co_filename, each.f_lineno) for each in frames) if self._callers else ()
             column = _column(frame.f_code, frame.f_lasti)

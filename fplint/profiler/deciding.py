@@ -8,6 +8,7 @@ from typing import Any
 from fplint.domain.formats import FORMATS, TF32
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.results import LOSS
 from fplint.domain.schemes import IN_FP32, IN_FP64, Scheme
 from fplint.numerics.rounding import format_of
 from fplint.profiler.hazards.detectors import ObservedRun
@@ -130,6 +131,7 @@ class Decider:
         tried: dict[Any, PlanResult] = {each.plan.key: each for each in recipes.values()}
 
         def verify(plan: Plan) -> PlanResult:
+            plan = Plan(plan.recipe, {layer: name for layer, name in plan.overrides.items() if layer != LOSS})
             if plan.key not in tried:
                 result = self.verifier.verify([plan], "verifying a plan")[0]
                 tried[plan.key] = self.training.of(result) if self.training else result

@@ -29,6 +29,7 @@ Metric = Callable[..., Any]  # of an output, and of the reference's and the labe
 DEFAULT_BUDGET = 1e-2
 DEFAULT_MAX_DROP = 0.01
 TODAY = "today"  # stands beside the recipes' names for the program as it runs
+_BY_FORMAT = {"fp32": "highest", "tf32": "high"}  # as reports call them
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Options:
     optimize: Objective = "speed"
     batch_size: int | None = None  # that will be served
     check: Plan | None = None  # verify this plan instead of searching for one
+    named: tuple[Scheme, ...] = ()  # by the user, who gave `formats`
     lacking: tuple[Scheme, ...] = ()  # asked for, but the GPU has none
     local_gpu: str = ""  # the name of this machine's CUDA device, if it has one
 
@@ -82,9 +84,11 @@ class Options:
         wanted = [*asked, *(scheme_of(each.result) for each in asked if each.is_low_bit and each.runs_on(card))]
         usable = tuple(each for each in SCHEMES.values() if each is IN_FP32 or (each in wanted and each.runs_on(card)))
         known = [*(name for name, recipe in RECIPES.items() if recipe.scheme in usable), TODAY]
-        if others.get("explain") not in (None, *known):
+        others["explain"] = _BY_FORMAT.get(str(others.get("explain")).lower(), others.get("explain"))
+        if others["explain"] not in (None, *known):
             raise FplintError(f"cannot explain {others['explain']!r}: choose from {', '.join(known)}")
         lacking = tuple(each for each in asked if each not in usable)
+        others["named"] = () if formats is None else tuple(dict.fromkeys(asked))
         return cls(budget, card, usable, exact=method == "exact", lacking=lacking, local_gpu=local, **others)
 
 

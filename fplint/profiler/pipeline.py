@@ -130,13 +130,18 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         warnings=subject.warnings,
         notes=(
             *subject.assumptions,
-            *(prepared.notes if prepared else ()),
             *notes,
             *how_they_ran(options.low_bit, torch.device("cuda" if verifier.runner.native else "cpu")),
             *(_about_the_score(scorer) if scorer else ()),
-            *(_about_the_plan(chosen, references[0], subject) if chosen.holds(budget) else ()),
-            *_caveats(subject, analyses, references, options),
+            *_caveats(references, options),
         ),
+        details=(
+            *(prepared.notes if prepared else ()),
+            *(_about_the_plan(chosen, references[0], subject) if chosen.holds(budget) else ()),
+            *_details(subject, analyses, references, options),
+        ),
+        asked=tuple(each.name for each in options.named),
+        explained=options.explain,
         current_recipe=subject.current_recipe,
         current_detail=subject.current_detail,
         reference_metric=sum(metrics) / len(metrics) if metrics else None,
@@ -273,22 +278,24 @@ def _about_the_plan(chosen: PlanResult, reference: Reference, subject: Subject) 
         )
 
 
-def _caveats(
+def _details(
     subject: Subject, analyses: Sequence[LayerAnalysis], references: Sequence[Reference], options: Options
 ) -> Iterator[str]:
     if options.train and len(references) < len(subject.batches):
         yield f"The gradient is judged on only {len(references)} of the batches: --max-batches raises that."
-    if failure := next((each.fp32_failure for each in references if each.fp32_failure), ""):
-        yield f"The result is not finite even in FP32. {failure.strip()}"
     if options.lacking:
         yield f"The {options.gpu.label} has no {' or '.join(scheme.name for scheme in options.lacking)}."
     if reason := next((each.sensitivity.why_direct for each in analyses if each.sensitivity.why_direct), ""):
         yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
+    if own := next((info(node) for node in references[0].trace.steps if _is_narrow(info(node).dtype)), None):
+        yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."
+
+
+def _caveats(references: Sequence[Reference], options: Options) -> Iterator[str]:
+    if failure := next((each.fp32_failure for each in references if each.fp32_failure), ""):
+        yield f"The result is not finite even in FP32. {failure.strip()}"
     if (rows := references[0].values.single_rows) and options.gpu.has(TF32) and not options.gpu.is_amd:
         yield f"The matmul at {rows[0]} has one row, and so never uses TF32. With a larger batch it can, and errs more."
-    trace = references[0].trace
-    if own := next((info(node) for node in trace.steps if _is_narrow(info(node).dtype)), None):
-        yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."
     if ops := sorted({op for each in references for op in each.unpromoted}):
         yield f"The reference is not FP64 throughout: {', '.join(ops)} ran at the model's own precision."
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
+from fplint.domain.results import LOSS
 from fplint.ops.containers import map_tensors
 from fplint.ops.flags import autocast_off
+from fplint.ops.sites import named_outside
 from fplint.profiler.subject import Batch, Subject
 from fplint.runtime.emulate.halves import HALVES
 
@@ -37,7 +39,8 @@ class Task:
         if not any(weight.requires_grad for weight in model.parameters()):
             raise FplintError(f"{self.subject.name} has no trainable parameter. Unfreeze some, or leave out --train.")
         output = self.subject.call(model, batch)
-        loss = self._loss_of(output, batch)
+        with named_outside(LOSS):
+            loss = self._loss_of(output, batch)
         if not isinstance(loss, Tensor) or not loss.is_floating_point():
             raise FplintError(
                 f"the loss must be a floating-point tensor, not {type(loss).__name__}: do not call .item()"

@@ -65,6 +65,9 @@ def _in_one_run(recipe: Recipe, values: ReferenceValues, trial: ObservedRun, bud
             hidden = extreme is trial.ranges.overflow and trial.error < math.inf
             aside = f"; later ops hide the infinity, and that run errs by {trial.error:.2g}" if hidden else ""
             yield replace(found, message=found.message + aside)
+    named = [*(each.peak for each in high.values()), *(each.value for each in trial.ranges.extremes)]
+    if (top := trial.ranges.highest) and top.value > 1.1 * max(named, default=0.0):  # values grew after they got high
+        yield _too_high(top.site, _named(top.op), top.value)
     if trial.failure and trial.failure_site and "overflow" in trial.failure:
         yield Seen(
             kinds.OVERFLOW, trial.failure_site, 0.0, f"a constant does not fit, and torch raises: {trial.failure}"
@@ -110,7 +113,7 @@ def rounded_integers(site: Site, what: str, fmt: Format, integers: Integers) -> 
 def _too_high(site: Site, what: str, value: float) -> Seen:
     if value > FP16.max:
         return Seen(kinds.OVERFLOW, site, value, f"{what} reaches {number(value)} and overflows fp16's 65,504")
-    message = f"{what} reaches {number(value)}, only {FP16.max / value:.1f}x under fp16's 65,504"
+    message = f"{what} reaches {number(value)}, and {FP16.max / value:.1f} times that would overflow fp16's 65,504"
     return Seen(kinds.LOW_HEADROOM, site, value, message)
 
 

@@ -41,6 +41,7 @@ class Ranges:
     first_nan: Extreme | None = None
     first_infinity: Extreme | None = None  # that is no overflow, such as log(0): the reference may have it too
     high: dict[Site, Extreme] = field(default_factory=dict)  # where values first come close to the limit
+    highest: Extreme | None = None  # where they come closest
     underflows: dict[Site, Extreme] = field(default_factory=dict)
 
     @property
@@ -115,6 +116,8 @@ class RangeWatch:
                 found.first_nan = Extreme(site, name, math.nan, source)
         if found.overflow or site.backward or (not source and _makes_constant(event)):
             return  # the loss scaler sees to the range of the backward pass
+        if size > max(found.peak, HIGH):
+            found.highest = Extreme(site, name, size, source)
         found.peak = max(found.peak, size)
         if size > HIGH and size > (found.high[site].value if site in found.high else _arriving(event, masked)):
             self._note_high(Extreme(site, name, size, source))

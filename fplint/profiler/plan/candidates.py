@@ -10,7 +10,7 @@ from fplint.domain.gpus import Gpu
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import RECIPES
-from fplint.domain.results import Objective
+from fplint.domain.results import LOSS, Objective
 from fplint.domain.schemes import IN_FP32, IN_FP64, IN_TF32, Scheme
 from fplint.profiler.measure.cost import MatmulWork
 from fplint.profiler.measure.sensitivity import Table
@@ -178,7 +178,7 @@ class Candidate:
         if layer in self._without_fp16:
             usable = [scheme for scheme in usable if scheme.result is not FP16]
         stays = Option(0.0, self._scale * errors.get(own, 0.0) ** 2)
-        if own is IN_FP64 or self._base.plan.override_of(layer) is not None:  # it is that wide on purpose
+        if layer == LOSS or own is IN_FP64 or self._base.plan.override_of(layer):  # no module, or wide on purpose
             return [stays]
         if self._schemes[0].is_low_bit:
             usable = [] if own.result is FP16 and layer in self._without_fp16 else usable

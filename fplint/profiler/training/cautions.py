@@ -64,7 +64,7 @@ def _moment_decay(setup: _Setup) -> Iterator[Caution]:
     rates = [rate for each in settings for rate in (each if isinstance(each, tuple | list) else [each])]
     slowest = max((rate for rate in rates if isinstance(rate, float) and rate < 1), default=0.0)
     if formats := _cannot_shrink_by(1 - slowest):
-        message = f"a moment cannot decay at {slowest:g}"
+        message = f"the optimizer never forgets old gradients (multiplying its averages by {slowest:g} changes nothing)"
         yield Caution("moment decay", formats, message)
 
 
@@ -75,7 +75,7 @@ def _statistics(setup: _Setup) -> Iterator[Caution]:
         return
     momentum = min(getattr(part, "momentum", None) or 0.0 for part in norms)
     gap = f"up to {BF16.roundoff / momentum:.0%}" if momentum > BF16.roundoff else "far"
-    message = f"normalisation statistics stop {gap} short unless kept in FP32"
+    message = f"normalisation statistics stop {gap} short of their true values unless kept in FP32"
     yield Caution("statistics", (BF16.name,), message)
 
 

@@ -15,7 +15,11 @@ from fplint.profiler.training.curves import Trainer
 PLAN = "the plan"
 _LEADING = ("autocast-bf16", "autocast-fp16", "bf16")
 _GAP = 0.1  # of FP64's loss, besides twice the gap of `highest`, which shows how much the run amplifies
-_LOST = {"weight decay": "no weight decay", "moment decay": "moments do not decay", "statistics": "statistics stall"}
+_LOST = {
+    "weight decay": "no weight decay",
+    "moment decay": "old gradients never fade",
+    "statistics": "statistics stall",
+}
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Write what every view of a profile says about the lines to blame and their repair."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fplint.domain.blame import Blame, Line
 from fplint.domain.recipes import HIGHEST
@@ -12,13 +12,13 @@ _SHOWN, _LEAST, _ENOUGH = 8, 0.03, 0.9  # lines at most, each with this share, u
 _UNDOES = 0.2  # a negative share of this size is shown too, or the others would make no sense
 
 
-def shown(profile: Profile) -> dict[str, Blame]:
+def shown(blames: Mapping[str, Blame]) -> dict[str, Blame]:
     """Return the explanations, without any that only repeats an earlier one's top line."""
     tops: dict[object, str] = {}
-    for name, blame in profile.blame.items():
+    for name, blame in blames.items():
         top = blame.lines[0] if blame.lines else None
         tops.setdefault((top.file, top.line) if top and top.file else name, name)
-    return {name: profile.blame[name] for name in tops.values()}
+    return {name: blames[name] for name in tops.values()}
 
 
 def top_lines(lines: Sequence[Line]) -> list[Line]:
@@ -31,7 +31,7 @@ def top_lines(lines: Sequence[Line]) -> list[Line]:
 
 def title(name: str, blame: Blame) -> str:
     size = f" of {words.error(blame.error)}" if blame.of == "error" and blame.error < math.inf else ""
-    return f"Where {name}'s {blame.of}{size} comes from"
+    return f"Where {words.label(name)}'s {blame.of}{size} comes from"
 
 
 def layer(line: Line) -> str:
@@ -54,7 +54,7 @@ def explanation(line: Line) -> str:
 
 
 def sentence(name: str, blame: Blame, line: Line) -> str:
-    return f"{line.share:.0%} of {name}'s {blame.of}: {explanation(line)}"
+    return f"{line.share:.0%} of {words.label(name)}'s {blame.of}: {explanation(line)}"
 
 
 def repair(name: str, blame: Blame, profile: Profile) -> str:
@@ -70,7 +70,8 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
     if name != HIGHEST.name and profile.recipes[HIGHEST.name].error > profile.budget:
         where_else = "" if HIGHEST.name in profile.blame else " `--explain highest` looks for a repair in FP64."
         return f"Computing lines in FP32 is not enough, since FP32 itself misses the budget.{where_else}"
+    none = "No few lines, computed in more precision, bring it within budget."
     if blame.closest:
         best = f"{blame.closest.edit} Rerun that way, it errs by {words.error(blame.closest.error)}."
-        return f"No small region, computed wide, brings it within budget. The closest: {best}"
-    return "No small region, computed wide, brings it within budget."
+        return f"{none} The closest: {best}"
+    return none

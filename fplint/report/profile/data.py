@@ -18,7 +18,9 @@ def as_dict(profile: Profile) -> dict[str, Any]:
     data = asdict(profile)
     if profile.training is None:
         del data["training"]
-    del data["quantisation"]
+    for key in ("quantisation", "asked", "explained"):
+        del data[key]
+    data["notes"] += data.pop("details")
     data["torchao"] = "\n".join(torchao_code.lines(profile)) or None
     if current := data["current"]:
         data["current"] = {**current.pop("outcome"), **current}
@@ -34,7 +36,7 @@ def as_findings(profile: Profile, target: str) -> list[Located]:
         at = Position(hazard.line or 1, 1)
         finding = Finding(hazard.code, words.hazard_sentence(hazard), at, at)
         found.append(Located(words.path(hazard.file or target), finding, scope=hazard.layer))
-    for name, blame in blame_words.shown(profile).items():
+    for name, blame in blame_words.shown(profile.blame).items():
         for place, line in enumerate(each for each in blame_words.top_lines(blame.lines) if each.share > 0):
             at = Position(line.line or 1, 1)
             advice = "" if place else " ".join(filter(None, (*blame.notes, blame_words.repair(name, blame, profile))))

@@ -1,5 +1,6 @@
 """Write a profile's closing notes."""
 
+import math
 from collections.abc import Iterator
 
 from fplint.domain.results import NO_WEIGHT, Profile
@@ -8,7 +9,9 @@ from fplint.report.profile.words import (
     error,
     folded,
     formats,
+    label,
     layer_name,
+    listed,
     outcomes,
     place,
     size,
@@ -19,8 +22,8 @@ from fplint.report.profile.words import (
 _MOST_REASONS = 4
 
 
-def remarks(profile: Profile) -> list[str]:
-    """Return the closing notes: what was assumed, corrected, left uncovered, or could not run."""
+def notes(profile: Profile) -> list[str]:
+    """Return what a user should know: what was assumed or left uncovered, and where the answer is close."""
     found = [*_about_scores(profile), *_about_low_bit(profile)]
     if profile.batch_size:
         found.append(
@@ -30,23 +33,34 @@ def remarks(profile: Profile) -> list[str]:
         found.append("The plan is close to the budget, and other inputs may take it over: try more batches.")
     is_slower = profile.optimize == "speed" and (profile.outcome.speedup or 1) < 0.97
     if profile.plan.meets_budget and not profile.checked and is_slower:
-        found.append("The plan is slower than highest, which is refused. Under highest cuDNN still uses TF32.")
-    if profile.fp64 and profile.fp64.verdict == "within budget":
-        found.append(f"In FP64 the model was run too, and its error is {error(profile.fp64.error)}.")
+        found.append("The plan is slower than plain FP32, which misses the budget: cuDNN uses TF32 by default.")
     if profile.checked and profile.current and profile.current.stored and not profile.plan.widen_to_fp32:
         found.append(f"The plan was applied to weights in {profile.current.stored}, since it does not widen them.")
     if profile.from_fp64:
-        found.append("The model is FP64. Every recipe, highest too, starts by casting it to FP32.")
+        found.append("The model is FP64. Every setting starts by casting it to FP32.")
     if profile.uncovered:
         ops = dict.fromkeys(
             f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered
         )
         found.append(f"Not covered, since fplint cannot see the matmuls inside: {some(list(ops), 3)}.")
+    return [*found, *profile.notes]
+
+
+def details(profile: Profile) -> list[str]:
+    """Return the notes on the method, and on settings that are not advised."""
+    found = []
+    if profile.current:
+        found.append(f"What you run today: {profile.current.setting}.")
+    if profile.outcome.held_out_error is not None and profile.budget < math.inf:
+        batches = count(profile.held_out, "batch")
+        found.append(f"On {batches} kept out of planning, the plan's error is {error(profile.outcome.held_out_error)}.")
+    if profile.fp64 and profile.fp64.verdict == "within budget":
+        found.append(f"In FP64 the model was run too, and its error is {error(profile.fp64.error)}.")
     failures: dict[str, list[str]] = {}
     for name, outcome in {**profile.recipes, **profile.uniform}.items():
         if outcome.failure:
             failures.setdefault(outcome.failure, []).append(name)
-    found += [f"Under {' and '.join(names)} the model raises: {failure}" for failure, names in failures.items()]
+    found += [f"Under {listed(map(label, names))} the model raises: {failure}" for failure, names in failures.items()]
     for fmt in formats(profile):
         if corrected := {layer.name: layer.corrected[fmt] for layer in profile.layers if fmt in layer.corrected}:
             where = count(len(corrected), "layer") if fmt == "fp32" else some(folded(corrected), 2)
@@ -54,7 +68,7 @@ def remarks(profile: Profile) -> list[str]:
                 f"The exact {'FMA' if fmt == 'fp32' else 'tensor-core'} model corrected {fmt} errors by up to "
                 f"{times(max(corrected.values()))} in {where}."
             )
-    return [*found, *profile.notes]
+    return [*found, *profile.details]
 
 
 def _about_scores(profile: Profile) -> Iterator[str]:
@@ -62,7 +76,7 @@ def _about_scores(profile: Profile) -> Iterator[str]:
         return
     what = "minus the perplexity" if scoring.name == "perplexity" else f"that of {scoring.name}"
     unscored = any(each.verdict == "not scored" for each in outcomes(profile).values())
-    yield f"The score is {what}, taken {scoring.calls} times{', and not for every recipe' if unscored else ''}."
+    yield f"The score is {what}, taken {scoring.calls} times{', and not for every setting' if unscored else ''}."
     moves = f"it moves by {scoring.noise:.2g} with the random seed, or when rounding happens to help"
     if scoring.noise > scoring.max_drop:
         yield (

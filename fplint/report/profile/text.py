@@ -1,108 +1,124 @@
-"""Render a profile on one screen: the answer, the recipes, the plan, what to paste, then the details."""
+"""Render a profile for a terminal: the answers, what to paste, and then as much of the causes as fits one screen."""
 
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from click import style
 
-from fplint.domain.blame import Blame
+from fplint.domain.blame import Blame, Line
 from fplint.domain.gpus import GPUS
-from fplint.domain.results import Outcome, Profile
-from fplint.domain.schemes import SCHEMES
+from fplint.domain.hazards import Hazard
+from fplint.domain.recipes import HIGHEST
+from fplint.domain.results import Profile
 from fplint.report.plain import plain, quoted
-from fplint.report.profile import blame_words, torchao_code, training_text, words
-from fplint.report.profile.remarks import remarks
-from fplint.report.table import paragraph, table
+from fplint.report.profile import answers, blame_words, remarks, snippets, tables, torchao_code, training_text, words
+from fplint.report.table import paragraph
 
-_LAYERS, _HAZARDS, _INLINE, _NAMES = 5, 4, 6, 4  # at most
-_COLOURS = {
-    "within budget": "green",
-    "over budget": "yellow",
-    "low headroom": "yellow",
-    "loses updates": "yellow",
-    "unsafe": "red",
-    "fails": "red",
-    "not scored": None,
-}
+SCREEN = 30  # lines
+_INLINE, _NAMES, _HAZARDS = 4, 4, 8  # at most
 
 
-def text(profile: Profile, width: int = 80, saved_as: str | None = None) -> str:
+def text(profile: Profile, width: int = 80, saved_as: str | None = None, *, verbose: bool = False) -> str:
     """Return the report as text. It has colours, which `click.echo` drops off a terminal."""
-    sections = (
-        _opening(profile, width),
-        _recipes(profile, width),
-        _plan(profile, width, saved_as),
+    found = answers.answers(profile)
+    code = _code(profile, width, saved_as) if found.needs_code or verbose or saved_as else ()
+    top = _joined([_opening(profile, found, width), code, _why(profile, found, width)])
+    rest = _everything(profile, width) if verbose else _on_one_screen(profile, width, SCREEN - len(top) - 1)
+    return "\n".join(_joined([top, *rest])) + "\n"
+
+
+def _joined(sections: Iterable[Iterable[str]]) -> list[str]:
+    return [line for section in map(list, sections) if section for line in ("", *section)][1:]
+
+
+def _opening(profile: Profile, found: answers.Answers, width: int) -> Iterator[str]:
+    yield from paragraph(f"{profile.model} on {GPUS[profile.gpu].label}: {answers.scope(profile)}.", width)
+    yield ""
+    colour = {True: "red", False: "green", None: None}[found.is_broken]
+    yield from (style(line, fg=colour, bold=True) for line in paragraph(found.today, width))
+    yield from (style(line, bold=True) for line in paragraph(found.advice, width))
+
+
+def _code(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
+    plan, lines = profile.plan, snippets.code(profile, saved_as)
+    if lines and torchao_code.lines(profile):
+        lines[:0] = [f"# Or, with fplint: model = fplint.apply(model, {quoted(saved_as)})"] if saved_as else []
+    elif "import fplint" in lines and (saved_as or len(plan.overrides) > _INLINE):
+        lines = snippets.code(profile, saved_as or "plan.json")
+        lines[lines.index("import fplint")] += "" if saved_as else "  # run again with --save-plan plan.json first"
+        lines += [line for each in words.overrides(plan, _NAMES) for line in paragraph(each, width - 4, "# ", "#   ")]
+    return (style(f"    {line}", fg="cyan") for line in lines)
+
+
+def _why(profile: Profile, found: answers.Answers, width: int) -> Iterator[str]:
+    for question, answer in found.training.items():
+        yield from paragraph(f"{question} {answer}", width, rest="  ")
+    for sentences in found.why:
+        yield from paragraph(sentences, width)
+    warning = paragraph(" ".join(profile.warnings), width, "Warning: ", "  ")
+    yield from (style(line, fg="yellow") for line in warning)
+
+
+def _everything(profile: Profile, width: int) -> list[Iterable[str]]:
+    blames, groups = blame_words.shown(profile.blame), words.hazards_by_line(profile.hazards)
+    return [
+        *(_blame(name, each, blame_words.top_lines(each.lines), profile, width) for name, each in blames.items()),
+        _hazards(groups, _HAZARDS, width),
+        tables.recipes(profile, words.outcomes(profile), width, has_key=True),
         training_text.section(profile.training, width) if profile.training else (),
-        *(_blame(name, blame, profile, width) for name, blame in blame_words.shown(profile).items()),
-        _hazards(profile, width),
-        _layers(profile, width),
-        _notes(profile, width),
-    )
-    return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+        tables.layers(profile, width),
+        _notes([*remarks.notes(profile), *remarks.details(profile)], width),
+    ]
 
 
-def _opening(profile: Profile, width: int) -> Iterator[str]:
-    headline = f"{profile.model} on {GPUS[profile.gpu].label}. {words.answer(profile)}"
-    yield from (style(line, bold=True) for line in paragraph(headline, width))
-    for warning in profile.warnings:
-        yield from (style(line, fg="yellow") for line in paragraph(warning, width, "Warning: ", "  "))
-    if profile.current:
-        yield from paragraph(f"What you run today: {profile.current.setting}.", width, rest="  ")
+class _Part(NamedTuple):
+    render: Callable[[int], Iterable[str]]  # this many of its items
+    items: int
+    is_asked: bool = False
 
 
-def _recipes(profile: Profile, width: int) -> Iterator[str]:
-    outcomes = words.outcomes(profile)
-    native = profile.execution == "native"
-    columns: dict[tuple[str, str], Callable[[Outcome], str]] = {
-        ("Error", "measured" if native else "emulated"): lambda each: words.error(None if each.failure else each.error),
-        ("Speed", "timed" if profile.is_timed else "est."): lambda each: words.times(each.speedup),
-        ("Memory", "est."): lambda each: words.times(words.memory(each, profile)),
-    }
-    if words.shows_weights(profile):
-        columns["Weights", ""] = lambda each: words.size(each.weight_bytes)
-    if profile.scoring:
-        columns["Score", ""] = lambda each: words.score(each.score)
-    elif any(each.top1_agreement is not None for each in outcomes.values()):
-        columns["Top-1", "same"] = lambda each: "-" if each.top1_agreement is None else f"{each.top1_agreement:.1%}"
-        if (profile.reference_metric is None and not words.shows_weights(profile)) or width >= 90:
-            columns["KL", ""] = lambda each: words.error(each.kl)
-    if profile.reference_metric is not None:
-        columns["Your", "metric"] = lambda each: "-" if each.metric is None else f"{each.metric:.3g}"
+def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str]]:
+    """Return the first cause, and what an option asked for. Other causes and notes take turns while there is room."""
+    blames, hazards = answers.causes(profile)
+    groups, notes = words.hazards_by_line(hazards), remarks.notes(profile)
 
-    def row(name: str, each: Outcome) -> list[str]:
-        return [name, *(cell(each) for cell in columns.values()), words.verdict(each, profile.budget)]
+    def blamed(name: str) -> _Part:
+        lines = blame_words.top_lines(blames[name].lines)
+        is_asked = name == profile.explained
+        return _Part(lambda count: _blame(name, blames[name], lines[:count], profile, width), len(lines) or 1, is_asked)
 
-    heads = [["Recipe", *(top for top, _ in columns), "Verdict"], ["", *(under for _, under in columns), ""]]
-    rows = [row(name, each) for name, each in outcomes.items()]
-    lines = table([*heads, *rows], f"<{'>' * len(columns)}<", width + 16)
-    yield from (style(line, dim=True) for line in lines[:2])
-    for line, cells, each in zip(lines[2:], rows, outcomes.values(), strict=True):
-        yield line.removesuffix(cells[-1]) + style(cells[-1], fg=_COLOURS[each.verdict])
+    own = [name for name in blames if name in (words.TODAY, HIGHEST.name, profile.explained)]
+    parts = [
+        *map(blamed, own),
+        _Part(lambda count: _hazards(groups[:count], count, width), len(groups)),
+        *(blamed(name) for name in blames if name not in own),
+        _Part(lambda count: _notes(notes[:count], width), len(notes), bool(profile.asked or profile.scoring)),
+    ]
+    first = next((part for part in parts if part.items), None)
+    counts = [part.items if part.is_asked else int(part is first) for part in parts]
 
+    def sections() -> list[Iterable[str]]:
+        return [part.render(count) if count else () for part, count in zip(parts, counts, strict=True)]
 
-def _plan(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
-    plan = profile.plan
-    label = "Plan" if plan.meets_budget or profile.checked else "Closest"
-    yield from paragraph(f"{label}: {words.plan_name(plan)}; {words.plan_facts(profile)}", width, rest="  ")
-    lines = words.code(profile, saved_as)
-    is_torchao = bool(lines and torchao_code.lines(profile))
-    if (len(plan.overrides) > _INLINE or saved_as or profile.checked) and not is_torchao:
-        for fmt in dict.fromkeys(plan.overrides.values()):
-            names = words.folded(layer for layer, its in plan.overrides.items() if its == fmt)
-            yield from paragraph(words.some(names, _NAMES), width, f"  {words.overridden_as(fmt)}: ", "    ")
-    if is_torchao and saved_as:
-        lines.insert(0, f"# Or, with fplint: model = fplint.apply(model, {quoted(saved_as)})")
-    elif lines and len(plan.overrides) > _INLINE and plan.meets_budget and not saved_as and not is_torchao:
-        lines = words.code(profile, "plan.json")
-        lines[lines.index("import fplint")] += "  # run again with --save-plan plan.json first"
-    if lines:
-        yield ""
-        yield from (style(f"    {line}", fg="cyan") for line in lines)
+    for _ in range(max(part.items for part in parts)):
+        for place, part in enumerate(parts):
+            if counts[place] < part.items:
+                counts[place] += 1
+                counts[place] -= len(_joined(sections())) + 2 > room
+    left = len(groups) + len(notes) - counts[len(own)] - counts[-1]
+    more = f"{words.count(left, 'more note')}, " if left else ""
+    return [
+        tables.recipes(profile, answers.asked_rows(profile), width, has_key=False),
+        training_text.curves(answers.own_curves(profile), width),
+        *sections(),
+        [style(f"--verbose shows {more}every setting that was tried, and the layers.", dim=True)],
+    ]
 
 
-def _blame(name: str, blame: Blame, profile: Profile, width: int) -> Iterator[str]:
+def _blame(name: str, blame: Blame, lines: Sequence[Line], profile: Profile, width: int) -> Iterator[str]:
     yield style(blame_words.title(name, blame), bold=True)
-    for line in blame_words.top_lines(blame.lines):
+    for line in lines:
         source = plain(linecache.getline(line.file or "", line.line or 0).strip())
         head = f"{line.share:>6.0%}  {words.place(line.file, line.line) or blame_words.layer(line)}"
         room = max(width - len(head) - 2, 16)
@@ -113,40 +129,15 @@ def _blame(name: str, blame: Blame, profile: Profile, width: int) -> Iterator[st
         yield from paragraph(sentence, width, "  ", "    ")
 
 
-def _hazards(profile: Profile, width: int) -> Iterator[str]:
-    groups = words.hazards_by_line(profile)
-    if groups:
-        more = f" ({_HAZARDS} of {len(groups)}; --output-format concise lists all)" if len(groups) > _HAZARDS else ""
-        yield style("Hazards", bold=True) + more
-    for worst, *others in groups[:_HAZARDS]:
-        layers = words.some(words.folded(hazard.layer for hazard in (worst, *others)), _NAMES)
-        parts = (worst.code, words.place(worst.file, worst.line), words.hazard_sentence(worst, layers))
-        yield from paragraph(" ".join(filter(None, parts)), width, "  ", "    ")
+def _hazards(groups: Sequence[Sequence[Hazard]], most: int, width: int) -> Iterator[str]:
+    for group in groups[:most]:
+        worst, layers = group[0], words.folded(hazard.layer for hazard in group if hazard.layer)
+        where = ", in ".join(filter(None, (words.place(worst.file, worst.line), words.some(layers, _NAMES))))
+        sentence = f"Under {words.under(worst)}, at {where or 'the root'}: {worst.message} ({worst.code})."
+        yield from paragraph(sentence, width, rest="  ")
+    if len(groups) > most:
+        yield f"--output-format concise lists {words.count(len(groups) - most, 'more place')}."
 
 
-def _layers(profile: Profile, width: int) -> Iterator[str]:
-    shown = words.by_sensitivity(profile)[:_LAYERS]
-    if not shown:
-        return
-    formats = [name for name in words.formats(profile) if name != "fp32"] or ["fp32"]
-    title = style("Most sensitive layers", bold=True)
-    yield f"{title} ({len(shown)} of {len(profile.layers)}): the error if that layer alone uses a format"
-    columns = len(formats) + (2 if any(SCHEMES[name].is_low_bit for name in formats) else 3)  # their names are long
-    rows = [
-        [
-            words.layer_name(layer.name),
-            *(words.error(layer.sensitivity.get(name)) for name in formats),
-            layer.recommended,
-            words.place(layer.file, layer.line),
-        ]
-        for layer in shown
-    ]
-    rows = [row[:columns] for row in (["Layer", *formats, "Plan", "Source"], *rows)]
-    head, *lines = table(rows, f"<{'>' * len(formats)}<<"[:columns], width)
-    yield style(head, dim=True)
-    yield from lines
-
-
-def _notes(profile: Profile, width: int) -> Iterator[str]:
-    for remark in (words.basis(profile), *remarks(profile)):
-        yield from (style(line, dim=True) for line in paragraph(remark, width, "- "))
+def _notes(notes: Iterable[str], width: int) -> Iterator[str]:
+    return (style(line, dim=True) for note in notes for line in paragraph(note, width, "- "))

@@ -10,27 +10,27 @@ from fplint.report.profile.words import count, folded, some
 from fplint.report.table import paragraph, table
 
 _CURVE_ROWS, _NAMES = 6, 2  # at most
+_TITLE = "Training in 16 bits"
 _STANDS_OUT = 0.1  # a layer's share of lost updates, over the model's
 _COLOURS = {"keeps": "green", "slows": "yellow", "stalls": "red", "breaks": "red"}
 
 
 def section(training: TrainingResult, width: int) -> list[str]:
-    title, *rest = paragraph(f"Training with {words.setup(training)}", width, rest="  ")
-    lines = [style("Training", bold=True) + title.removeprefix("Training"), *rest, *_updates(training)]
+    title, *rest = paragraph(f"{_TITLE}, with {words.setup(training)}", width, rest="  ")
+    lines = [style(_TITLE, bold=True) + title.removeprefix(_TITLE), *rest, *_updates(training)]
     scaling = words.loss_scaling(training.loss_scaling) if training.loss_scaling else ""
     about_updates = f"{_worst_layers(training)} {words.idle(training)}".strip()
     for remark in (about_updates, words.cautions(training), scaling, words.storage(training)):
         lines += paragraph(remark, width, "  - ")
     lines += [style(f"      {line}", fg="cyan") for line in training.storage.code]
-    return [*lines, *_curves(training.curves, width)]
+    return [*lines, *([""] if training.curves else []), *curves(training.curves, width)]
 
 
 def _updates(training: TrainingResult) -> Iterator[str]:
-    step = sum(training.measured_at) // 2
     for name, lost in training.lost_updates.items():
         verdict = style(words.verdict(training, name), fg=_COLOURS[training.verdicts[name]])
         progress = words.share(min(training.progress[name], 1.0))
-        figures = f": {words.share(lost)} unmoved at step {step}, progress {progress}"
+        figures = f": a step misses {words.share(lost)} of them, and they get {progress} of the way"
         yield f"  {name} weights {verdict}{' at the first step' if training.verdicts[name] == 'breaks' else figures}"
 
 
@@ -46,7 +46,7 @@ def _worst_layers(training: TrainingResult) -> str:
     return f"{fmt} loses most, up to {words.share(worst)}, in {which} {some(folded(names), _NAMES)}."
 
 
-def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
+def curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
     if not curves:
         return
     steps = max(len(curve.losses) for curve in curves.values())
@@ -55,8 +55,7 @@ def _curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
         [str(step + 1), *(f"{each.losses[step]:#.5g}" if step < len(each.losses) else "-" for each in curves.values())]
         for step in shown
     ]
-    rows += [["vs fp64", *("-" if gap is None else f"{gap:+z.2%}" for gap in words.curve_gaps(curves).values())]]
-    yield ""
+    rows += [["vs FP64", *("-" if gap is None else f"{gap:+z.2%}" for gap in words.curve_gaps(curves).values())]]
     yield style("Loss", bold=True) + f" over {count(steps, 'real step')} from one start"
     head, *lines = table([["Step", *map(words.curve_name, curves)], *rows], "<" + ">" * len(curves), width)
     yield style(head, dim=True)

@@ -1,11 +1,10 @@
-"""Write what every view says about training: the answer, the loop to paste, and a sentence for each result."""
+"""Write a sentence for each result of training, for every view."""
 
 import math
 from collections.abc import Mapping
 
-from fplint.domain.recipes import RECIPES
-from fplint.domain.results import Profile
 from fplint.domain.training import Caution, Curve, LossScaling, TrainingResult
+from fplint.report.profile.words import label
 
 _SCHEMES = {
     "nearest": "plain {}",
@@ -14,11 +13,18 @@ _SCHEMES = {
     "kahan": "{} with Kahan summation",
     "master": "FP32 master weights",
 }
+SCHEME_MEANINGS = {
+    "nearest": "each step is rounded to the nearest value",
+    "stochastic": "each step is rounded up or down at random, so that small ones count on average",
+    "ecc": "an extra byte for each weight keeps what rounding lost",
+    "kahan": "a second 16-bit tensor keeps what rounding lost",
+    "master": "the optimizer steps an FP32 copy",
+}
 _VERDICTS = {"keeps": "keep most updates", "slows": "lose many updates", "stalls": "stall", "breaks": "turn NaN"}
 _RATES = {
     "given": "as given",
     "schedule": "the schedule's peak",
-    "optimizer": "its own; --lr sets a schedule's peak",
+    "optimizer": "change it with --lr",
     "assumed": "--lr sets yours",
 }
 
@@ -31,64 +37,6 @@ def share(value: float) -> str:
 def scale(value: float) -> str:
     """Format a loss scale, which is a power of two."""
     return f"{value:.0f}" if 1 <= value <= 1024 else f"2^{math.log2(value):.0f}"
-
-
-def _power(value: float) -> str:
-    return f"2.0**{math.log2(value):.0f}"
-
-
-def answer(profile: Profile) -> str:
-    """Return the headline's sentence about training."""
-    if (training := profile.training) is None:
-        return ""
-    fmt = training.storage.format
-    verdict, lost = training.verdicts[fmt], share(training.lost_updates[fmt])
-    assumed = f" with {training.optimizer.name} (assumed)" if training.optimizer.assumed else ""
-    if training.idle == 1:
-        return "At this learning rate no weight moves, even in FP32."
-    if verdict == "breaks":
-        return f"Pure {fmt} weights would turn NaN at the first step{assumed}."
-    if verdict == "keeps":
-        but = ", but see the cautions" if any(fmt in each.formats for each in training.cautions) else ""
-        return f"At this learning rate{assumed}, {fmt} weights would keep most of their updates{but}."
-    return f"Pure {fmt} weights would {_VERDICTS[verdict]}{assumed}: a step fails to move {lost} of them."
-
-
-def code(profile: Profile) -> list[str]:
-    """Return a training step under the plan. A plan with overrides has been applied before it."""
-    plan, recipe, training = profile.plan, RECIPES[profile.plan.recipe], profile.training
-    if training is None:
-        return []
-    forward = ["loss = loss_fn(model(*inputs), targets)"]
-    if plan.overrides:
-        forward = ["output = model(*inputs)  # with no autocast around it", "loss = loss_fn(output.float(), targets)"]
-    elif recipe.kind == "autocast":
-        if training.loss_refuses_autocast:
-            forward = ["output = model(*inputs)", "loss = loss_fn(output.float(), targets)  # BCE refuses autocast"]
-        elif training.loss_outside_autocast:
-            forward = ["output = model(*inputs)", "loss = loss_fn(output, targets)"]
-        region = f'with torch.autocast("cuda", dtype=torch.{recipe.format.dtype}):'
-        forward = [region, f"    {forward[0]}", *forward[1:]]
-    is_flag = recipe.kind == "flag" and not plan.overrides
-    flag = [f'torch.set_float32_matmul_precision("{recipe.name}")'] if is_flag else []
-    if profile.outcome.headroom is None:  # no fp16, be it the plan's or the model's own
-        return [*forward, "loss.backward()"] if recipe.kind == "autocast" else flag
-    if training.optimizer.needs_closure:
-        factor = _power(training.loss_scale)
-        return [
-            *flag,
-            *forward,
-            f"(loss * {factor}).backward()  # in the closure, where GradScaler cannot be used",
-            f"for p in model.parameters(): p.grad = None if p.grad is None else p.grad / {factor}",
-        ]
-    first = training.loss_scaling and training.loss_scaling.init_scale
-    return [
-        *flag,
-        f'scaler = torch.amp.GradScaler("cuda"{f", init_scale={_power(first)}" if first else ""})  # before the loop',
-        *forward,
-        "scaler.scale(loss).backward()",
-        "scaler.step(optimizer); scaler.update()",
-    ]
 
 
 def setup(training: TrainingResult) -> str:
@@ -134,10 +82,14 @@ def loss_scaling(scaling: LossScaling) -> str:
     return f"fp16 gradients fit without a loss scale for now{f' ({lost})' if scaling.lost >= 0.005 else ''}. {works}."
 
 
+def scheme(name: str, fmt: str) -> str:
+    return _SCHEMES[name].format(fmt)
+
+
 def storage(training: TrainingResult) -> str:
     found = training.storage
     cheapest, advised = (
-        f"{_SCHEMES[name].format(found.format)} ({found.schemes[name].bytes} bytes per parameter)"
+        f"{scheme(name, found.format)} ({found.schemes[name].bytes} bytes per parameter: {SCHEME_MEANINGS[name]})"
         for name in (found.cheapest, found.advised)
     )
     if found.cheapest == "master":
@@ -165,7 +117,7 @@ def _formats(found: Caution) -> str:
 
 
 def curve_name(name: str) -> str:
-    return f"pure {name}" if name in RECIPES and RECIPES[name].kind == "cast" else name
+    return "FP64" if name == "fp64" else label(name)
 
 
 def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
@@ -173,10 +125,10 @@ def curve_remarks(curves: Mapping[str, Curve]) -> list[str]:
     stopped = [f"{curve_name(name)} stopped: {curve.failure}." for name, curve in curves.items() if curve.failure]
     if abs(gap := curve_gaps(curves).get("highest") or 0.0) > 0.05:
         stopped.append(
-            f"Even highest ends {gap:+.0%} from FP64: this run amplifies any difference, so its gaps say little."
+            f"Even FP32 ends {gap:+.0%} from FP64: this run amplifies any difference, so its gaps say little."
         )
     return stopped + [
-        f"Under {name} the scaler skipped {curve.skipped} of the steps, as it does until it has found its scale."
+        f"Under {label(name)} the scaler skipped {curve.skipped} of the steps, as it does until it has found its scale."
         for name, curve in curves.items()
         if curve.skipped and not curve.failure
     ]

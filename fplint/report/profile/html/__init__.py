@@ -10,17 +10,16 @@ from markupsafe import Markup
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Profile
 from fplint.report.plain import plain
-from fplint.report.profile import blame_words, training_words, words
+from fplint.report.profile import answers, blame_words, remarks, snippets, training_words, words
 from fplint.report.profile.html import layers, source, summary, tradeoff, training
-from fplint.report.profile.remarks import remarks
 from fplint.report.profile.text import text
 
 __all__ = ["embedded", "page", "templates_in"]
 
 
-def page(profiles: Sequence[Profile], saved_as: str | None = None) -> str:
-    """Return a page that needs no other file. `saved_as` is the plan's file, for the code to paste."""
-    return _TEMPLATES.get_template("page.html").render(profiles=profiles, saved_as=saved_as)
+def page(profiles: Sequence[Profile], saved_as: str | None = None, *, verbose: bool = False) -> str:
+    """Return a page that needs no other file. `saved_as` is the plan's file, and `verbose` opens every detail."""
+    return _TEMPLATES.get_template("page.html").render(profiles=profiles, saved_as=saved_as, verbose=verbose)
 
 
 def embedded(profile: Profile) -> str:
@@ -52,6 +51,8 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.globals.update(words=words, training_words=training_words, gpus=GPUS, source_line=_source_line)
 _TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training)
-_TEMPLATES.globals.update(blame_words=blame_words, annotated=source, remarks=remarks)
+_TEMPLATES.globals.update(
+    blame_words=blame_words, annotated=source, remarks=remarks, answers=answers, snippets=snippets
+)
 _TEMPLATES.filters.update(error=words.error, times=words.times, layer_name=words.layer_name)
 _TEMPLATES.filters.update(share=training_words.share, zip=zip)

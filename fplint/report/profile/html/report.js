@@ -6,9 +6,32 @@ function enliven(report) {
     sortable(section.querySelector("table"));
     filterable(section);
   }
+  report.querySelectorAll(".heat-map").forEach((map) => walkable(map, report));
   report.addEventListener("click", (event) => {
     const column = event.target.closest("[data-layer]");
     if (column) reveal(report.querySelector(".layers"), column.dataset.layer);
+  });
+}
+
+// The arrow keys step through the layers, and Enter opens one in the table.
+function walkable(map, report) {
+  const columns = [...map.querySelectorAll("[data-layer]")];
+  const caption = map.parentElement.querySelector(".picked");
+  let at = 0;
+  const pick = (place) => {
+    columns[at].classList.remove("current");
+    at = Math.min(Math.max(place, 0), columns.length - 1);
+    columns[at].classList.add("current");
+    caption.textContent = [...columns[at].querySelectorAll("title")].map((title) => title.textContent).join("; ");
+  };
+  map.addEventListener("focus", () => map.matches(":focus-visible") && pick(at));
+  map.addEventListener("keydown", (event) => {
+    const place = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: columns.length }[event.key];
+    if (event.key === "Enter") reveal(report.querySelector(".layers"), columns[at].dataset.layer);
+    else if (place !== undefined) pick(place);
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
   });
 }
 
@@ -51,14 +74,22 @@ function sortable(table) {
   }
 }
 
+// A number matches only itself as a part of a path: 1 finds block 1, and not block 10, fp16 or line 1.
+function pattern(word) {
+  const before = /^\d/.test(word) ? "(?<![^.\\s])" : "";
+  const after = /^\d+$|\.\d+$/.test(word) ? "(?!\\d)" : "";
+  return new RegExp(before + word.replace(/\W/g, "\\$&") + after);
+}
+
 function filterable(section) {
   const input = section.querySelector("input");
-  const bodies = [...section.querySelector("table").tBodies];
+  const table = section.querySelector("table");
+  const bodies = [...table.tBodies];
   const words = (body) => [...body.rows[0].querySelectorAll(".text")].map((cell) => cell.textContent).join(" ");
   const texts = bodies.map((body) => words(body).toLowerCase());
   const filter = () => {
-    const wanted = input.value.toLowerCase().split(/\s+/);
-    bodies.forEach((body, index) => (body.hidden = !wanted.every((word) => texts[index].includes(word))));
+    const wanted = input.value.toLowerCase().split(/\s+/).map(pattern);
+    bodies.forEach((body, index) => (body.hidden = !wanted.every((word) => word.test(texts[index]))));
     section.querySelector("output").value = `${bodies.filter((body) => !body.hidden).length} of ${bodies.length}`;
   };
   input.addEventListener("input", filter);

@@ -85,7 +85,7 @@ def chart(profile: Profile) -> Chart:
         level = y(error.at(each.error)) if math.isfinite(each.error) else top_row
         places.setdefault((x(speed.at(speedup)), level, each.verdict), []).append(name)
     points = [
-        Point(", ".join(names), verdict, words.chosen(profile) in names, across, level)
+        Point(", ".join(dict.fromkeys(map(words.label, names))), verdict, words.chosen(profile) in names, across, level)
         for (across, level, verdict), names in places.items()
     ]
     budget, budget_text = y(error.at(limit)), f"{called} {words.error(limit)}"
@@ -98,8 +98,8 @@ def chart(profile: Profile) -> Chart:
         errors={text: y(share) for text, share in error.ticks.items()} | ({"inf": top_row} if infinite else {}),
         budget=budget,
         budget_text=budget_text,
-        labels=_labelled(_apart(points), taken),
-        missing=[name for name in outcomes if name not in drawn],
+        labels=_labelled(_apart(points), taken, budget),
+        missing=list(dict.fromkeys(words.label(name) for name in outcomes if name not in drawn)),
     )
 
 
@@ -114,12 +114,17 @@ def _apart(points: Sequence[Point]) -> list[Point]:
     return placed
 
 
-def _labelled(points: Sequence[Point], taken: Sequence[Box]) -> list[Label]:
-    """Put each label in turn in the nearest free place, or else in the one where it covers least."""
+def _labelled(points: Sequence[Point], taken: Sequence[Box], budget: float) -> list[Label]:
+    """Put each label in turn in the nearest free place, or else in the one where it covers least.
+
+    A label stays on its point's side of the budget, where there is room for it.
+    """
     taken = [*taken, *(Box(each.x - _MARK, each.y - _MARK, each.x + _MARK, each.y + _MARK) for each in points)]
     labels = []
     for point in sorted(points, key=lambda each: (not each.chosen, -each.x)):
-        box = min(_places(point), key=lambda place: sum(map(place.overlap, taken)))
+        places = list(_places(point))
+        on_its_side = [each for each in places if (each.bottom <= budget if point.y < budget else each.top >= budget)]
+        box = min(on_its_side or places, key=lambda place: sum(map(place.overlap, taken)))
         taken.append(box)
         labels.append(Label(point, box))
     return labels

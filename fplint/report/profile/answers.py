@@ -1,0 +1,260 @@
+"""Answer a newcomer's questions in plain sentences: is what I run broken, what should I use, and why.
+
+Every view opens with these. They speak only of what the user runs, is advised, or has asked about.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fplint.domain.blame import Blame
+from fplint.domain.formats import FP16
+from fplint.domain.gpus import GPUS
+from fplint.domain.hazards import Hazard
+from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.results import Outcome, Profile, Verdict
+from fplint.domain.schemes import SCHEMES
+from fplint.domain.training import Curve
+from fplint.report.profile import blame_words, training_answers, words
+from fplint.report.profile.words import PLAN, TODAY, label, percent
+
+_AS_GOOD = 1.03
+_REFUSED: dict[Verdict, tuple[str, str]] = {  # for one, and for several
+    "over budget": ("loses too much", "lose too much"),
+    "low headroom": ("is close to overflow", "are close to overflow"),
+    "loses updates": ("loses updates", "lose updates"),
+    "unsafe": ("is unsafe", "are unsafe"),
+    "fails": ("fails to run", "fail to run"),
+}
+_TERMS = {
+    r"TF32": "FP32 with faster, less exact matmuls",
+    r"pure [bf]+p?16": "the whole model cast to it",
+}
+
+
+@dataclass(frozen=True)
+class Answers:
+    today: str
+    is_broken: bool | None  # None where it is not known how the model is run
+    advice: str
+    needs_code: bool
+    why: tuple[str, ...]
+    training: dict[str, str]  # by question
+
+
+def answers(profile: Profile) -> Answers:
+    today, advice, *why = _explained(
+        [_today(profile), _advice(profile), *training_answers.about_today(profile), *_why(profile), *_unused(profile)]
+    )
+    is_broken = not _holds(profile.current.outcome) if profile.current else None
+    return Answers(today, is_broken, advice, not _keeps_today(profile), tuple(why), training_answers.answers(profile))
+
+
+def in_short(profile: Profile) -> str:
+    found = answers(profile)
+    return f"{found.today} {found.advice}" if profile.current or not profile.plan.meets_budget else found.advice
+
+
+def scope(profile: Profile) -> str:
+    """Say what the answers cover."""
+    if profile.training:
+        steps = training_answers.steps(profile.training)
+        span = f"for {words.count(steps, 'step')} from these weights" if steps else "at these weights, not later on"
+        return f"training on these batches, {span}"
+    if (profile.plan.judged_with or {}).get("train"):
+        return "the gradient on these batches, at these weights"
+    if profile.scoring:
+        return "inference with these weights, as far as your score can tell"
+    return f"inference with these weights and inputs{'; if it trains, add --train' if profile.current_recipe else ''}"
+
+
+def _explained(sentences: list[str]) -> list[str]:
+    """Explain each term where it is first used."""
+    text = "\0".join(sentences)
+    for term, meaning in _TERMS.items():
+        text = re.sub(term, rf"\g<0> ({meaning})", text, count=1)
+    return text.split("\0")
+
+
+def _holds(outcome: Outcome) -> bool:
+    return outcome.verdict == "within budget"
+
+
+def _problem(outcome: Outcome, profile: Profile) -> str:
+    """Return a predicate that says what is wrong."""
+    if outcome.failure:
+        return f"fails to run: {outcome.failure.rstrip('.')}"
+    if outcome.verdict == "over budget" and outcome.reason:
+        return f"lowers the score by {words.score(outcome.drop)}, which is more than is allowed"
+    if outcome.verdict == "over budget":
+        return f"is off by {percent(outcome.error)}, where {percent(profile.budget)} is allowed"
+    if outcome.verdict == "low headroom":
+        return f"is close to overflow: {_peak(outcome)}"
+    if outcome.verdict == "unsafe":
+        return f"is unsafe: {'it overflows' if outcome.reason == 'overflows' else outcome.reason}"
+    return "was not scored" if outcome.verdict == "not scored" else words.verdict(outcome, profile.budget)
+
+
+def _peak(outcome: Outcome) -> str:
+    peak = FP16.max / (outcome.headroom or 1)
+    return f"values reach {f'{peak:,.0f}' if peak >= 10 else f'{peak:.2g}'}, and fp16 ends at 65,504"
+
+
+def _today(profile: Profile) -> str:
+    good = "keeps your score" if profile.scoring else "is accurate enough"
+    if current := profile.current:
+        how = [f"autocast-{current.autocast}"] if current.autocast else []
+        how += [f"{current.stored} weights"] if current.stored else []
+        state = good if _holds(current.outcome) else _problem(current.outcome, profile)
+        return f"What you run today, {' on '.join(how) or label(current.flag)}, {state}."
+    if not _holds(fp32 := profile.recipes[HIGHEST.name]):
+        return f"Even FP32 {_problem(fp32, profile)}."
+    refused: dict[Verdict, list[str]] = {}
+    for name, each in _usual(profile).items():
+        if each.verdict in _REFUSED and not profile.checked and name != "medium":
+            refused.setdefault(each.verdict, []).append(label(name))
+    if len(profile.recipes) > 1 and all(map(_holds, _usual(profile).values())):
+        return f"Every usual setting {'with FP32 weights ' if profile.training else ''}{good}, whichever you run."
+    clauses = [f"{words.listed(names)} {_REFUSED[key][len(names) > 1]}" for key, names in refused.items()]
+    return f"FP32 {good}{', but ' if clauses else ''}{'; '.join(clauses)}."
+
+
+def _usual(profile: Profile) -> dict[str, Outcome]:
+    """Return the recipes that the user may be running. Few train weights in 16 bits."""
+    return {name: each for name, each in profile.recipes.items() if not (profile.training and _is_cast(name))}
+
+
+def _is_cast(name: str) -> bool:
+    return name in RECIPES and RECIPES[name].kind == "cast"
+
+
+def _keeps_today(profile: Profile) -> bool:
+    """Whether the plan would gain nothing. One that trains in fp16 always has its loss scale to show."""
+    today = profile.current and profile.current.outcome
+    if not (today and _holds(today) and profile.plan.meets_budget) or profile.checked:
+        return False
+    return _merit(today, profile) * _AS_GOOD >= (_merit(profile.outcome, profile) or 1) and not (
+        profile.training and profile.outcome.headroom
+    )
+
+
+def _merit(outcome: Outcome, profile: Profile) -> float:
+    return 1 / (outcome.weight_bytes or 1) if profile.optimize == "memory" else outcome.speedup or 0
+
+
+def _advice(profile: Profile) -> str:
+    plan, outcome, fp64 = profile.plan, profile.outcome, profile.fp64
+    better = "smaller" if profile.optimize == "memory" else "faster"
+    if profile.checked:
+        state = "still holds" if plan.meets_budget else f"no longer holds: it {_problem(outcome, profile)}"
+        return f"The plan, {words.plan_name(plan)}, {state}."
+    if not plan.meets_budget:
+        said = not profile.current and not _holds(profile.recipes[HIGHEST.name])
+        problem = "" if said else f"Even FP32 {_problem(outcome, profile)}. "
+        if profile.scoring:
+            return f"{problem}No setting will do."
+        if fp64 is None or _holds(fp64):
+            return f"{problem}Use float64: this needs FP64."
+        return f"{problem}No setting will do, and model.double() does not help: " + (
+            f"{fp64.reason}." if fp64.reason else f"it is off by {percent(fp64.error)}."
+        )
+    if _keeps_today(profile):
+        return f"Keep what you run today: nothing {better} is good enough."
+    if plan.recipe == HIGHEST.name and not plan.overrides:
+        return f"{'Use' if profile.current else 'Stay with'} FP32: nothing {better} is good enough."
+    is_today = profile.current and profile.current.outcome == outcome
+    return f"{'Stay with' if is_today else 'Use'} {words.plan_name(plan)}. {_gain(profile)}".rstrip()
+
+
+def _gain(profile: Profile) -> str:
+    outcome, basis = profile.outcome, "timed" if profile.is_timed else "estimated"
+    if outcome.speedup is None:
+        return ""
+    memory = words.memory(outcome, profile)
+    if words.shows_weights(profile):
+        fp32 = words.size(profile.recipes[HIGHEST.name].weight_bytes)
+        space = f", and its weights take {words.size(outcome.weight_bytes)} in place of {fp32}"
+    else:
+        space = f", in {memory:.0%} of the memory" if memory and not 0.95 < memory < 1.05 else ""
+    return f"It is {words.times(outcome.speedup)} as fast as FP32 ({basis}){space}."
+
+
+def _why(profile: Profile) -> Iterator[str]:
+    """Say how the advised setting fared when it was run."""
+    outcome = profile.current.outcome if profile.current and _keeps_today(profile) else profile.outcome
+    if outcome.failure:
+        return
+    facts, whose = [], "Its" if profile.plan.meets_budget or profile.checked else "In FP32 the"
+    if scoring := profile.scoring:
+        allowed = f"FP32's is {words.score(scoring.baseline)}, and it may drop by {words.score(scoring.max_drop)}"
+        facts.append(f"{whose} score is {words.score(outcome.score)}: {allowed}.")
+    if whose == "Its" and not _keeps_today(profile) and any(training_answers.about_today(profile)):
+        whose = "The plan's"
+    what = "gradient" if profile.judged == "the gradient" else "output"
+    budget = f"; the budget allows {percent(profile.budget)}" if profile.budget < math.inf else ""
+    facts.append(
+        f"{'Its' if facts else whose} {what} is off by {percent(outcome.error)} from the same model's in float64 "
+        f"(FP64), an error of {words.error(outcome.error)}{budget}. That was measured {words.how_measured(profile)}."
+    )
+    if outcome.top1_agreement is not None:
+        facts.append(f"The top choice is the same {outcome.top1_agreement:.1%} of the time.")
+    if outcome.metric is not None:
+        facts.append(f"Your metric is {outcome.metric:.4g}, and {profile.reference_metric:.4g} in FP64.")
+    if outcome.headroom is not None and outcome.headroom > 1:
+        facts.append(f"Its {_peak(outcome)}.")
+    yield " ".join(facts)
+
+
+def _unused(profile: Profile) -> Iterator[str]:
+    """Give the reason for each format that was asked for and is not advised."""
+    plan, gpu = profile.plan, GPUS[profile.gpu]
+    used = {RECIPES[plan.recipe].format.name, "fp32", *plan.overrides.values()}
+    reasons: dict[str, list[str]] = {}
+    for name in profile.asked if plan.meets_budget and not profile.checked else ():
+        tried = [each for row, each in words.outcomes(profile).items() if _format_of(row) == name]
+        if name in used:
+            continue
+        if not SCHEMES[name].runs_on(gpu):
+            reason = f"the {gpu.label} lacks it"
+        elif not tried:
+            reason = "no layer can take it"
+        elif any(each.verdict in ("within budget", "not scored") for each in tried):
+            reason = f"it would be no {'smaller' if profile.optimize == 'memory' else 'faster'}"
+        else:
+            reason = f"it {_problem(min(tried, key=lambda each: each.error), profile)}"
+        reasons.setdefault(reason, []).append(words.format_label(name))
+    if reasons:
+        yield " ".join(f"Not {words.listed(names, 'or')}: {reason}." for reason, names in reasons.items())
+
+
+def _format_of(row: str) -> str:
+    return RECIPES[row].format.name if row in RECIPES else row.removeprefix("all ")
+
+
+def asked_rows(profile: Profile) -> dict[str, Outcome]:
+    """Return the table's rows for the formats that were named, beside FP32, today and the plan."""
+    always = (TODAY, HIGHEST.name, words.chosen(profile))
+    rows = words.outcomes(profile).items() if profile.asked else ()
+    return {row: each for row, each in rows if row in always or (_format_of(row) in profile.asked and row != "medium")}
+
+
+def causes(profile: Profile) -> tuple[dict[str, Blame], list[Hazard]]:
+    """Return the lines to blame and the hazards that explain the answers."""
+    runs = {TODAY, PLAN, profile.plan.recipe, profile.explained, *asked_rows(profile)}
+    if not _holds(profile.recipes[HIGHEST.name]):
+        runs.add(HIGHEST.name)
+    if not (profile.current or profile.checked):  # the user may be running any of them
+        runs |= set(_usual(profile))
+    narrowed = (replace(each, recipes=tuple(filter(runs.__contains__, each.recipes))) for each in profile.hazards)
+    blame = blame_words.shown({name: each for name, each in profile.blame.items() if name in runs})
+    own = {TODAY, PLAN, profile.plan.recipe}
+    return blame, sorted((each for each in narrowed if each.recipes), key=lambda each: own.isdisjoint(each.recipes))
+
+
+def own_curves(profile: Profile) -> dict[str, Curve]:
+    """Return the loss curves of FP64, FP32, today, the plan and the formats that were named."""
+    wanted = {"fp64", HIGHEST.name, TODAY, words.chosen(profile), *asked_rows(profile)}
+    return {
+        name: each for name, each in (profile.training.curves if profile.training else {}).items() if name in wanted
+    }
