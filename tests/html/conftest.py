@@ -32,7 +32,7 @@ def show(browser, tmp_path):
     tabs, complaints = [], []
     file = tmp_path / "report.html"
 
-    def show(html, width=1200, **options):
+    def show(html, width=1200, *, unfold=True, **options):
         file.write_text(html, encoding="utf-8")
         tabs.append(tab := browser.new_page(viewport={"width": width, "height": 800}, **options))
         tab.on("request", lambda request: request.url == file.as_uri() or complaints.append(request.url))
@@ -40,6 +40,8 @@ def show(browser, tmp_path):
             tab.on(event, lambda what: complaints.append(str(what)))
         tab.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         tab.goto(file.as_uri())
+        for title in tab.locator(".more > summary").all() if unfold else ():
+            title.evaluate("title => title.parentElement.open = true")
         return tab
 
     yield show
@@ -48,10 +50,10 @@ def show(browser, tmp_path):
     assert complaints == []
 
 
-def profile_of(build, shape, **options):
+def profile_of(build, shape, gpu="a100", **options):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return fplint.profile(build(), torch.randn(shape), gpu="a100", **options)._profile
+        return fplint.profile(build(), torch.randn(shape), gpu=gpu, **options)._profile
 
 
 class Block(nn.Module):
@@ -88,3 +90,15 @@ def single():
 @pytest.fixture(scope="session")
 def profiled():
     return profile_of
+
+
+@pytest.fixture(scope="session")
+def trained(profiled):
+    return profiled(
+        lambda: nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)),
+        (8, 16),
+        train=True,
+        steps=6,
+        loss=lambda output, _: output.float().square().mean(),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-5),
+    )

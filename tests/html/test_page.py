@@ -54,8 +54,11 @@ def test_two_hundred_layers_load_offline_and_sort(show, deep):
 def test_the_filter_needs_every_word_and_searches_sources(show, deep):
     tab = show(html.page([deep]))
     tab.locator("input").fill("7.UP conftest.py")
-    assert set(names(tab)) == {f"{block}.up" for block in range(7, 100, 10)}
-    assert tab.locator("output").inner_text() == "10 of 200"
+    assert names(tab) == ["7.up"]
+    for number in ("1", "16", "32"):  # and not block 10, nor fp16 or TF32
+        tab.locator("input").fill(f"{number} down")
+        assert names(tab) == [f"{number}.down"]
+    assert tab.locator("output").inner_text() == "1 of 200"
     tab.locator("input").fill("(")
     assert names(tab) == []
     tab.locator("input").fill("")
@@ -78,11 +81,14 @@ def test_picking_a_column_opens_that_layer_despite_a_filter(show, deep):
 
 def test_the_verdict_and_code_that_runs_come_first(show, unsafe):
     tab = show(html.page([unsafe]), permissions=["clipboard-read", "clipboard-write"])
-    assert tab.locator("h1").inner_text().splitlines() == [
-        "Use fp16 with 1 override.",
-        "This covers inference, with these weights and inputs.",
+    assert tab.locator(".answers h2").all_inner_texts() == [
+        "Is what I run broken?",
+        "What should I use?",
+        "What do I type?",
+        "Why?",
     ]
-    assert tab.locator("pre").bounding_box()["y"] < 200
+    assert tab.locator(".answer").last.inner_text().startswith("Use pure fp16 with 1 layer in FP32.")
+    assert tab.locator("pre").bounding_box()["y"] < 300
     tab.get_by_role("button", name="Copy").click()
     tab.get_by_role("button", name="Copied").wait_for()
     scope = {"model": nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))}
@@ -110,6 +116,20 @@ def test_points_lie_on_their_side_of_the_budget(show, deep):
     within, over = boxes(tab, ".tradeoff .good"), boxes(tab, ".tradeoff .warn")
     assert len(over) == sum(each.error > deep.budget for each in deep.recipes.values()) > 0
     assert max(map(middle, over)) < middle(budget) + 0.5 < min(map(middle, within)) + 1
+    assert set(tab.locator(".pair .legend span").all_inner_texts()) == {"within budget", "over budget", "advised"}
+
+
+def test_labels_lie_on_their_points_side_of_the_budget(show, single):
+    recipes = {name: Outcome("over budget", 1.02e-2, 2.0 + place / 20) for place, name in enumerate(single.recipes)}
+    tab = show(html.page([replace(single, recipes=recipes | {"highest": Outcome("within budget", 1e-7, 1.0)})]))
+    (budget,) = boxes(tab, ".tradeoff path.limit")
+    below = [middle(box) > middle(budget) for box in boxes(tab, ".tradeoff text:not([class])")]
+    assert (len(below), sum(below)) == (7, 1)
+
+
+def test_what_is_neither_run_nor_advised_is_folded(show, single):
+    assert not re.search("bf16|fp16|TF32", show(html.page([single]), unfold=False).locator("body").inner_text())
+    assert "TF32 (high)" in show(html.page([single], verbose=True), unfold=False).locator("body").inner_text()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -131,7 +151,7 @@ def test_a_point_does_not_hide_one_with_another_verdict(show, single):
     tab = show(html.page([replace(single, recipes=recipes, plan=plan)]))
     (good,), (warning,) = boxes(tab, ".tradeoff .good"), boxes(tab, ".tradeoff .warn")
     assert good["right"] < warning["left"]
-    assert "to be seen: bf16" in tab.locator(".pair").inner_text()
+    assert "to be seen: pure bf16" in tab.locator(".pair").inner_text()
 
 
 def test_figures_say_how_they_were_found(show, single):
@@ -157,15 +177,15 @@ def test_failures_and_extreme_figures(show, single):
         ),
     )
     tab = show(html.page([profile]))
-    assert "no longer holds" in tab.locator("h1").inner_text()
+    assert "no longer holds" in tab.locator("header").inner_text()
     assert "no kernel" in tab.locator("header").inner_text()
-    assert "Not drawn: high, fp16." in tab.locator(".pair").inner_text()
+    assert "Not drawn: TF32, pure fp16." in tab.locator(".pair").inner_text()
     assert tab.locator("pre").count() == 0
 
 
 def test_a_budget_that_nothing_meets(show, profiled):
     tab = show(html.page([profiled(lambda: nn.Linear(8, 8), (4, 8), budget=1e-12)]))
-    assert "needs FP64" in tab.locator("h1").inner_text()
+    assert "needs FP64" in tab.locator("header").inner_text()
     assert tab.locator("pre").inner_text().startswith("model = model.double()")
     assert names(tab) == ["(root)"]
 
@@ -230,7 +250,7 @@ COLOURS = """() => {
     const colour = rgba(getComputedStyle(node).backgroundColor);
     return colour[3] ? colour : behind(node.parentElement);
   };
-  return [...document.querySelectorAll("article :is(h1, p, li, small, span, code, th, td, button)")]
+  return [...document.querySelectorAll("article :is(h1, h2, summary, p, li, small, span, code, th, td, button)")]
     .map((node) => [rgba(getComputedStyle(node).color), behind(node)]);
 }"""
 
@@ -277,7 +297,7 @@ def test_an_untrusted_notebook_shows_the_text(show, unsafe):
     without_scripts = re.sub(r"<script.*?</script>", "", html.embedded(unsafe), flags=re.DOTALL)
     tab = show(without_scripts)
     assert tab.locator("body *").count() == 2
-    assert tab.locator("pre").inner_text().startswith("Sequential on A100. Use fp16 with 1 override.")
+    assert tab.locator("pre").inner_text().startswith("Sequential on A100: inference")
     assert "fplint.apply(model" in tab.locator("pre").inner_text()
 
 

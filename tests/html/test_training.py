@@ -2,23 +2,9 @@ import math
 from dataclasses import replace
 
 import pytest
-import torch
-from torch import nn
 
 from fplint.domain.training import Curve, LossScaling
 from fplint.report.profile import html
-
-
-@pytest.fixture(scope="module")
-def trained(profiled):
-    return profiled(
-        lambda: nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4)),
-        (8, 16),
-        train=True,
-        steps=6,
-        loss=lambda output, _: output.float().square().mean(),
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=3e-5),
-    )
 
 
 def changed(profile, **fields):
@@ -71,6 +57,6 @@ def test_a_curve_ends_where_its_run_did(show, trained):
         "bf16": Curve((), failure="no kernel"),
     }
     tab = show(changed(trained, curves=curves))
-    widths = tab.locator(".lines").first.locator("polyline").evaluate_all("all => all.map(x => x.getBBox().width)")
+    widths = tab.locator(".more .lines").first.locator("polyline").evaluate_all("all => all.map(x => x.getBBox().width)")
     assert widths == [100, 50, 0]
     assert "pure bf16 stopped: no kernel" in tab.locator("article").inner_text()

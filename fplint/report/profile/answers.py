@@ -190,12 +190,12 @@ def _why(profile: Profile) -> Iterator[str]:
         allowed = f"FP32's is {words.score(scoring.baseline)}, and it may drop by {words.score(scoring.max_drop)}"
         facts.append(f"{whose} score is {words.score(outcome.score)}: {allowed}.")
     if whose == "Its" and not _keeps_today(profile) and any(training_answers.about_today(profile)):
-        whose = "The plan's"
+        whose = "The advised setting's"
     what = "gradient" if profile.judged == "the gradient" else "output"
-    budget = f"; the budget allows {percent(profile.budget)}" if profile.budget < math.inf else ""
+    budget = f", where the budget allows {percent(profile.budget)}" if profile.budget < math.inf else ""
     facts.append(
-        f"{'Its' if facts else whose} {what} is off by {percent(outcome.error)} from the same model's in float64 "
-        f"(FP64), an error of {words.error(outcome.error)}{budget}. That was measured {words.how_measured(profile)}."
+        f"{'Its' if facts else whose} {what} differs by {percent(outcome.error)} from a run in float64 "
+        f"(FP64){budget}. That error was measured {words.how_measured(profile)}."
     )
     if outcome.top1_agreement is not None:
         facts.append(f"The top choice is the same {outcome.top1_agreement:.1%} of the time.")

@@ -30,7 +30,7 @@ def top_lines(lines: Sequence[Line]) -> list[Line]:
 
 
 def title(name: str, blame: Blame) -> str:
-    size = f" of {words.error(blame.error)}" if blame.of == "error" and blame.error < math.inf else ""
+    size = f" of {words.percent(blame.error)}" if blame.of == "error" and blame.error < math.inf else ""
     return f"Where {words.label(name)}'s {blame.of}{size} comes from"
 
 
@@ -63,8 +63,8 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
     if blame.repair:
         luck = profile.fp64 and "unstable" in (profile.fp64.reason or "") and "float64" in blame.repair.edit
         doubt = " That holds by luck alone, since the formula is unstable in FP64 too: rearrange it." if luck else ""
-        result = "errs by" if blame.of == "error" else "is within budget, and errs by"
-        return f"Repair: {blame.repair.edit} Rerun that way, it {result} {words.error(blame.repair.error)}.{doubt}"
+        result = "is off by" if blame.of == "error" else "is within budget, and off by"
+        return f"Repair: {blame.repair.edit} Rerun that way, it {result} {words.percent(blame.repair.error)}.{doubt}"
     if outcome is None or outcome.verdict not in ("over budget", "unsafe") or not (blame.lines or blame.closest):
         return ""
     if name != HIGHEST.name and profile.recipes[HIGHEST.name].error > profile.budget:
@@ -72,6 +72,6 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
         return f"Computing lines in FP32 is not enough, since FP32 itself misses the budget.{where_else}"
     none = "No few lines, computed in more precision, bring it within budget."
     if blame.closest:
-        best = f"{blame.closest.edit} Rerun that way, it errs by {words.error(blame.closest.error)}."
+        best = f"{blame.closest.edit} Rerun that way, it is off by {words.percent(blame.closest.error)}."
         return f"{none} The closest: {best}"
     return none

@@ -72,8 +72,8 @@ def _updates(profile: Profile, training: TrainingResult) -> str:
     cautions = [each.message for each in training.cautions if (stored or "fp32") in each.formats]
     but = f" But {words.listed(cautions)}." if cautions else ""
     if stored:
-        verdict = f"{stored} weights {training_words.verdict(training, stored)}"
-        return f"{'Yes' if training.verdicts[stored] == 'keeps' else 'No'}: {verdict} under {training_words.setup(training)}.{but}"
+        verdict = f"{stored} weights {training_words.verdict(training, stored)} under {training_words.setup(training)}"
+        return f"{'Yes' if training.verdicts[stored] == 'keeps' else 'No'}: {verdict}.{but}"
     fmt = training.storage.format
     if current is None and training.verdicts[fmt] in ("slows", "stalls"):  # the user may be casting the model
         lost = f"In {fmt}, a step of {training_words.setup(training)} would miss {share(training.lost_updates[fmt])}"

@@ -22,10 +22,8 @@ SCHEME_MEANINGS = {
 }
 _VERDICTS = {"keeps": "keep most updates", "slows": "lose many updates", "stalls": "stall", "breaks": "turn NaN"}
 _RATES = {
-    "given": "as given",
-    "schedule": "the schedule's peak",
-    "optimizer": "change it with --lr",
-    "assumed": "--lr sets yours",
+    "schedule": " (the schedule's peak)",
+    "assumed": " (--lr sets yours)",
 }
 
 
@@ -44,7 +42,7 @@ def setup(training: TrainingResult) -> str:
     name = f"{optimizer.name} (assumed)" if optimizer.assumed else optimizer.name
     if optimizer.lr is None:
         return f"{name}, which chooses its own learning rate"
-    return f"{name} at lr {optimizer.lr:.3g} ({_RATES[optimizer.lr_source]})"
+    return f"{name} at lr {optimizer.lr:.3g}{_RATES.get(optimizer.lr_source, '')}"
 
 
 def verdict(training: TrainingResult, fmt: str) -> str:

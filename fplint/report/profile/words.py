@@ -80,10 +80,11 @@ def _runs(numbers: Sequence[int]) -> str:
 
 
 def percent(share: float) -> str:
-    """Format an error as 36%, 0.44% or "under 0.001%"."""
-    if not share < 100:
-        return "over 10,000%" if share < math.inf else "an infinite amount"
-    return f"{100 * share:,.0f}%" if share >= 0.1 else f"{100 * share:.2g}%" if share >= 1e-5 else "under 0.001%"
+    """Format an error as 36% or 0.0044%, unless it is too small or too large to read that way."""
+    if not 1e-7 <= share < 100:
+        return error(share)
+    digits = max(0, 1 - math.floor(math.log10(100 * share)))
+    return re.sub(r"(\.\d*[1-9])0+%|\.0+%", r"\1%", f"{100 * share:,.{digits}f}%")
 
 
 def label(name: str) -> str:
@@ -162,7 +163,9 @@ def how_measured(profile: Profile) -> str:
 def key(profile: Profile, columns: Collection[str]) -> str:
     """Explain these columns of the table of recipes."""
     batches = "one batch" if profile.batches == 1 else f"the worst of {profile.batches} batches"
-    budget = f" The budget is {error(profile.budget)}." if profile.budget < math.inf else ""
+    budget = (
+        f" The budget is {error(profile.budget)}, or {percent(profile.budget)}." if profile.budget < math.inf else ""
+    )
     meanings = {
         "Error": f"Error is the distance (L2) of {profile.judged} from FP64's, over its size, on {batches}.{budget}",
         "Speed": "Speed and memory are relative to FP32.",

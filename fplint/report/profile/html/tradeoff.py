@@ -122,9 +122,10 @@ def _labelled(points: Sequence[Point], taken: Sequence[Box], budget: float) -> l
     taken = [*taken, *(Box(each.x - _MARK, each.y - _MARK, each.x + _MARK, each.y + _MARK) for each in points)]
     labels = []
     for point in sorted(points, key=lambda each: (not each.chosen, -each.x)):
-        places = list(_places(point))
-        on_its_side = [each for each in places if (each.bottom <= budget if point.y < budget else each.top >= budget)]
-        box = min(on_its_side or places, key=lambda place: sum(map(place.overlap, taken)))
+        box = min(
+            _places(point),
+            key=lambda place: (sum(map(place.overlap, taken)), (place.top < budget) != (point.y < budget)),
+        )
         taken.append(box)
         labels.append(Label(point, box))
     return labels
@@ -132,7 +133,7 @@ def _labelled(points: Sequence[Point], taken: Sequence[Box], budget: float) -> l
 
 def _places(point: Point) -> Iterator[Box]:
     width = min(_LETTER * len(point.name), FRAME.right - FRAME.left)
-    for distance in range(_MARK + 2, 120, _LINE):
+    for distance in range(_MARK + 2, 190, _LINE):
         for across, down in ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)):
             reach = distance / math.hypot(across, down)
             left = point.x + across * reach + (across - 1) * width / 2
