@@ -142,7 +142,7 @@ def test_labels_of_crowded_points_do_not_overlap(show, unsafe, single, seed):
 
     recipes = {name: nearby() for name in single.recipes} | {"highest": Outcome("within budget", 1e-7, 1.0)}
     tab = show(html.page([replace(unsafe, recipes=recipes, outcome=nearby())]))
-    assert not any(overlap(*pair) for pair in combinations(boxes(tab, ".tradeoff text"), 2))
+    assert [pair for pair in combinations(boxes(tab, ".tradeoff text"), 2) if overlap(*pair)] == []
 
 
 def test_a_point_does_not_hide_one_with_another_verdict(show, single):

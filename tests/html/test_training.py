@@ -57,6 +57,8 @@ def test_a_curve_ends_where_its_run_did(show, trained):
         "bf16": Curve((), failure="no kernel"),
     }
     tab = show(changed(trained, curves=curves))
-    widths = tab.locator(".more .lines").first.locator("polyline").evaluate_all("all => all.map(x => x.getBBox().width)")
+    widths = (
+        tab.locator(".more .lines").first.locator("polyline").evaluate_all("all => all.map(x => x.getBBox().width)")
+    )
     assert widths == [100, 50, 0]
     assert "pure bf16 stopped: no kernel" in tab.locator("article").inner_text()

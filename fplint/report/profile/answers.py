@@ -114,7 +114,7 @@ def _today(profile: Profile) -> str:
     for name, each in _usual(profile).items():
         if each.verdict in _REFUSED and not profile.checked and name != "medium":
             refused.setdefault(each.verdict, []).append(label(name))
-    if len(profile.recipes) > 1 and all(map(_holds, _usual(profile).values())):
+    if len(profile.recipes) > 1 and not profile.asked and all(map(_holds, _usual(profile).values())):
         return f"Every usual setting {'with FP32 weights ' if profile.training else ''}{good}, whichever you run."
     clauses = [f"{words.listed(names)} {_REFUSED[key][len(names) > 1]}" for key, names in refused.items()]
     return f"FP32 {good}{', but ' if clauses else ''}{'; '.join(clauses)}."
@@ -185,17 +185,17 @@ def _why(profile: Profile) -> Iterator[str]:
     outcome = profile.current.outcome if profile.current and _keeps_today(profile) else profile.outcome
     if outcome.failure:
         return
-    facts, whose = [], "Its" if profile.plan.meets_budget or profile.checked else "In FP32 the"
+    facts, whose = [], "its" if profile.plan.meets_budget or profile.checked else "FP32's"
+    if whose == "its" and not profile.checked and profile.current and not _holds(profile.current.outcome):
+        whose = "the advised setting's"
     if scoring := profile.scoring:
-        allowed = f"FP32's is {words.score(scoring.baseline)}, and it may drop by {words.score(scoring.max_drop)}"
-        facts.append(f"{whose} score is {words.score(outcome.score)}: {allowed}.")
-    if whose == "Its" and not _keeps_today(profile) and any(training_answers.about_today(profile)):
-        whose = "The advised setting's"
+        allowed = f"In FP32 it is {words.score(scoring.baseline)}, and it may drop by {words.score(scoring.max_drop)}"
+        facts.append(f"The score is {words.score(outcome.score)}. {allowed}.")
     what = "gradient" if profile.judged == "the gradient" else "output"
-    budget = f", where the budget allows {percent(profile.budget)}" if profile.budget < math.inf else ""
+    budget = f"; the budget allows {percent(profile.budget)}" if profile.budget < math.inf else ""
     facts.append(
-        f"{'Its' if facts else whose} {what} differs by {percent(outcome.error)} from a run in float64 "
-        f"(FP64){budget}. That error was measured {words.how_measured(profile)}."
+        f"Against a run in float64 (FP64), {whose} {what} is off by {percent(outcome.error)}{budget}. "
+        f"That error was measured {words.how_measured(profile)}."
     )
     if outcome.top1_agreement is not None:
         facts.append(f"The top choice is the same {outcome.top1_agreement:.1%} of the time.")

@@ -30,7 +30,7 @@ def _updates(training: TrainingResult) -> Iterator[str]:
     for name, lost in training.lost_updates.items():
         verdict = style(words.verdict(training, name), fg=_COLOURS[training.verdicts[name]])
         progress = words.share(min(training.progress[name], 1.0))
-        figures = f": a step misses {words.share(lost)} of them, and they get {progress} of the way"
+        figures = f": a step misses {words.share(lost)}; they get {progress} of the way"
         yield f"  {name} weights {verdict}{' at the first step' if training.verdicts[name] == 'breaks' else figures}"
 
 

@@ -69,7 +69,9 @@ def chart(profile: Profile) -> Chart:
     drawn = {name: (each.speedup, each) for name, each in outcomes.items() if each.speedup and not each.failure}
     speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
     limit, called = layers.limit(profile)
-    error = Logarithmic.covering([limit, *(each.error for _, each in drawn.values())])
+    errors = [each.error for _, each in drawn.values()]
+    room = 30 if max(errors, default=0) > limit else 1  # for labels above the budget
+    error = Logarithmic.covering([limit, room * limit, *errors])
     infinite = any(not math.isfinite(each.error) for _, each in drawn.values())
     height = FRAME.bottom - FRAME.top - (_INFINITE_ROW if infinite else 0)
 
