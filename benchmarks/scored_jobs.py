@@ -2,12 +2,12 @@
 
 python benchmarks/scored_jobs.py [retrieval] [speech] [perplexity]
 
-The speech is made by `espeak-ng`. Each plan is applied by running the torchao code of its report, without fplint.
+Each plan is applied by running the torchao code of its report, without fplint. The speech is made by the command `piper`,
+from `pip install piper-tts`.
 """
 
 import argparse
 import contextlib
-import io
 import json
 import re
 import runpy
@@ -21,16 +21,18 @@ import models
 import soundfile
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from scipy.signal import resample_poly
 
 ROOT = Path(__file__).parents[1]
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 MANUAL = " ".join(" ".join(topics.values()).split())
 SENTENCES = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z ,]{50,130}\.(?= )", MANUAL)))
 
 
-def passages(count, sentences):
+def passages(count, sentences, start=0):
     """Return texts to plan on, and as many others."""
-    texts = [" ".join(SENTENCES[place * sentences :][:sentences]) for place in range(2 * count)]
+    texts = [" ".join(SENTENCES[start + place * sentences :][:sentences]) for place in range(2 * count)]
     return texts[::2], texts[1::2]
 
 
@@ -42,11 +44,13 @@ def retrieval():
 
 
 def speech():
-    for folder, texts in zip(("clips", "others"), passages(16, 3), strict=True):
+    voice, _ = (hf_hub_download("rhasspy/piper-voices", VOICE + suffix) for suffix in ("", ".json"))
+    piper = ["piper", "-m", voice, "--noise-scale", "0", "--noise-w-scale", "0"]
+    for folder, texts in zip(("clips", "others"), passages(16, 3, start=100), strict=True):
         Path(folder).mkdir()
         for place, text in enumerate(texts):
-            spoken = subprocess.run(["espeak-ng", "-v", "en-us", "--stdout", text], capture_output=True, check=True)
-            sound, rate = soundfile.read(io.BytesIO(spoken.stdout))
+            subprocess.run([*piper, "-f", "spoken.wav"], input=text.encode(), check=True)
+            sound, rate = soundfile.read("spoken.wav")
             soundfile.write(f"{folder}/{place}.wav", resample_poly(sound, 16_000, rate), 16_000)
             Path(f"{folder}/{place}.txt").write_text(text)
     score = runpy.run_path("examples/speech.py")["word_accuracy"]

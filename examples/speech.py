@@ -2,7 +2,7 @@
 text file of the same name.
 
     fplint profile hf:openai/whisper-tiny --audio clips/0.wav --evaluate examples/speech.py:word_accuracy \\
-        --max-drop 0.02 --formats bf16,int8-weights,int4-weights --optimize memory
+        --max-drop 0.05 --formats bf16,int8-weights,int4-weights --optimize memory
 """
 
 import re

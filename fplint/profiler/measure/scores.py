@@ -92,10 +92,13 @@ class Scorer:
         return Scored(self.max_drop, score, self.max_drop if is_at_limit else drop)
 
     @property
+    def luck(self) -> float:
+        """Return the most that the score rose under a plan. Rounding improves no model."""
+        return max([0.0, *(-each.drop for each in self._known.values() if each.drop is not None)])
+
+    @property
     def noise(self) -> float:
-        """Return the most that the score moved with the seed, or rose under a plan. Rounding improves no model."""
-        gains = [-each.drop for each in self._known.values() if each.drop is not None]
-        return max(0.0, max(self.baselines) - min(self.baselines), *gains)
+        return max(self.luck, max(self.baselines) - min(self.baselines))
 
     @property
     def largest_unnoticed(self) -> float:

@@ -88,7 +88,7 @@ class ScoreSearch:
 
     def _between(self, low: _Point, high: _Point) -> float:
         """Guess the error at which the drop is just allowed. Until two drops show otherwise, it goes as the square."""
-        goal, span, share = 0.9 * MARGIN * self.scorer.max_drop, math.log(high.error / low.error), 0.5
+        goal, span, share = 0.9 * self._room, math.log(high.error / low.error), 0.5
         if goal and high.drop and goal < high.drop < math.inf:
             power = math.log(high.drop / low.drop) / span if low.drop and self.scorer.noise < low.drop < goal else 2
             share = 1 - math.log(high.drop / goal) / power / span
@@ -98,10 +98,15 @@ class ScoreSearch:
         holds = self.planner.accepts(result, is_fitted=is_fitted)
         if holds:
             result = self.scorer.of(result)
-            has_room = not is_fitted or (_drop(result) or 0.0) <= MARGIN * self.scorer.max_drop
+            has_room = not is_fitted or (_drop(result) or 0.0) <= self._room
             holds = result.holds(self.planner.problem.budget) and has_room
         (self._kept if holds else self._refused).append(result)
         return result, holds
+
+    @property
+    def _room(self) -> float:
+        """The drop that a mixed plan may have. It was picked for scoring well, so it may have been lucky."""
+        return max(0.0, MARGIN * self.scorer.max_drop - self.scorer.luck)
 
     def _is_cheaper(self, cost: float) -> bool:
         return all(self.planner.problem.is_cheaper(cost, self.planner.cost(each)) for each in self._kept)
