@@ -2,8 +2,8 @@
 
 python benchmarks/scored_jobs.py [retrieval] [speech] [perplexity]
 
-Each plan is applied by running the torchao code of its report, without fplint. The speech is made by the command `piper`,
-from `pip install piper-tts`.
+Each plan is applied by running the torchao code of its report, without fplint. The speech is made by the
+command `piper`, from `pip install piper-tts`.
 """
 
 import argparse

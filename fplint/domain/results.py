@@ -110,6 +110,7 @@ class Quantisation:
     blocks: Mapping[str, int]  # by low-bit layer: how many of its weights share a scale
     uncast: tuple[str, ...]  # overridden modules that need only be left out of the cast, as a rotary embedding does
     by_torchao: bool  # or else the run that verified it had no torchao
+    has_fast_path: bool = False  # torch's encoder layer, which bypasses its linear layers unless told not to
 
 
 @dataclass(frozen=True)

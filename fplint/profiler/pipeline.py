@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from fplint.domain.errors import FplintError
-from fplint.domain.formats import FP64, TF32
+from fplint.domain.formats import FP16, FP64, TF32
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import JUDGED_WITH, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES, Recipe
@@ -32,7 +32,7 @@ from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import PlanResult, Verifier
 from fplint.profiler.options import DEFAULT_BUDGET, TODAY, Options
 from fplint.profiler.plan.starts import frequency_holders
-from fplint.profiler.quantised import how_they_ran, quantisation_of
+from fplint.profiler.quantised import how_they_ran, not_reached, quantisation_of
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.subject import Batch, Subject, Today
 from fplint.profiler.task import Task
@@ -41,11 +41,12 @@ from fplint.profiler.training.lost import NoFiniteStep
 from fplint.profiler.training.verdicts import PLAN
 from fplint.profiler.widening import at_full_precision
 from fplint.runtime.apply import fingerprint, model_name, put_under_plan
+from fplint.runtime.apply.quantising import INSTALL, has_torchao
 
 _ANALYSED_BATCHES = 2
 _GRADIENT_BATCHES = 2  # each keeps a whole gradient in FP64
 _SCORED_BATCHES = 3  # where a score judges plans, batches only order the layers
-_UNNOTICED = 0.1  # an error of the output that a score should notice
+_UNNOTICED = 0.03  # an error of the output that a score should notice
 _FP32_MATTERS = 1e-4  # to budgets under this
 
 
@@ -65,13 +66,15 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             put_under_plan(model, options.check, is_trial=True)  # refuses a plan for another model before the work
         if lacking := [each.name for each in options.check.low_bit.values() if not each.runs_on(gpu)]:
             raise FplintError(f"the {gpu.label} has no {lacking[0]}, which the plan uses")
+        if options.check.low_bit and RECIPES[options.check.recipe].format is FP16 and not has_torchao():
+            raise FplintError(f"only torchao shows whether its low-bit sums overflow fp16: {INSTALL}")
     baselines = _baseline_scores(task, options, ranks)
     prepared = prepare(task, options, ranks) if options.train else None
     budget = options.budget or (math.inf if options.scorer else DEFAULT_BUDGET)
     task, budget = (prepared.task, prepared.budget) if prepared else (task, budget)
 
     most = _GRADIENT_BATCHES if options.train else _SCORED_BATCHES if budget == math.inf else None
-    batches = subject.batches if subject.keeps_batches else subject.batches[:most]
+    batches = subject.batches[: options.max_batches if subject.keeps_batches else most]
     planned_on = math.ceil(len(batches) / 2)
     analyses, references = _analyse(task, batches, planned_on, options, ranks)
     # What low-bit weights save depends on the batch, so it cannot be taken to be large.
@@ -133,6 +136,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             *(prepared.notes if prepared else ()),
             *notes,
             *how_they_ran(options.low_bit, torch.device("cuda" if verifier.runner.native else "cpu")),
+            *(not_reached(subject.model, analyses[0].reference.trace) if options.low_bit else ()),
             *(_about_the_score(scorer) if scorer else ()),
             *(_about_the_plan(chosen, references[0], subject) if chosen.holds(budget) else ()),
             *_caveats(subject, analyses, references, options),

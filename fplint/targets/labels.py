@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch, Subject
 from fplint.targets.sizing.dry_run import NeedsValues, dry_run
@@ -52,7 +55,13 @@ def _splits(first: Batch, signature: inspect.Signature) -> Iterator[Split]:
 
 def _binds(signature: inspect.Signature, batch: Batch) -> bool:
     with suppress(TypeError):
-        return bool(signature.bind(*batch.args, **batch.kwargs))
+        given = signature.bind(*batch.args, **batch.kwargs).arguments
+        is_flag = (isinstance(signature.parameters[name].default, bool) for name in given)
+        # A label of one element would pass for a flag.
+        return not any(
+            flag and isinstance(value, Tensor) and value.dtype != torch.bool
+            for flag, value in zip(is_flag, given.values(), strict=True)
+        )
     return False
 
 

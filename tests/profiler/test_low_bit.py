@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import fplint
+from fplint.testing import assert_plan_holds
 
 WEIGHTS_ONLY = "int8-weights,int4-weights"
 
@@ -200,3 +201,44 @@ def test_a_saved_plan_is_checked(profile_file, tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(fplint.FplintError, match=message):
         fplint.profile(nn.Linear(4, 4), torch.randn(2, 4), **options)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.busy, self.idle, self.unused = (nn.Linear(64, 256) for _ in range(3))
+
+    def forward(self, x):
+        return torch.cat([self.busy(x), self.idle(x[:0])])
+
+
+def test_an_idle_or_unused_layer_stays_and_the_others_are_quantised():
+    x = torch.randn(8, 64)
+    report = fplint.profile(Experts(), x, formats="int8", optimize="memory", budget=0.1)
+    assert report.plan.overrides == {"busy": "int8"}
+    assert "empty input" in report.layers[1].cannot_take["int8"]
+    assert any(note.startswith("unused did not run") for note in report.to_dict()["notes"])
+    assert fplint.apply(Experts(), {"recipe": "highest", "overrides": {"idle": "int8"}})(x).shape == (8, 256)
+
+
+def test_low_bit_on_fp16_is_not_checked_without_torchao(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name, *_: None)
+    plan = {"recipe": "fp16", "overrides": {"blocks.0": "int8-weights"}}
+    with pytest.raises(fplint.FplintError, match="overflow fp16"):
+        assert_plan_holds(Residual(), plan, torch.randn(8, 128))
+
+
+def test_the_printed_code_keeps_torchs_encoder_off_its_fast_path():
+    model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
+    report = fplint.profile(model, torch.randn(2, 8, 64), formats="int8", optimize="memory", budget=0.1)
+    assert "set_fastpath_enabled(False)" in report.to_dict()["torchao"]
+    assert not any("did not run" in note for note in report.to_dict()["notes"])
+
+
+def test_a_layer_that_torchao_has_quantised_is_left_alone():
+    model, x = Residual(), torch.randn(8, 128)
+    report = fplint.profile(model, x, formats="int8-weights", optimize="memory")
+    exec(report.to_dict()["torchao"], {"torch": torch, "model": model})
+    before = model(x)
+    with pytest.warns(UserWarning, match="already quantised"):
+        assert torch.equal(fplint.apply(model, report.plan)(x), before)

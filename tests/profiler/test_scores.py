@@ -220,3 +220,43 @@ def test_a_loss_gets_the_labels(loss):
     loader = DataLoader(TensorDataset(torch.randn(16, 16), torch.arange(16) % 4), batch_size=8)
     report = fplint.profile(nn.Sequential(nn.Linear(16, 4)), batches=loader, train=True, loss=loss, formats="tf32")
     assert report.plan.meets_budget
+
+
+def test_a_score_of_another_model_is_refused():
+    other, x = Residual(2), torch.randn(8, 64)
+    with pytest.raises(fplint.FplintError, match="ran another model"):
+        fplint.profile(Residual(2), x, evaluate=lambda model: other(x).sum(), **SMALLEST)
+    report = fplint.profile(Residual(2), x, evaluate=lambda model: copy.deepcopy(model)(x).sum(), **SMALLEST)
+    assert report.to_dict()["uniform"]["int4-weights"]["drop"] != 0
+
+
+def test_a_score_that_loads_weights_over_emulated_ones_passes_no_plan(monkeypatch):
+    def reloading(model):
+        model.load_state_dict(Residual(2).state_dict())
+        return model(x).sum()
+
+    x = torch.randn(8, 64)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name, *_: None)
+    report = fplint.profile(Residual(2), x, evaluate=reloading, **SMALLEST)
+    assert report.plan.overrides == {}
+    assert "weights were overwritten" in report.to_dict()["uniform"]["int4-weights"]["failure"]
+
+
+def test_a_plain_recipe_wins_a_tie_with_a_quantised_one():
+    x = torch.randn(8, 64)
+    options = {"formats": "bf16,int8-weights", "batch_size": 65536, "max_drop": 1}
+    plan = fplint.profile(
+        nn.Sequential(nn.Linear(64, 1024), nn.Linear(1024, 1024)),
+        x,
+        evaluate=lambda model: model(x.to(model[0].bias.dtype)).mean(),
+        **options,
+    ).plan
+    assert (plan.recipe, plan.overrides) == ("bf16", {})
+
+
+def test_one_label_is_not_taken_for_a_flag():
+    class Flagged(nn.Linear):
+        def forward(self, x, features=False):
+            return x if features else super().forward(x)
+
+    assert len(fplint.profile(Flagged(8, 8), batches=[(torch.randn(1, 8), torch.tensor([3]))]).layers) == 1

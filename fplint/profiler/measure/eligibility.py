@@ -24,6 +24,8 @@ def refusals_of(model: nn.Module, trace: Trace, schemes: Sequence[Scheme]) -> Re
             return NO_WEIGHT
         if layer not in modules:
             return "it is no module of the model"
+        if scheme.activation.format.is_integer and any(0 in (info(node).shape or ()) for node in trace.layers[layer]):
+            return "it can be given an empty input, on which torchao fails"
         return obstacles.of(layer, scheme) or _other_use(layer, trace)
 
     return {layer: {scheme: why for scheme in low_bit if (why := reason(layer, scheme))} for layer in trace.layers}

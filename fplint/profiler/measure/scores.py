@@ -1,12 +1,15 @@
 """Scoring plans with the user's `evaluate`, and telling how much of a drop may be noise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fplint.domain.errors import FplintError
 from fplint.domain.plans import Plan
@@ -17,7 +20,9 @@ from fplint.ops.state import seeded
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import PlanResult, Scored, Verifier
 from fplint.profiler.usercode import UserCodeError, user_code
+from fplint.runtime.apply import layers, modules_of
 
+_ABOUT_DTYPES = "It is given the model in FP32, and then in other dtypes: cast floating inputs to the model's."
 _ROUNDING = 1e-12  # of the score: 0.9 - 0.89 is a little over 0.01
 
 
@@ -25,12 +30,20 @@ def score_of(evaluate: Callable[..., Any], runner: Runner, plan: Plan, seed: int
     """Call `evaluate` on the model under the plan. Its own arithmetic stays in FP32, as it would on a GPU."""
     batch = runner.task.subject.batches[0]
     under = runner.under(plan, batch, around=HIGHEST.name)
-    with under as (model, _), no_fast_path(), seeded(seed):
+    with under as (model, _), no_fast_path(), seeded(seed), _must_be_used():
+        modules = modules_of(model)
+        emulated: dict[Any, Tensor] = {
+            modules[path]: weight.data
+            for path in layers.low_bit_schemes(modules)
+            if type(weight := modules[path].get_parameter("weight")) is nn.Parameter
+        }
         for weight in model.parameters():
             if type(weight) is nn.Parameter:  # it shares its storage with the user's, and `evaluate` may write to it
                 weight.data = weight.data.clone()
-        with user_code("evaluate(model)"):
+        with user_code("evaluate(model)", _ABOUT_DTYPES):
             value = evaluate(model)
+            if not all(torch.equal(module.weight.to(weight), weight) for module, weight in emulated.items()):
+                raise RuntimeError("the quantised weights were overwritten: load weights before the profile")
     if getattr(value, "shape", None) is not None and math.prod(value.shape) == 1:
         value = value.item()
     if not isinstance(value, Real):
@@ -38,6 +51,16 @@ def score_of(evaluate: Callable[..., Any], runner: Runner, plan: Plan, seed: int
         what += f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
         raise FplintError(f"evaluate(model) returned {what}: it must return one number, higher for a better model")
     return float(value)
+
+
+@contextmanager
+def _must_be_used() -> Iterator[None]:
+    """Refuse a function that runs only other modules than those under the plan. Every plan would keep its score."""
+    planned: set[bool] = set()
+    with register_module_forward_pre_hook(lambda module, _: planned.add(layers.setting_of(module) is not None)):
+        yield
+    if planned == {False}:
+        raise FplintError("evaluate(model) ran another model, such as a global one: use the model that it is given")
 
 
 def baseline_scores(evaluate: Callable[..., Any], runner: Runner) -> list[float]:

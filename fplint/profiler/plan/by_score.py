@@ -39,7 +39,11 @@ class ScoreSearch:
         planner, left = self.planner, list(starts.values())
         for each in (left.pop(0), *uniform):  # FP32's score is known, and the report shows the others'
             self._try(each, is_fitted=False)
-        while left := [each for each in left if self._is_cheaper(planner.cost(each)) and not self._is_hopeless(each)]:
+        while left := [
+            each
+            for each in left
+            if planner.could_win(planner.cost(each), each.plan, self._kept) and not self._is_hopeless(each)
+        ]:
             chosen = planner.best(left)
             left = [each for each in left if each is not chosen]
             self._try(chosen, is_fitted=False)

@@ -9,7 +9,7 @@ from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.schemes import IN_FP32, IN_FP64, IN_TF32, SCHEMES
 from fplint.profiler.measure.verify import PlanResult
-from fplint.profiler.plan.candidates import BROKEN, MARGIN, Candidate, Problem, candidates_on
+from fplint.profiler.plan.candidates import BROKEN, MARGIN, Problem, candidates_on
 from fplint.profiler.plan.knapsack import TIES
 from fplint.profiler.plan.starts import starting_plan, with_wide_modules
 
@@ -72,7 +72,9 @@ class Planner:
         accepted += [each for each in uniform if self.accepts(each, is_fitted=False)]
         candidates = candidates_on(self.problem, [*starts.values(), *widened], starts)
         while candidates := [
-            candidate for candidate in candidates if candidate.plan and self._could_win(candidate, accepted)
+            candidate
+            for candidate in candidates
+            if candidate.plan and self.could_win(candidate.cost, candidate.plan, accepted)
         ]:
             candidate = min(candidates, key=lambda candidate: candidate.cost)
             assert candidate.plan
@@ -135,11 +137,11 @@ class Planner:
         """Whether it is well within the budget without fp16, so that nothing can overflow or need a loss scale."""
         return result.peak is None and result.error <= self.problem.budget / 2
 
-    def _could_win(self, candidate: Candidate, accepted: Sequence[PlanResult]) -> bool:
-        assert candidate.plan
-        overrides, is_cheaper = len(candidate.plan.overrides), self.problem.is_cheaper
+    def could_win(self, cost: float, plan: Plan, accepted: Sequence[PlanResult]) -> bool:
+        """Whether it is cheaper than each that is accepted, or as cheap and simpler."""
+        overrides, is_cheaper = len(plan.overrides), self.problem.is_cheaper
         return all(
-            is_cheaper(candidate.cost, self.cost(each))
-            or (not is_cheaper(self.cost(each), candidate.cost) and overrides < len(each.plan.overrides))
+            is_cheaper(cost, self.cost(each))
+            or (not is_cheaper(self.cost(each), cost) and overrides < len(each.plan.overrides))
             for each in accepted
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fplint.domain.results import NO_WEIGHT, Profile
+from fplint.report.profile import torchao_code
 from fplint.report.profile.words import (
     count,
     error,
@@ -86,6 +87,8 @@ def _about_low_bit(profile: Profile) -> Iterator[str]:
         )
         packed, held = size(outcome.weight_bytes), size(outcome.held_bytes)
         yield f"The plan's weights are {packed} when packed, but took {held} here: {why}."
+    if profile.plan.low_bit and not profile.checked and not torchao_code.lines(profile):
+        yield "This plan needs fplint.apply, since it also keeps layers in a wider format, which torchao cannot do."
     left: dict[str, dict[str, list[str]]] = {}
     for layer in profile.layers:
         for name, reason in layer.cannot_take.items():

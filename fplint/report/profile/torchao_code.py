@@ -28,6 +28,7 @@ def lines(profile: Profile) -> list[str]:
     return [
         *(["import copy"] if facts.uncast else []),
         *(f"from {module} import {', '.join(sorted(names))}" for module, names in imports.items()),
+        *(["torch.backends.mha.set_fastpath_enabled(False)"] if facts.has_fast_path else []),
         *_recipe(plan, facts),
         *body,
         "quantize_(model, FqnToConfig(configs), filter_fn=None)  # on the GPU; then torch.compile",

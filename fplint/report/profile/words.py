@@ -37,7 +37,7 @@ def count(number: int, noun: str) -> str:
 
 
 def score(value: float | None) -> str:
-    return "-" if value is None else "NaN" if math.isnan(value) else f"{value:.4g}"
+    return "-" if value is None else "NaN" if math.isnan(value) else f"{value:z.4g}"
 
 
 def size(count_of_bytes: int | None) -> str:

@@ -192,6 +192,8 @@ def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, 
 
 def _low_bit_call(layer: Any, setting: Setting, call: Forward, input: Tensor) -> Tensor:
     """Run a quantised layer in the dtype of its weight, and return the input's."""
+    if not input.numel():  # as for an idle expert, which torchao's INT8 cannot take
+        return input.new_zeros(*input.shape[:-1], layer.weight.shape[0])
     held = input.to(layer.weight.dtype).contiguous()  # some of torchao's kernels take nothing else
     if setting.rounds_input:
         held = quantised(held, SCHEMES[setting.low_bit].activation).to(held.dtype)

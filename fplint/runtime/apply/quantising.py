@@ -46,6 +46,8 @@ class Obstacles:
             return f"a {type(kind).__name__} is no nn.Linear"
         if layers.original(module).forward is not nn.Linear.forward or not isinstance(module.weight, nn.Parameter):
             return "it computes its weight or its result in its own way"
+        if type(module.weight) is not nn.Parameter:
+            return "its weight is already quantised, or sharded"
         if sharers := [name for other, name in self._owners[module.weight].items() if other is not module]:
             return f"it shares its weight with {sharers[0] or 'the root'}"
         for side, size, step in zip(("outputs", "inputs"), module.weight.shape, scheme.torchao.multiples, strict=True):
