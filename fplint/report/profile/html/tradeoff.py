@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from fplint.domain.results import Profile, Verdict
 from fplint.report.profile import words
@@ -30,6 +31,7 @@ class Box:
 FRAME = Box(58, 8, 392, 262)
 _INFINITE_ROW = 30
 _LETTER, _LINE, _MARK = 7.0, 14, 9  # a label's letter and height, and the room around a point
+_WAYS = ((1, 0), (-1, 0), (0, 1), (0, -1), *product((1, -1), (1, -1, 0.4, -0.4, 0.2, -0.2)))  # to a label, in turn
 
 
 @dataclass(frozen=True)
@@ -134,12 +136,12 @@ def _labelled(points: Sequence[Point], taken: Sequence[Box], budget: float) -> l
 
 
 def _places(point: Point) -> Iterator[Box]:
-    width = min(_LETTER * len(point.name), FRAME.right - FRAME.left)
+    width = min(_LETTER * (len(point.name) + 0.5), FRAME.right - FRAME.left)
     for distance in range(_MARK + 2, 190, _LINE):
-        for across, down in ((1, 0), (-1, 0), (0, 1), (0, -1), (1, 1), (-1, 1), (1, -1), (-1, -1)):
+        for across, down in _WAYS:
             reach = distance / math.hypot(across, down)
-            left = point.x + across * reach + (across - 1) * width / 2
-            top = point.y + down * reach + (down - 1) * _LINE / 2
+            left = point.x + across * reach + (int(across) - 1) * width / 2
+            top = point.y + down * reach + (int(down) - 1) * _LINE / 2
             left = min(max(left, FRAME.left + 2), FRAME.right - width)
             if FRAME.top <= top <= FRAME.bottom - _LINE:
                 yield Box(left, top, left + width, top + _LINE)
