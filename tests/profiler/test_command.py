@@ -63,8 +63,8 @@ def test_two_hundred_layers_fit_one_screen(profile_file):
     lines = profile_file(
         MODEL.format(depth=200, gain=0.1).replace("64", "256"), "--budget", "1e-4", "--formats", "tf32", "--gpu", "h100"
     ).stdout.splitlines()
-    assert re.search(r"Use \w+ with \d\d+ overrides", lines[0])
-    assert len(lines) <= 40
+    assert re.search(r"Use .* with \d\d+ layers in", " ".join(lines))
+    assert len(lines) <= 30
     assert max(map(len, lines)) <= 80
 
 
@@ -108,7 +108,7 @@ def test_odd_names_stay_text(profile_file):
         model.add_module("[red]\\x1b[2J\\n::error::", nn.Linear(8, 8))
         return model
     """
-    text = profile_file(source, "--input", "4x8").stdout
+    text = profile_file(source, "--input", "4x8", "-v").stdout
     assert r"[red]\x1b[2J\n::error::" in text
 
 

@@ -4,11 +4,13 @@ import json
 import math
 import re
 
+from click import unstyle
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fplint.cli import profile as command
 from fplint.report.profile import data
+from fplint.report.profile.text import text
 
 MIDDLES = [
     "h.relu()",
@@ -65,20 +67,26 @@ OPTIONS = st.tuples(
 )
 
 
-def check(report, text, status):
+LABELS = {"highest": "FP32", "high": "TF32", "bf16": "pure bf16", "fp16": "pure fp16"}
+
+
+def check(report, text, verbose, status):
     rows = {**report["recipes"], **({"today": report["current"]} if report["current"] else {})}
     plan, budget = report["plan"], report["budget"]
     advised = "the plan" if plan["overrides"] else plan["recipe"]
     assert rows.setdefault(advised, plan)["verdict"] == plan["verdict"]
-    headline = " ".join(text.split()).partition("This covers")[0]
+    headline = " ".join(text.split("\n\n")[1].split())
     assert status == (not plan["meets_budget"]) == (plan["verdict"] != "within budget")
-    assert bool(re.search("(Use|Stay with|the plan .)" + " ?" + plan["recipe"], headline)) == plan["meets_budget"]
+    advice = f"(Use|Stay with) {LABELS.get(plan['recipe'], plan['recipe'])}|Keep what you run today"
+    assert bool(re.search(advice, headline)) == plan["meets_budget"]
+    assert len(text.splitlines()) <= 30 or "Setting" in text or "Step" in text
     good = {name for name, row in rows.items() if row["verdict"] == "within budget"}
-    assert ("What you run today" in headline) == ("today" not in good)
-    assert "All of this is safe" not in headline or (good == set(rows) and not report["hazards"])
+    assert bool(re.match(r"What you run today, .*, is accurate enough\.", headline)) == ("today" in good)
+    assert "Keep what" not in headline or "today" in good
     assert ("needs FP64" in headline) == ((report["fp64"] or {}).get("verdict") == "within budget")
     for name, row in rows.items():
-        (line,) = re.findall(rf"^  {name}  +\S+  .*$", text.split("\n\n")[1], re.MULTILINE)
+        table = verbose.partition("  Setting ")[2].partition("\n\n")[0]
+        (line,) = re.findall(rf"^  (?:pure |\w+32 \()?{name}\)?  +\S+  .*$", table, re.MULTILINE)
         assert line.endswith("within budget") == (name in good)
         error = math.inf if row["error"] is None else row["error"]
         assert error <= budget or name not in good
@@ -118,4 +126,5 @@ def test_every_part_of_a_report_agrees(profile_file, monkeypatch, program, optio
     if result.exit_code == 2:
         assert re.search("already NaN|all zeros|is not finite", result.stderr), result.stderr
     else:
-        check(json.loads(json.dumps(data.as_dict(seen[0]))), result.stdout, result.exit_code)
+        verbose = unstyle(text(seen[0], verbose=True))
+        check(json.loads(json.dumps(data.as_dict(seen[0]))), result.stdout, verbose, result.exit_code)

@@ -38,7 +38,7 @@ def bytes_on_disk(model):
 
 
 def pasted(report):
-    return "\n".join(line[4:] for line in str(report).split("\n\n")[3].splitlines())
+    return "\n".join(line[4:] for line in str(report).split("\n\n")[2].splitlines())
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4-weights", "fp8-rows", "mxfp4", "nvfp4"])

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import fplint
+from fplint.api.profiling import profile_with
+from fplint.profiler.options import Options
 from fplint.profiler.plan.knapsack import TIE, Option, choose
-from fplint.testing import assert_plan_holds
+from fplint.targets.subjects import subject_of
 
 
 class Branches(nn.Module):
@@ -68,7 +70,7 @@ def test_a_format_that_the_gpu_lacks_is_never_advised(gpu, formats):
     report = fplint.profile(nn.Linear(64, 64), torch.randn(8, 64), gpu=gpu, formats="tf32,bf16,fp16,fp8", budget=0.5)
     assert report.layers[0].sensitivity.keys() == formats
     assert report.layers[0].recommended in formats
-    assert "has no" in str(report)
+    assert f"e4m3: the {gpu.upper()} lacks it" in " ".join(str(report).split())
 
 
 def test_slow_fp16_is_not_advised():
@@ -82,8 +84,10 @@ def test_fp8_is_used_where_it_is_named_and_pays():
 
 def test_an_override_in_fp32_is_priced_in_fp32():
     model, x = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), torch.randn(8, 512)
-    with pytest.raises(AssertionError, match=r"1\.8x the speed"):  # 2 / (1 + 1 / 8)
-        assert_plan_holds(model, {"recipe": "high", "overrides": {"1": "fp32"}}, x, budget=1e-9)
+    plan = fplint.Plan("high", {"1": "fp32"})
+    options = Options.of(budget=None, gpu=None, formats=None, method="adjoint", check=plan)
+    report = profile_with(options, subject_of(model, (x,), {}), None, None, None)
+    assert report.plan.speedup == pytest.approx(2 / (1 + 1 / 8), abs=0.05)
 
 
 def test_the_estimated_speed_up_is_bound_by_arithmetic_or_by_memory():

@@ -79,7 +79,7 @@ def test_a_step_that_no_derivative_sees_is_measured_directly(relative):
     model, x = Then(lambda self, x: self.last(self.first(x).sign())), torch.randn(256, 32)
     report = fplint.profile(model, x)
     assert report.to_dict()["method"] == "direct"
-    assert "measured directly" in str(report).replace("\n ", "")
+    assert "measured directly" in report.text(verbose=True).replace("\n ", "")
     _, expected = by_hook(model, x, "first", torch.bfloat16, relative)
     assert report.layers[0].sensitivity["bf16"] == pytest.approx(expected, rel=0.1)
 
@@ -147,7 +147,7 @@ def test_long_positive_sums_are_corrected_to_the_tensor_cores(relative):
     for figure in (layer.local_error["tf32"], report.to_dict()["recipes"]["high"]["error"]):
         assert figure == pytest.approx(real, rel=0.1)
     assert 0.5 < layer.sensitivity["tf32"] / real < 2
-    assert "tensor-core model corrected tf32" in str(report)
+    assert "tensor-core model corrected tf32" in report.text(verbose=True)
 
 
 def test_convolutions_are_sampled_too():

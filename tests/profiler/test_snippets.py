@@ -20,7 +20,7 @@ def network(kind):
 
 
 def pasted(report):
-    after_plan = str(report).split("\n\n")[3]
+    after_plan = report.text(verbose=True).split("\n\n")[2]
     assert after_plan.startswith("    ")
     return "\n".join(line[4:] for line in after_plan.splitlines())
 

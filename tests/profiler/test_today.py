@@ -70,7 +70,7 @@ def test_a_16_bit_model_is_run_as_it_is_and_opens_the_report(relative):
     today = report.to_dict()["current"]
     assert today["verdict"] == "over budget"
     assert today["error"] == pytest.approx(relative(model(x), model.double()(x.double())), rel=0.1)
-    assert str(report).startswith("Sequential on A100. What you run today is")
+    assert str(report).splitlines()[2].startswith("What you run today, bf16 weights, is off by")
     assert "cannot see what a load, a merge or a cast" in " ".join(str(report).split())
 
 
@@ -79,7 +79,7 @@ def test_one_narrow_weight_is_named():
     model[0].register_forward_hook(lambda *given: given[-1].to(model[1].weight.dtype))
     report = fplint.profile(model, torch.arange(9), formats="tf32")
     assert report.to_dict()["warnings"][0].startswith("0.weight is stored in bf16")
-    assert "All of this is safe" not in str(report)
+    assert "whichever you run" not in str(report)
 
 
 @pytest.mark.parametrize(("logit", "reason"), [(12, "NaN or inf"), (6.8, "nearly takes log(0)"), (3, None)])
@@ -211,7 +211,7 @@ def test_assert_plan_holds_takes_a_calls_arguments():
     model, x = nn.Linear(256, 256), torch.randn(8, 256)
     plan = fplint.profile(model, x, formats="fp16").plan
     assert_plan_holds(model, plan, x)
-    with pytest.raises(AssertionError, match="unsafe: overflows"):
+    with pytest.raises(AssertionError, match="unsafe: it overflows"):
         assert_plan_holds(model, plan, 1e5 * x)
     with pytest.raises(fplint.FplintError, match="made for Linear"):
         assert_plan_holds(nn.Linear(256, 8), plan, x)

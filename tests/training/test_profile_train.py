@@ -44,10 +44,10 @@ def loss(output, x):
 
 
 def test_the_text_says_that_bf16_weights_stall(run):
-    result = run(SOURCE + LOSS, "--steps", "3", "--formats", "fp16")
+    result = run(SOURCE + LOSS, "--steps", "3", "--formats", "fp16", "--verbose")
     text = " ".join(result.stdout.split())
     assert result.exit_code == 0
-    for part in ("Pure bf16 weights would stall", "AdamW at lr 1e-05", "GradScaler", "Scales from", "vs fp64"):
+    for part in ("bf16 weights stall", "AdamW at lr 1e-05", "GradScaler", "Scales from", "vs FP64"):
         assert part in text
     assert max(map(len, result.stdout.splitlines())) <= 80
 

@@ -147,8 +147,9 @@ def _advice(profile: Profile) -> str:
     plan, outcome, fp64 = profile.plan, profile.outcome, profile.fp64
     better = "smaller" if profile.optimize == "memory" else "faster"
     if profile.checked:
-        state = "still holds" if plan.meets_budget else f"no longer holds: it {_problem(outcome, profile)}"
-        return f"The plan, {words.plan_name(plan)}, {state}."
+        if plan.meets_budget:
+            return f"The plan still holds: {words.plan_name(plan)}. {_gain(profile)}".rstrip()
+        return f"The plan no longer holds: it {_problem(outcome, profile)}. It is {words.plan_name(plan)}."
     if not plan.meets_budget:
         said = not profile.current and not _holds(profile.recipes[HIGHEST.name])
         problem = "" if said else f"Even FP32 {_problem(outcome, profile)}. "

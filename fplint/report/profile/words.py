@@ -81,7 +81,7 @@ def _runs(numbers: Sequence[int]) -> str:
 
 def percent(share: float) -> str:
     """Format an error as 36% or 0.0044%, unless it is too small or too large to read that way."""
-    if not 1e-7 <= share < 100:
+    if not 1e-10 <= share < 100:
         return error(share)
     digits = max(0, 1 - math.floor(math.log10(100 * share)))
     return re.sub(r"(\.\d*[1-9])0+%|\.0+%", r"\1%", f"{100 * share:,.{digits}f}%")
