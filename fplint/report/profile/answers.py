@@ -253,6 +253,11 @@ def causes(profile: Profile) -> tuple[dict[str, Blame], list[Hazard]]:
     return blame, sorted((each for each in narrowed if each.recipes), key=lambda each: own.isdisjoint(each.recipes))
 
 
+def is_own(name: str, profile: Profile) -> bool:
+    """Whether this run's lines to blame come before the hazards, which say why the plan is as it is."""
+    return name in (TODAY, HIGHEST.name, profile.explained)
+
+
 def own_curves(profile: Profile) -> dict[str, Curve]:
     """Return the loss curves of FP64, FP32, today, the plan and the formats that were named."""
     wanted = {"fp64", HIGHEST.name, TODAY, words.chosen(profile), *asked_rows(profile)}

@@ -9,7 +9,6 @@ from click import style
 from fplint.domain.blame import Blame, Line
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
-from fplint.domain.recipes import HIGHEST
 from fplint.domain.results import Profile
 from fplint.report.plain import plain, quoted
 from fplint.report.profile import answers, blame_words, remarks, snippets, tables, torchao_code, training_text, words
@@ -88,7 +87,7 @@ def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str
         is_asked = name == profile.explained
         return _Part(lambda count: _blame(name, blames[name], lines[:count], profile, width), len(lines) or 1, is_asked)
 
-    own = [name for name in blames if name in (words.TODAY, HIGHEST.name, profile.explained)]
+    own = [name for name in blames if answers.is_own(name, profile)]
     parts = [
         *map(blamed, own),
         _Part(lambda count: _hazards(groups[:count], count, width), len(groups)),
