@@ -100,7 +100,8 @@ def test_fingerprints_are_distinct_and_survive_moves(project):
     def prints():
         results = json.loads(output(project, "sarif"))["runs"][0]["results"]
         from_gitlab = [issue["fingerprint"] for issue in json.loads(output(project, "gitlab"))]
-        assert [result["partialFingerprints"]["fplint/v1"] for result in results] == from_gitlab
+        for key in ("fplint/v1", "primaryLocationLineHash"):
+            assert [result["partialFingerprints"][key] for result in results] == from_gitlab
         return from_gitlab
 
     line = f"y = {project.CALL}\n"

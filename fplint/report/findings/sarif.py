@@ -62,7 +62,8 @@ def _result(located: Located, rule_index: int, fingerprint: str) -> dict[str, An
         "level": "warning" if located.finding.code == ERROR_SOURCE.code else "error",
         "message": _message(cell_note(located) + finding.message + advice),
         "locations": [_location(located, finding.start, finding.end)] if located.path else [],
-        "partialFingerprints": {"fplint/v1": fingerprint},
+        # GitHub reads only the second key.
+        "partialFingerprints": {"fplint/v1": fingerprint, "primaryLocationLineHash": fingerprint},
     }
     if finding.causes:
         result["relatedLocations"] = [
