@@ -1,4 +1,4 @@
-"""Loading a target in the tests' own process, which is many times quicker than starting a worker for it."""
+"""Keeping out of the user's cache, and loading a target in the tests' own process, which is quicker than a worker."""
 
 import os
 import sys
@@ -7,6 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_measurements(tmp_path_factory):
+    with mock.patch.dict(os.environ, FPLINT_MEASUREMENTS_DIR=str(tmp_path_factory.mktemp("measurements"))):
+        yield
 
 
 def is_users(module):

@@ -19,6 +19,7 @@ from fplint.report import watch as reports
 from fplint.report.findings.text import concise, full
 from fplint.report.watch import words
 from fplint.watcher.ranks import Ranks
+from fplint.workspace.measurements import Recorder
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.settings import Selection, SettingsFinder
 
@@ -34,7 +35,13 @@ class Watch:
     _running: "Watch | None" = None
 
     def __init__(
-        self, output_format: str, output: Path | None, save_step: Path | None, selection: Selection, home: Path
+        self,
+        output_format: str,
+        output: Path | None,
+        save_step: Path | None,
+        selection: Selection,
+        home: Path,
+        recorder: Recorder | None = None,
     ) -> None:
         if output_format not in reports.FORMATS:
             raise FplintError(f"unknown output format {output_format!r}: choose from {', '.join(reports.FORMATS)}")
@@ -45,6 +52,7 @@ class Watch:
         self._format, self._settings, self._home = output_format, SettingsFinder(selection), home.absolute()
         self._settings.for_folder(self._home)
         self._ranks, self._process = Ranks(), os.getpid()
+        self._recorder = recorder
         self._watcher: Watcher | None = None
         self._callbacks: list[Callback] = []
         self._said: set[object] = set()
@@ -108,8 +116,10 @@ class Watch:
             if self._output or self._format in ("text", "concise"):
                 self._say_once(concise(words.as_findings(run)).splitlines())
             self._say_once(words.summary(whole)[:-1])
-            if self._output and not is_stream(self._output) and (not self._ranks.rank or run.failure):
-                self._write(run)
+            if not self._ranks.rank or run.failure:
+                self._keep(run)
+                if self._output and not is_stream(self._output):
+                    self._write(run)
 
     def _say_once(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -126,7 +136,14 @@ class Watch:
         report = click.unstyle(reports.rendered(run, self._format))
         write_atomically(self._output, report.encode(errors="backslashreplace"))
 
+    def _keep(self, run: WatchedRun) -> None:
+        """Record the findings for editors. A script that stopped before its first step has disproved none."""
+        findings = words.as_findings(run)
+        if self._recorder and (findings or run.steps):
+            self._recorder.keep(findings)
+
     def _report(self, run: WatchedRun) -> None:
+        self._keep(run)
         if self._output:
             self._write(run)
         elif self._format == "concise":

@@ -16,8 +16,10 @@ from fplint.domain.comparisons import Comparison
 from fplint.domain.errors import FplintError
 from fplint.domain.files import check_output, write_atomically
 from fplint.domain.formats import Format, format_named
+from fplint.report.comparison.findings import as_findings
 from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
+from fplint.workspace.measurements import Recorder
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".npy", ".npz", ".safetensors")
@@ -94,8 +96,10 @@ def command(
         raise FplintError("--reference and --terms are for tensor files. Targets are run in FP64")
     else:
         job, code = partial(_of_targets, Request(a, **given), b, allowed), [Path(file_of(a)), Path(file_of(b))]
+        recorder = Recorder("compare", a, b)
         comparison, notes = run_sandboxed(job, writable=writable, allow_processes=allow_processes, code=code)
         comparison = replace(comparison, assumptions=(*comparison.assumptions, *notes))
+        recorder.keep(as_findings(comparison))
     _write(comparison, output_format, output)
     if comparison.verdict == "different":
         sys.exit(1)

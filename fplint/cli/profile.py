@@ -22,6 +22,7 @@ from fplint.domain.results import Profile
 from fplint.domain.schemes import SCHEMES
 from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
+from fplint.workspace.measurements import Recorder
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
 _ABOUT_THE_PROFILE = (
@@ -115,11 +116,12 @@ def command(
         given |= {"target": str(saved), "train": True}  # the failure may lie in its loss or its gradient
     _check_outputs(output, save_plan, list(files_named(given)))
     job = partial(_profiles, one_model=save_plan is not None, **given)
-    code = [Path(file_of(given["target"]))]
+    code, recorder = [Path(file_of(given["target"]))], Recorder("profile", given["target"])
     profiles, notes = run_sandboxed(job, writable=writable, allow_processes=allow_processes, code=code)
     profiles = [replace(profile, notes=(*profile.notes, *notes)) for profile in profiles]
     if not profiles:  # under torchrun, rank 0 reports
         return
+    _keep(recorder, profiles, given["target"])
     if save_plan and not profiles[0].plan.meets_budget:
         note(f"{save_plan} was not written, since the plan does not meet the budget")
         save_plan = None
@@ -180,6 +182,13 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
         with progress_bar() as progress, launched_ranks(progress) as ranks:
             profiles = [run_profile(subject, options, ranks, fit) for subject in subjects]
     return profiles if ranks.rank == 0 else []
+
+
+def _keep(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
+    from fplint.report.hints import hints
+    from fplint.report.profile.data import as_findings
+
+    recorder.keep((found for each in profiles for found in as_findings(each, file_of(target))), hints(profiles))
 
 
 def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:

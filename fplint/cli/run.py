@@ -10,6 +10,7 @@ from fplint.domain.files import check_output
 from fplint.report.watch import FORMATS
 from fplint.targets.launch import read_script, run_script
 from fplint.targets.sandbox.imports import when_imported
+from fplint.workspace.measurements import Recorder
 from fplint.workspace.settings import Selection
 
 
@@ -50,7 +51,7 @@ def command(
         named = [script, *script_args, *(each.partition("=")[2] for each in script_args)]
         check_output("-o", output, map(Path, named))
     selection = Selection(_codes(select), ignore=_codes(ignore) or ())
-    watch = Watch(output_format, output, save_step, selection, Path(script).parent)
+    watch = Watch(output_format, output, save_step, selection, Path(script).parent, Recorder("run", script))
     when_imported(["torch"], lambda _: watch._start())
     error = run_script(script, source, script_args)
     watch._finish(is_dying=error is not None and getattr(error, "code", 1) not in (0, None))

@@ -159,6 +159,14 @@ FAILED_STEP = _kind(
     "For `precision`, make the repair that was tried. For `maths`, guard the op. For `data`, check the batch.",
     _RUN,
 )
+DIVERGENCE = _kind(
+    "FP917",
+    "divergence",
+    "Two implementations first compute different values on this line.",
+    "Both ran in FP64, where rounding vanishes, so the difference lies in their maths, constants or weights.",
+    "Compare this line with the other side's. The fault may also lie a line before or after it.",
+    "`fplint compare`",
+)
 
 HAZARDS = {kind.code: kind for kind in list(globals().values()) if isinstance(kind, HazardKind)}
 

@@ -1,21 +1,28 @@
 """Lints an editor's unsaved text under the settings that are on disk right now."""
 
 import asyncio
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from fplint.domain.errors import FplintError
 from fplint.domain.findings import Finding
+from fplint.domain.measurements import Hint, Measurements
+from fplint.server.following import follow
 from fplint.workspace.baseline import BaselineEntry
 from fplint.workspace.checking import CheckResult, Job
 from fplint.workspace.discovery import is_excluded
 from fplint.workspace.imports import INSTALLED
 from fplint.workspace.index import Entry
+from fplint.workspace.measurements import Store
+from fplint.workspace.noqa import Suppressions
 from fplint.workspace.rules import default_codes
 from fplint.workspace.run import FileResult, Run
 from fplint.workspace.settings import SettingsFinder
+from fplint.workspace.sources import is_notebook
+from fplint.workspace.text import split_lines
 from fplint.workspace.workers import Workers
 
 
@@ -30,13 +37,16 @@ class FileSettings:
 
 @dataclass(frozen=True)
 class Analysis:
-    text: str
+    texts: Mapping[str, str]  # by URI: a file's one text, or a notebook's code cells in order
     settings: FileSettings
+    runs: Sequence[Measurements]
     result: FileResult
+    measured: Sequence[Finding] = ()
+    hints: Sequence[Hint] = ()
 
     @property
     def findings(self) -> list[Finding]:
-        return [located.finding for located in self.result.new]
+        return [*(located.finding for located in self.result.new), *self.measured]
 
     @property
     def depends_on_other_files(self) -> bool:
@@ -50,6 +60,7 @@ class BackgroundLinter:
         self._complain = complain
         self._workers = Workers(1, fork=False)
         self._thread = ThreadPoolExecutor(1)
+        self._store = Store()
         self._last_good: dict[Path, FileSettings] = {}
         self._outlines: dict[Path, dict[str, Entry]] = {}
         self._problems: dict[Path, str] = {}
@@ -72,20 +83,38 @@ class BackgroundLinter:
             self._problems[path] = str(error)
         return self._last_good.get(path) or FileSettings(default_codes())
 
-    async def analyse(self, path: Path, text: str) -> Analysis:
-        settings = self.settings(path)
-        # A lone surrogate cannot be encoded; "?" takes its one column.
-        data = text.removeprefix("\ufeff").encode(errors="replace")
-        job = Job(path, str(path), data, settings.codes, "utf-8", settings.assume)
-        if not settings.codes:
-            return Analysis(text, settings, FileResult(job, (), CheckResult(())))
-        result = await asyncio.wrap_future(self._thread.submit(self._run().check_text, job, settings.known))
-        return Analysis(text, settings, result)
+    def is_outdated(self, analysis: Analysis) -> bool:
+        """Returns whether the file's settings have changed since, or a run has measured it."""
+        path = analysis.result.job.path
+        return analysis.settings != self.settings(path) or analysis.runs != self._store.about(path)
 
-    async def fixed_text(self, analysis: Analysis) -> str | None:
-        """Returns the text after every safe fix, or None if there is none."""
+    async def analyse(self, path: Path, texts: Mapping[str, str]) -> Analysis:
+        settings, runs = self.settings(path), self._store.about(path)
+        return await asyncio.wrap_future(self._thread.submit(self._analyse, path, texts, settings, runs))
+
+    def _analyse(
+        self, path: Path, texts: Mapping[str, str], settings: FileSettings, runs: Sequence[Measurements]
+    ) -> Analysis:
+        sources = [text.removeprefix("\ufeff") for text in texts.values()]
+        text = _as_notebook(sources) if is_notebook(path) else sources[0]
+        # A lone surrogate cannot be encoded; "?" takes its one column.
+        job = Job(path, str(path), text.encode(errors="replace"), settings.codes, "utf-8", settings.assume)
+        if not settings.codes:
+            return Analysis(texts, settings, runs, FileResult(job, (), CheckResult(())))
+        measured, hints = follow(runs, path, text)
+        suppressions = Suppressions(split_lines(text))
+        measured = [found for found in measured if found.code in settings.codes and not suppressions.silence(found)]
+        return Analysis(texts, settings, runs, self._run().check_text(job, settings.known), measured, hints)
+
+    async def fixed(self, analysis: Analysis) -> bytes | None:
+        """Returns the file's contents after every safe fix, or None if there is none."""
         fixed = await asyncio.wrap_future(self._thread.submit(self._run().fix, [analysis.result], unsafe=False))
-        return fixed[0].after.job.data.decode() if fixed else None
+        return fixed[0].after.job.data if fixed else None
 
     def _run(self) -> Run:
         return Run(SettingsFinder(), self._workers, self._complain, outlines=self._outlines)
+
+
+def _as_notebook(sources: Sequence[str]) -> str:
+    """Returns code cells as the contents of a file, so that they are read just as `fplint check` reads them."""
+    return json.dumps({"cells": [{"cell_type": "code", "source": source} for source in sources]}, ensure_ascii=False)
