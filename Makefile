@@ -23,3 +23,19 @@ $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
 	touch $@
+
+.PHONY: vsix test-vscode
+
+vsix: editors/vscode/fplint.vsix
+
+editors/vscode/fplint.vsix: $(wildcard $(addprefix editors/vscode/,*.js *.json *.md))
+	cd editors/vscode && npm ci --ignore-scripts && npm run package
+
+# Drives the extension in a real VS Code. It needs npm, micromamba and chromium.
+CODE_SERVER ?= build/code-server
+
+test-vscode: $(VENV)/.dev vsix $(CODE_SERVER)/bin/code-server
+	PATH="$(abspath $(CODE_SERVER))/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -q editors/vscode/tests
+
+$(CODE_SERVER)/bin/code-server:
+	micromamba create --yes --quiet --prefix $(abspath $(CODE_SERVER)) --channel conda-forge code-server
