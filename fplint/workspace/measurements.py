@@ -46,7 +46,7 @@ class Recorder:
         self._lines: dict[str, tuple[int, ...]] = {}
         files = {target: os.path.realpath(file_of(target)) for target in targets}
         identity = [command, *sorted(file + target.removeprefix(file_of(target)) for target, file in files.items())]
-        self._record = _folder() / (hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32] + _SUFFIX)
+        self._folder, self._name = _folder(), hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32] + _SUFFIX
         for file in files.values():
             self._lines_that_ran(file)
 
@@ -64,11 +64,11 @@ class Recorder:
         }
         with suppress(OSError, FplintError):
             if not record:
-                self._record.unlink()
+                (self._folder / self._name).unlink()
                 return
-            self._record.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._record, gzip.compress(json.dumps(record).encode()))
-            for old in list(_records(self._record.parent))[MAX_RECORDS:]:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._folder / self._name, gzip.compress(json.dumps(record).encode()))
+            for old in list(_records(self._folder))[MAX_RECORDS:]:
                 old.unlink(missing_ok=True)
 
     def _lines_that_ran(self, file: str) -> tuple[int, ...]:
@@ -99,8 +99,12 @@ class Store:
 
 
 def _folder() -> Path:
-    default = platformdirs.user_cache_path("fplint", appauthor=False) / "measurements"
-    return Path(os.environ.get("FPLINT_MEASUREMENTS_DIR") or default).absolute()
+    if named := os.environ.get("FPLINT_MEASUREMENTS_DIR"):
+        return Path(named).absolute()
+    try:
+        return platformdirs.user_cache_path("fplint", appauthor=False) / "measurements"
+    except RuntimeError:  # a user without a home, as in a container, keeps nothing
+        return Path(os.devnull)
 
 
 def _records(folder: Path) -> dict[Path, int]:

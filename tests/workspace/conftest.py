@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import re
@@ -7,7 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 from click.testing import CliRunner
+from lsprotocol import types
+from pytest_lsp import ClientServerConfig, client_capabilities
 
 from fplint.cli import main
 
@@ -92,6 +96,80 @@ def project(tmp_path, monkeypatch):
     monkeypatch.delenv("FPLINT_CACHE_DIR", raising=False)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return Project(root)
+
+
+@pytest.fixture
+def measurements(tmp_path, monkeypatch):
+    """The folder in which this test's runs keep their measurements."""
+    monkeypatch.setenv("FPLINT_MEASUREMENTS_DIR", str(tmp_path / "measurements"))
+    return tmp_path / "measurements"
+
+
+class Editor:
+    """One open document, whose text is never saved."""
+
+    def __init__(self, client, uri):
+        self.client = client
+        self.document = types.TextDocumentIdentifier(uri)
+        self.text, self.version = None, 0
+
+    def beside(self, path):
+        return Editor(self.client, path.as_uri())
+
+    def send(self, text):
+        uri, self.version = self.document.uri, self.version + 1
+        if self.text is None:
+            item = types.TextDocumentItem(uri, "python", self.version, text)
+            self.client.text_document_did_open(types.DidOpenTextDocumentParams(item))
+        else:
+            versioned = types.VersionedTextDocumentIdentifier(self.version, uri)
+            change = types.TextDocumentContentChangeWholeDocument(text)
+            self.client.text_document_did_change(types.DidChangeTextDocumentParams(versioned, [change]))
+        self.text = text
+
+    async def published(self):
+        await asyncio.wait_for(self.client.wait_for_notification(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS), 60)
+        return list(self.client.diagnostics[self.document.uri])
+
+    async def type(self, text):
+        self.send(text)
+        return await self.published()
+
+    async def actions(self, line, only=None):
+        cursor = types.Range(types.Position(line, 0), types.Position(line, 0))
+        params = types.CodeActionParams(self.document, cursor, types.CodeActionContext([], only))
+        return list(await self.client.text_document_code_action_async(params))
+
+    async def hints(self):
+        everywhere = types.Range(types.Position(0, 0), types.Position(10_000, 0))
+        return list(await self.client.text_document_inlay_hint_async(types.InlayHintParams(self.document, everywhere)))
+
+    def edited(self, action):
+        """Apply the action as a client that counts in UTF-16 does."""
+        lines = [line.decode().encode("utf-16-le") for line in self.text.encode().splitlines(keepends=True)]
+        data = b"".join(lines)
+        for edit in sorted(action.edit.changes[self.document.uri], key=lambda edit: edit.range.start, reverse=True):
+            start, end = (
+                sum(map(len, lines[: at.line])) + 2 * at.character for at in (edit.range.start, edit.range.end)
+            )
+            data = data[:start] + edit.new_text.encode("utf-16-le") + data[end:]
+        return data.decode("utf-16-le")
+
+
+@pytest_asyncio.fixture
+async def editor(project, measurements):
+    # If the server or its worker imported any of these from the project, they would fail.
+    for module in ("torch", "signal", "pickle", "random"):
+        project.write(f"{module}.py", "raise SystemExit('the project was imported')")
+    client = await ClientServerConfig([sys.executable, "-P", "-m", "fplint", "server"]).start()
+    client.hints_refreshed = asyncio.Event()
+    client.feature(types.WORKSPACE_INLAY_HINT_REFRESH)(lambda _: client.hints_refreshed.set())
+    capabilities = client_capabilities("visual-studio-code")
+    capabilities.workspace.inlay_hint = types.InlayHintWorkspaceClientCapabilities(refresh_support=True)
+    await client.initialize_session(types.InitializeParams(capabilities, root_uri=project.root.as_uri()))
+    yield Editor(client, (project.root / "my model.py").as_uri())
+    await client.shutdown_session()
+    await client.stop()
 
 
 @pytest.fixture

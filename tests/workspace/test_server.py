@@ -1,71 +1,13 @@
-import asyncio
+import os
 import sys
+from pathlib import Path
 
 import pytest
-import pytest_asyncio
 from lsprotocol import types
-from pytest_lsp import ClientServerConfig, client_capabilities
 
 from fplint.workspace.rules import catalogue
 
 pytestmark = pytest.mark.asyncio
-
-
-class Editor:
-    """One open document, whose text is never saved."""
-
-    def __init__(self, client, path):
-        self.client = client
-        self.document = types.TextDocumentIdentifier(path.as_uri())
-        self.text, self.version = None, 0
-
-    def send(self, text):
-        uri, self.version = self.document.uri, self.version + 1
-        if self.text is None:
-            item = types.TextDocumentItem(uri, "python", self.version, text)
-            self.client.text_document_did_open(types.DidOpenTextDocumentParams(item))
-        else:
-            versioned = types.VersionedTextDocumentIdentifier(self.version, uri)
-            change = types.TextDocumentContentChangeWholeDocument(text)
-            self.client.text_document_did_change(types.DidChangeTextDocumentParams(versioned, [change]))
-        self.text = text
-
-    async def published(self):
-        await asyncio.wait_for(self.client.wait_for_notification(types.TEXT_DOCUMENT_PUBLISH_DIAGNOSTICS), 60)
-        return list(self.client.diagnostics[self.document.uri])
-
-    async def type(self, text):
-        self.send(text)
-        return await self.published()
-
-    async def actions(self, line, only=None):
-        cursor = types.Range(types.Position(line, 0), types.Position(line, 0))
-        params = types.CodeActionParams(self.document, cursor, types.CodeActionContext([], only))
-        return list(await self.client.text_document_code_action_async(params))
-
-    def edited(self, action):
-        """Apply the action as a client that counts in UTF-16 does."""
-        lines = [line.decode().encode("utf-16-le") for line in self.text.encode().splitlines(keepends=True)]
-        data = b"".join(lines)
-        for edit in sorted(action.edit.changes[self.document.uri], key=lambda edit: edit.range.start, reverse=True):
-            start, end = (
-                sum(map(len, lines[: at.line])) + 2 * at.character for at in (edit.range.start, edit.range.end)
-            )
-            data = data[:start] + edit.new_text.encode("utf-16-le") + data[end:]
-        return data.decode("utf-16-le")
-
-
-@pytest_asyncio.fixture
-async def editor(project):
-    # If the server or its worker imported any of these from the project, they would fail.
-    for module in ("torch", "signal", "pickle", "random"):
-        project.write(f"{module}.py", "raise SystemExit('the project was imported')")
-    client = await ClientServerConfig([sys.executable, "-P", "-m", "fplint", "server"]).start()
-    capabilities = client_capabilities("visual-studio-code")
-    await client.initialize_session(types.InitializeParams(capabilities, root_uri=project.root.as_uri()))
-    yield Editor(client, project.root / "my model.py")
-    await client.shutdown_session()
-    await client.stop()
 
 
 def codes(diagnostics):
@@ -151,7 +93,7 @@ async def test_saving_an_imported_module_refreshes_its_importer(project, editor)
 
 
 async def test_saving_a_config_refreshes_the_models_that_it_casts(project, editor):
-    editor = Editor(editor.client, project.write("net.py", ""))
+    editor = editor.beside(project.write("net.py", ""))
     project.write("main.py", "from net import Net\nNet().to(config.dtype)\n")
     text = (
         "import torch\n"
@@ -166,3 +108,12 @@ async def test_saving_a_config_refreshes_the_models_that_it_casts(project, edito
     cause = diagnostic.related_information[-2]
     assert (diagnostic.code, cause.message) == ("FP401", "float16")
     assert (cause.location.uri, cause.location.range.start) == (config, types.Position(1, 7))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_workers_do_not_inherit_the_editors_pipe(project, editor):
+    """On Windows they would hang on it."""
+    await editor.type(project.BUG)
+    server = Path("/proc", str(editor.client._server.pid))
+    workers = [pid for file in server.glob("task/*/children") for pid in file.read_text().split()]
+    assert {Path("/proc", pid, "fd/0").readlink() for pid in workers} == {Path(os.devnull)}
