@@ -42,15 +42,18 @@ async function start() {
   const python = await interpreter(folder);
   const options = { cwd: folder?.fsPath };
   log.appendLine(`Starting fplint with ${python}`);
+  const args = [...FPLINT, "server"];
   try {
-    await promisify(execFile)(python, [...FPLINT, "--version"], options);
+    // A server without input ends at once. If it cannot start, the client would only say that it crashed.
+    const trial = promisify(execFile)(python, args, options);
+    trial.child.stdin?.end();
+    await trial;
   } catch (error) {
     log.appendLine(error.message);
     explainMissing(python, error.code === "ENOENT");
     return;
   }
-  const server = { command: python, args: [...FPLINT, "server"], options };
-  client = new LanguageClient("fplint", server, { documentSelector, outputChannel: log });
+  client = new LanguageClient("fplint", { command: python, args, options }, { documentSelector, outputChannel: log });
   await client.start();
 }
 
