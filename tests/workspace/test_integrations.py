@@ -1,4 +1,4 @@
-"""The set-ups in docs/integrations.md, taken from that page and given to the real programs."""
+"""The set-ups in docs/integrations.md and docs/editor.md, taken from those pages and given to the real programs."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def get_inputs():
 def test_neovim_shows_a_diagnostic_and_applies_its_fix(project, program, documented, tmp_path):
     prefix = "s = 'é😀'; y = "
     path = project.write("model.py", project.BUG.replace("y = ", prefix))
-    project.write("init.lua", documented("lua")[0])
+    project.write("init.lua", documented("lua", "editor.md")[0])
     project.write("drive.lua", DRIVE_NEOVIM)
     home = {f"XDG_{kind}_HOME": str(tmp_path / "home") for kind in ("CACHE", "CONFIG", "DATA", "STATE")}
     command = [program("nvim"), "--headless", "-n", "-u", "init.lua", "model.py", "-c", "luafile drive.lua"]
