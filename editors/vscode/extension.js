@@ -5,7 +5,7 @@ const { promisify } = require("node:util");
 const vscode = require("vscode");
 const { LanguageClient } = require("vscode-languageclient/node");
 const { FPLINT, environments, interpreter } = require("./interpreter");
-const { profile } = require("./profile");
+const { Profiler } = require("./profile");
 
 const documentSelector = ["file", "untitled", "vscode-notebook-cell"].map((scheme) => ({ scheme, language: "python" }));
 
@@ -18,11 +18,9 @@ let restarts = Promise.resolve();
 
 async function activate(/** @type {vscode.ExtensionContext} */ context) {
   log = vscode.window.createOutputChannel("fplint");
-  const report = vscode.window.createOutputChannel("fplint profile");
   context.subscriptions.push(
     log,
-    report,
-    vscode.commands.registerCommand("fplint.profile", (uri) => profile(uri, report)),
+    new Profiler().register(),
     vscode.workspace.onDidChangeConfiguration((change) => change.affectsConfiguration("fplint") && restart()),
   );
   const selection = (await environments())?.onDidChangeActiveEnvironmentPath(restart);
@@ -65,10 +63,11 @@ async function stop() {
 
 async function explainMissing(/** @type {string} */ python, /** @type {boolean} */ hasNoPython) {
   const name = python.replaceAll("](", "] ("); // a notification shows `[text](command:name)` as a link
+  const word = name.includes(" ") ? `"${name}"` : name;
   const message = hasNoPython
     ? `fplint cannot find ${name}. Select a Python 3.11 or newer that has fplint installed.`
-    : `fplint is not installed for ${name}, which must be Python 3.11 or newer. ` +
-      `Install it by running this in your clone of fplint: ${name} -m pip install ".[profile]"`;
+    : "fplint is not installed in the selected Python, or does not start. It needs Python 3.11 or newer. " +
+      `To install it, run this in your clone of fplint: ${word} -m pip install ".[profile]"`;
   const choice = await vscode.window.showWarningMessage(message, "Try Again", "Select Interpreter", "Show Log");
   if (choice === "Try Again") restart();
   if (choice === "Show Log") log.show();

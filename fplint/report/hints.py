@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fplint.domain.measurements import Hint
+from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer, Profile
 from fplint.domain.schemes import IN_BF16, IN_FP32, IN_TF32
 from fplint.report.plain import plain
 
 _NAMES = {IN_FP32.name: "float32", IN_TF32.name: "TF32"}
+_RECIPES = {"flag": "without autocast, in", "autocast": "under autocast to", "cast": "with its weights cast to"}
 _LAYERS_NAMED = 4
 
 
@@ -44,13 +46,15 @@ def _detail(layers: Sequence[Layer], profile: Profile) -> Iterator[str]:
     """Yield the paragraphs that explain the advice."""
     for name, each in _by_format(layers).items():
         yield f"The plan for {plain(profile.model)} runs {_listed(each)} in {_name(name)}."
+    recipe = RECIPES[profile.plan.recipe]
+    yield f"As a whole, the model runs {_RECIPES[recipe.kind]} {_name(recipe.scheme.name)}."
     errors = _worst_errors(layers)
     which = "this layer" if len(layers) == 1 else "the most sensitive of these layers"
     figures = ", ".join(f"{_name(name)} {_effect(error)}" for name, error in errors.items() if name != IN_FP32.name)
     if figures:
         yield f"If only {which} changes format: {figures}."
     allowed = f", and {_percent(profile.budget)} is allowed" if math.isfinite(profile.budget) else ""
-    whole = f"Error is that of {plain(profile.judged)}, against a run in float64."
+    whole = f"Error is measured on {plain(profile.judged)}, against a run in float64."
     if math.isfinite(profile.outcome.error):
         whole += f" The whole plan's is {_percent(profile.outcome.error)}{allowed}."
     if not profile.plan.meets_budget:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fplint.domain.errors import FplintError
 from fplint.domain.findings import Finding
+from fplint.domain.hazards import HAZARDS
 from fplint.domain.measurements import Hint, Measurements
 from fplint.server.following import follow
 from fplint.workspace.baseline import BaselineEntry
@@ -41,8 +42,8 @@ class Analysis:
     settings: FileSettings
     runs: Sequence[Measurements]
     result: FileResult
-    measured: Sequence[Finding] = ()
-    hints: Sequence[Hint] = ()
+    measured: Sequence[Finding]
+    hints: Sequence[Hint]
 
     @property
     def findings(self) -> list[Finding]:
@@ -75,7 +76,8 @@ class BackgroundLinter:
         try:
             job, known = run.job(path)
             is_skipped = not set(path.parts).isdisjoint(INSTALLED) or is_excluded(path, run.finder)
-            self._last_good[path] = FileSettings(frozenset() if is_skipped else job.codes, known, job.assume)
+            codes = job.codes.intersection(HAZARDS) if is_skipped else job.codes  # what was measured still shows
+            self._last_good[path] = FileSettings(codes, known, job.assume)
             self._problems.pop(path, None)
         except FplintError as error:
             if str(error) not in self._problems.values():
@@ -99,12 +101,12 @@ class BackgroundLinter:
         text = _as_notebook(sources) if is_notebook(path) else sources[0]
         # A lone surrogate cannot be encoded; "?" takes its one column.
         job = Job(path, str(path), text.encode(errors="replace"), settings.codes, "utf-8", settings.assume)
-        if not settings.codes:
-            return Analysis(texts, settings, runs, FileResult(job, (), CheckResult(())))
+        is_linted = settings.codes.difference(HAZARDS)
+        result = self._run().check_text(job, settings.known) if is_linted else FileResult(job, (), CheckResult(()))
         measured, hints = follow(runs, path, text)
         suppressions = Suppressions(split_lines(text))
         measured = [found for found in measured if found.code in settings.codes and not suppressions.silence(found)]
-        return Analysis(texts, settings, runs, self._run().check_text(job, settings.known), measured, hints)
+        return Analysis(texts, settings, runs, result, measured, hints)
 
     async def fixed(self, analysis: Analysis) -> bytes | None:
         """Returns the file's contents after every safe fix, or None if there is none."""

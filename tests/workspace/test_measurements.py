@@ -202,6 +202,13 @@ async def test_settings_and_noqa_silence_a_hazard(project, model, editor):
     assert await editor.type(MODEL) == []
 
 
+@pytest.mark.asyncio
+async def test_an_installed_package_shows_measurements_and_is_not_linted(project, editor):
+    path = project.write(".venv/site-packages/library/layers.py", MODEL + project.BUG)
+    measure(path)
+    assert [each.code for each in await editor.beside(path).type(MODEL + project.BUG)] == ["FP901"]
+
+
 def test_a_run_replaces_the_last_of_its_command_and_target(model, measurements, monkeypatch):
     measure(model, message="old")
     measure(model, row=11, command="run")

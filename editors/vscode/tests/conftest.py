@@ -20,6 +20,7 @@ SCREENSHOTS = Path(__file__).parents[3] / "build" / "screenshots"
 SETTINGS = {
     "workbench.startupEditor": "none",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
+    "workbench.editorAssociations": {"*.ipynb": "jupyter-notebook"},  # or one that is opened early shows as JSON
     "chat.disableAIFeatures": True,
     "telemetry.telemetryLevel": "off",
     "extensions.autoCheckUpdates": False,
@@ -37,7 +38,7 @@ class VSCode:
     def __init__(self, folder, browser, stack):
         self.folder, self.project = folder, folder / "my project"
         self.project.mkdir()
-        self.page = browser.new_page(viewport={"width": 1280, "height": 800})
+        self.page = browser.new_page(viewport={"width": 1680, "height": 900})
         stack.callback(self.page.close)
         self._stack = stack
         self._command = ["code-server", "--config", folder / "config.yaml", "--user-data-dir", folder / "user"]

@@ -87,10 +87,10 @@ def test_a_profiled_model_shows_its_hazard_and_hints(vscode):
     vscode.run("fplint: Profile This File")
     expect(vscode.line("self.up(x)")).to_contain_text("use bf16 (adds")
     expect(vscode.line("self.head(hidden")).to_contain_text("use bf16 (adds")
-    expect(page.locator(".output-view")).to_contain_text("bf16")
+    expect(page.locator(".editor-group-container").nth(1).locator(".view-lines")).to_contain_text("bf16")
     vscode.screenshot("profile")
     vscode.line("self.up(x)").get_by_text("use bf16").hover()
-    expect(page.locator(".monaco-hover:visible")).to_contain_text("Measured by `fplint profile")
+    expect(page.locator(".monaco-hover:visible")).to_contain_text("The plan for Model runs up in bf16")
     vscode.screenshot("hint")
     assert [path.name for path in vscode.project.iterdir()] == [name]
 
@@ -110,6 +110,19 @@ def test_a_profiled_model_shows_its_hazard_and_hints(vscode):
     expect(vscode.problem("Ln 14, Col 9")).to_have_count(0)
     expect(vscode.line("self.up(x)")).not_to_contain_text("use bf16")
     expect(vscode.line("self.head(hidden")).to_contain_text("use bf16")
+
+
+def test_a_profile_that_fails_says_why_and_a_slow_one_can_be_cancelled(vscode):
+    (vscode.project / "model.py").write_text("import no_such_module\n" + MODEL)
+    (vscode.project / "slow.py").write_text("import time\ntime.sleep(600)\n" + MODEL)
+    page = vscode.start()
+    vscode.open("slow.py")
+    vscode.run("fplint: Profile This File")
+    page.locator(".notifications-toasts").get_by_role("button", name="Cancel").click()
+    expect(page.locator(".output-view")).to_contain_text("Cancelled")
+    vscode.open("model.py")
+    vscode.run("fplint: Profile This File")
+    expect(page.locator(".output-view")).to_contain_text("no_such_module")
 
 
 def test_a_missing_fplint_is_explained_and_a_new_setting_restarts(vscode):

@@ -20,6 +20,7 @@ def as_findings(comparison: Comparison) -> Iterator[Located]:
         first, *rest = place.lines
         related = [("or on this line", line) for line in rest] + [("the other side", line) for line in other.lines[:1]]
         causes = (Cause(text, Position(line.line, 1), Position(line.line, 1), line.file) for text, line in related)
-        message = f"{words.where(place) or 'this line'} is the first to differ from {other_name}: {found.pattern}"
+        op = f" ({words.where(place)})" if words.where(place) else ""
+        message = f"the first difference from {other_name} is here{op}: {found.pattern}"
         at = Position(first.line, 1)
         yield Located(first.file, Finding(DIVERGENCE.code, message, at, at, "; ".join(found.clues), tuple(causes)))
