@@ -47,7 +47,7 @@ def _detail(layers: Sequence[Layer], profile: Profile) -> Iterator[str]:
     for name, each in _by_format(layers).items():
         yield f"The plan for {plain(profile.model)} runs {_listed(each)} in {_name(name)}."
     recipe = RECIPES[profile.plan.recipe]
-    yield f"As a whole, the model runs {_RECIPES[recipe.kind]} {_name(recipe.scheme.name)}."
+    yield f"Where the plan makes no exception, the model runs {_RECIPES[recipe.kind]} {_name(recipe.scheme.name)}."
     errors = _worst_errors(layers)
     which = "this layer" if len(layers) == 1 else "the most sensitive of these layers"
     figures = ", ".join(f"{_name(name)} {_effect(error)}" for name, error in errors.items() if name != IN_FP32.name)

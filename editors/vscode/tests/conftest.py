@@ -79,7 +79,7 @@ class VSCode:
 
     def open(self, name):
         self.page.get_by_role("treeitem", name=name, exact=True).dblclick(timeout=90_000)
-        expect(self.line("").first).to_be_visible()
+        expect(self.line("")).to_be_visible()
 
     def run(self, command):
         self.page.keyboard.press("F1")
@@ -87,7 +87,7 @@ class VSCode:
         self.page.locator(".quick-input-list .monaco-list-row", has_text=command).first.click()
 
     def line(self, text):
-        return self.page.locator(":is(.editor-instance, .notebookOverlay) .view-line", has_text=text)
+        return self.page.locator(":is(.editor-instance, .notebookOverlay) .view-line", has_text=text).first
 
     def problem(self, text):
         """A row of the Problems panel, which has to be open."""

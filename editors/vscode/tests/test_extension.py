@@ -96,7 +96,7 @@ def test_a_profiled_model_shows_its_hazard_and_hints(vscode):
 
     vscode.run("View: Focus Problems")
     expect(vscode.problem("FP901").first).to_contain_text("Ln 13, Col 9")
-    vscode.line("import torch").first.click()
+    vscode.line("import torch").click()
     page.keyboard.press("Control+Home")
     page.keyboard.press("Enter")
     expect(vscode.problem("FP901").first).to_contain_text("Ln 14, Col 9")
