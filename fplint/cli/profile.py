@@ -161,6 +161,13 @@ def _check_outputs(output: Path | None, save_plan: Path | None, inputs: list[Pat
         raise FplintError(f"-o and --save-plan both name {output}: give each its own file")
 
 
+def _keep(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
+    from fplint.report.hints import hints
+    from fplint.report.profile.data import as_findings
+
+    recorder.keep((found for each in profiles for found in as_findings(each, file_of(target))), hints(profiles))
+
+
 def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Profile]:
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
@@ -182,13 +189,6 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
         with progress_bar() as progress, launched_ranks(progress) as ranks:
             profiles = [run_profile(subject, options, ranks, fit) for subject in subjects]
     return profiles if ranks.rank == 0 else []
-
-
-def _keep(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
-    from fplint.report.hints import hints
-    from fplint.report.profile.data import as_findings
-
-    recorder.keep((found for each in profiles for found in as_findings(each, file_of(target))), hints(profiles))
 
 
 def _rendered(profiles: Sequence[Profile], output_format: str, target: str, save_plan: Path | None) -> str:
