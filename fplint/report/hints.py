@@ -9,6 +9,7 @@ from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer, Profile
 from fplint.domain.schemes import IN_BF16, IN_FP32, IN_TF32
 from fplint.report.plain import plain
+from fplint.report.profile.words import percent
 
 _NAMES = {IN_FP32.name: "float32", IN_TF32.name: "TF32"}
 _RECIPES = {"flag": "without autocast, in", "autocast": "under autocast to", "cast": "with its weights cast to"}
@@ -92,4 +93,4 @@ def _effect(error: float) -> str:
 
 
 def _percent(share: float) -> str:
-    return "<0.001%" if share < 1e-5 else f"{share:,.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+    return "<0.001%" if share < 1e-5 else percent(share)
