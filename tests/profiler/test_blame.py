@@ -203,7 +203,7 @@ def test_where_no_small_region_is_enough_the_report_says_so():
     model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(12)))
     report = fplint.profile(model, torch.randn(16, 32), budget=1e-3, formats="bf16")
     assert report.blame["bf16"].repair is None
-    assert "No few lines, computed in more precision, bring it within budget" in " ".join(str(report).split())
+    assert "a few lines in more precision is not enough" in " ".join(str(report).split())
 
 
 def test_what_is_within_budget_is_explained_only_if_asked():

@@ -96,3 +96,38 @@ def test_a_critic_in_the_loss_is_not_the_models_root(profile_file):
 def test_shortened_names_stay_apart(prefixes):
     first, second = table([[f"{prefix}.downsample.reduction", "x" * 60] for prefix in prefixes], "<<", 80)
     assert first != second
+
+
+IN_FP16 = """
+model, scaler = nn.Linear({width}, {width}), torch.amp.GradScaler(enabled={scaled})
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+for _ in range(9):
+    with torch.autocast("cuda", torch.float16):
+        output = model(torch.randn(16, {width}))
+    scaler.scale((output.float() * 2e-3).square().mean()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+def test_the_answers_are_about_today_where_that_is_the_advice(profile_file):
+    script = IN_FP16.format(scaled=True, width=16)
+    text = flat(profile_file(script, "--train", "--gpu", "t4", "--steps", "3", "--verbose").stdout)
+    assert "Keep what you run today" in text
+    assert "loss scale? Yes" in text
+    assert "take out your own autocast" not in text
+
+
+def test_a_missing_scaler_is_named(profile_file):
+    script = IN_FP16.format(scaled=False, width=1024).replace("2e-3", "3e-2")
+    assert "autocast-fp16, and add a GradScaler" in flat(profile_file(script, "--train", "--gpu", "t4").stdout)
+
+
+def test_a_run_that_diverges_in_fp64_too_does_not_train(profile_file):
+    script = SCRIPT.format(cast="", factor=1)
+    assert "Does it train? No" in profile_file(script, "--train", "--lr", "3", "--steps", "3").stdout
+
+
+def test_convolutions_are_said_to_use_tf32_by_default():
+    text = flat(fplint.profile(nn.Conv2d(16, 16, 3), torch.randn(2, 16, 8, 8), budget=1e-5))
+    assert "switch off TF32 (FP32 with faster, less exact matmuls) in 1 layer" in text

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fplint
+from fplint.report.profile import snippets
 
 
 def network(kind):
@@ -20,7 +21,9 @@ def network(kind):
 
 
 def pasted(report):
-    after_plan = report.text(verbose=True).split("\n\n")[2]
+    if "Keep what you run today" in str(report):  # there is nothing to paste, but the plan's lines must still be right
+        return "\n".join(snippets.code(report._profile))
+    after_plan = str(report).split("\n\n")[2]
     assert after_plan.startswith("    ")
     return "\n".join(line[4:] for line in after_plan.splitlines())
 

@@ -98,7 +98,7 @@ def near_ties(trial: ObservedRun, fmt: Format) -> Iterator[Seen]:
 
 
 def flipped(site: Site, op: str, count: FlipCount, fmt: Format) -> Seen:
-    message = f"`{op}` chooses otherwise than in FP64 in {count.changed:,} of {count.made:,} cases in {fmt.name}"
+    message = f"`{op}` picks other elements than in FP64 in {count.changed:,} of {count.made:,} cases in {fmt.name}"
     return Seen(kinds.FLIPPED_CHOICE, site, count.changed / count.made, message)
 
 

@@ -49,4 +49,8 @@ def damage_in_the_loss(reference: Reference, run: ObservedRun) -> Iterator[Seen]
         if fmt and node and seen.amplification * fmt.roundoff >= 0.5:
             forward = (each for each in trace.matmuls if not info(each).site.backward)
             if node not in ancestors(forward):
-                yield replace(cancelled(site, seen, fmt), reason="the loss cancels", source=trace.layer_before(node))
+                yield replace(
+                    cancelled(site, seen, fmt),
+                    reason="the loss subtracts nearly equal numbers",
+                    source=trace.layer_before(node),
+                )

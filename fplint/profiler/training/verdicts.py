@@ -87,7 +87,10 @@ class TrainingJudge:
             return Judgement("unsafe", f"breaks at step {len(curve.losses)}")
         gap, amplified = curve.gap(exact) or 0.0, self.curves[HIGHEST.name].gap(exact) or 0.0
         if abs(gap) > _GAP + 2 * abs(amplified):
-            return Judgement("unsafe", f"loss ends {gap:+.0%} off" if gap < 10 else "loss ends far higher")
+            return Judgement(
+                "unsafe",
+                f"loss ends {abs(gap):.0%} {'higher' if gap > 0 else 'lower'}" if gap < 10 else "loss ends far higher",
+            )
         return None
 
 

@@ -47,8 +47,11 @@ def answers(profile: Profile) -> Answers:
     today, advice, *why = _explained(
         [_today(profile), _advice(profile), *training_answers.about_today(profile), *_why(profile), *_unused(profile)]
     )
+    keeps = _keeps_today(profile)
     is_broken = not _holds(profile.current.outcome) if profile.current else None
-    return Answers(today, is_broken, advice, not _keeps_today(profile), tuple(why), training_answers.answers(profile))
+    return Answers(
+        today, is_broken, advice, not keeps, tuple(why), training_answers.answers(profile, keeps_today=keeps)
+    )
 
 
 def in_short(profile: Profile) -> str:
@@ -107,9 +110,9 @@ def _today(profile: Profile) -> str:
         how = [f"autocast-{current.autocast}"] if current.autocast else []
         how += [f"{current.stored} weights"] if current.stored else []
         state = good if _holds(current.outcome) else _problem(current.outcome, profile)
-        return f"What you run today, {' on '.join(how) or label(current.flag)}, {state}."
+        return f"What you run today, {' on '.join(how) or ('FP64' if profile.from_fp64 else label(current.flag))}, {state}."
     if not _holds(fp32 := profile.recipes[HIGHEST.name]):
-        return f"Even FP32 {_problem(fp32, profile)}."
+        return f"{'Plain' if profile.plan.meets_budget else 'Even'} FP32 {_problem(fp32, profile)}."
     refused: dict[Verdict, list[str]] = {}
     for name, each in _usual(profile).items():
         if each.verdict in _REFUSED and not profile.checked and name != "medium":
@@ -146,9 +149,12 @@ def _merit(outcome: Outcome, profile: Profile) -> float:
 def _advice(profile: Profile) -> str:
     plan, outcome, fp64 = profile.plan, profile.outcome, profile.fp64
     better = "smaller" if profile.optimize == "memory" else "faster"
+    today = profile.current.outcome if profile.current else None
+    lacks_scaler = today and today.reason == "gradients underflow" and outcome.headroom
+    name = words.plan_name(plan) + (", and add a GradScaler" if lacks_scaler else "")
     if profile.checked:
         if plan.meets_budget:
-            return f"The plan still holds: {words.plan_name(plan)}. {_gain(profile)}".rstrip()
+            return f"The plan still holds: {name}. {_gain(profile)}".rstrip()
         return f"The plan no longer holds: it {_problem(outcome, profile)}. It is {words.plan_name(plan)}."
     if not plan.meets_budget:
         said = not profile.current and not _holds(profile.recipes[HIGHEST.name])
@@ -162,10 +168,15 @@ def _advice(profile: Profile) -> str:
         )
     if _keeps_today(profile):
         return f"Keep what you run today: nothing {better} is good enough."
+    widen = "Keep the weights in FP32. " if profile.training and plan.widen_to_fp32 else ""
     if plan.recipe == HIGHEST.name and not plan.overrides:
-        return f"{'Use' if profile.current else 'Stay with'} FP32: nothing {better} is good enough."
-    is_today = profile.current and profile.current.outcome == outcome
-    return f"{'Stay with' if is_today else 'Use'} {words.plan_name(plan)}. {_gain(profile)}".rstrip()
+        return f"{widen}{'Use' if today else 'Stay with'} FP32: nothing {better} is good enough."
+    if plan.recipe == HIGHEST.name and set(plan.overrides.values()) == {"fp32"}:
+        layers = words.count(len(plan.overrides), "layer")
+        return (
+            f"{widen}Use FP32, and switch off TF32 in {layers}: PyTorch uses it for convolutions and RNNs by default."
+        )
+    return f"{widen}{'Stay with' if today == outcome else 'Use'} {name}. {_gain(profile)}".rstrip()
 
 
 def _gain(profile: Profile) -> str:
@@ -184,7 +195,7 @@ def _gain(profile: Profile) -> str:
 def _why(profile: Profile) -> Iterator[str]:
     """Say how the advised setting fared when it was run."""
     outcome = profile.current.outcome if profile.current and _keeps_today(profile) else profile.outcome
-    if outcome.failure:
+    if outcome.failure or outcome.error == math.inf:
         return
     facts, whose = [], "its" if profile.plan.meets_budget or profile.checked else "FP32's"
     if whose == "its" and not profile.checked and profile.current and not _holds(profile.current.outcome):
@@ -260,7 +271,8 @@ def is_own(name: str, profile: Profile) -> bool:
 
 def own_curves(profile: Profile) -> dict[str, Curve]:
     """Return the loss curves of FP64, FP32, today, the plan and the formats that were named."""
-    wanted = {"fp64", HIGHEST.name, TODAY, words.chosen(profile), *asked_rows(profile)}
+    advised = training_answers.curve_of(profile, keeps_today=_keeps_today(profile))
+    wanted = {"fp64", HIGHEST.name, TODAY, advised, *asked_rows(profile)}
     return {
         name: each for name, each in (profile.training.curves if profile.training else {}).items() if name in wanted
     }

@@ -35,7 +35,7 @@ def title(name: str, blame: Blame) -> str:
 
 
 def layer(line: Line) -> str:
-    return f"layer {line.layer}" if line.layer.isdigit() else line.layer or "the model itself"
+    return f"layer {line.layer}" if line.layer.isdigit() else line.layer.strip("()") or "the model itself"
 
 
 def where(line: Line) -> str:
@@ -70,7 +70,7 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
     if name != HIGHEST.name and profile.recipes[HIGHEST.name].error > profile.budget:
         where_else = "" if HIGHEST.name in profile.blame else " `--explain highest` looks for a repair in FP64."
         return f"Computing lines in FP32 is not enough, since FP32 itself misses the budget.{where_else}"
-    none = "No few lines, computed in more precision, bring it within budget."
+    none = "Computing a few lines in more precision is not enough."
     if blame.closest:
         best = f"{blame.closest.edit} Rerun that way, it is off by {words.percent(blame.closest.error)}."
         return f"{none} The closest: {best}"

@@ -21,7 +21,7 @@ _INLINE, _NAMES, _HAZARDS = 4, 4, 8  # at most
 def text(profile: Profile, width: int = 80, saved_as: str | None = None, *, verbose: bool = False) -> str:
     """Return the report as text. It has colours, which `click.echo` drops off a terminal."""
     found = answers.answers(profile)
-    code = _code(profile, width, saved_as) if found.needs_code or verbose or saved_as else ()
+    code = _code(profile, width, saved_as) if found.needs_code else ()
     top = _joined([_opening(profile, found, width), code, _why(profile, found, width)])
     rest = _everything(profile, width) if verbose else _on_one_screen(profile, width, SCREEN - len(top) - 1)
     return "\n".join(_joined([top, *rest])) + "\n"
@@ -78,7 +78,7 @@ class _Part(NamedTuple):
 
 
 def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str]]:
-    """Return the first cause, and what an option asked for. Other causes and notes take turns while there is room."""
+    """Return what an option asked for, and why the program is broken. Other causes and notes take turns while there is room."""
     blames, hazards = answers.causes(profile)
     groups, notes = words.hazards_by_line(hazards), remarks.notes(profile)
 
@@ -94,7 +94,8 @@ def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str
         *(blamed(name) for name in blames if name not in own),
         _Part(lambda count: _notes(notes[:count], width), len(notes), bool(profile.asked or profile.scoring)),
     ]
-    first = next((part for part in parts if part.items), None)
+    is_fine = profile.plan.meets_budget and not answers.answers(profile).is_broken  # then any cause can wait
+    first = None if is_fine else next((part for part in parts if part.items), None)
     counts = [part.items if part.is_asked else int(part is first) for part in parts]
 
     def sections() -> list[Iterable[str]]:
