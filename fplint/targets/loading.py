@@ -20,9 +20,9 @@ from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
 from fplint.targets.definitions import defined_subject
 from fplint.targets.definitions.building import Builder, look_up
-from fplint.targets.doubles import with_doubles_narrowed
 from fplint.targets.hub.model import hub_subject
 from fplint.targets.hub.yardsticks import YARDSTICKS
+from fplint.targets.input_dtypes import with_inputs_fitted
 from fplint.targets.process.cuda import cuda_on_cpu
 from fplint.targets.process.importing import import_file
 from fplint.targets.process.settings import settings_restored
@@ -88,7 +88,7 @@ def subjects_of(request: Request) -> tuple[Subject, ...]:
         request.allow_only(*_INPUTS, "texts", "images", "audio", "trust_remote_code")
         with settings_restored():
             subject = hub_subject(request, request.target.removeprefix("hf:"))
-            return (with_doubles_narrowed(subject) if request.inputs_file else subject,)
+            return (with_inputs_fitted(subject, request),)
     place, name = _split(request.target)
     source = None if name else Source.read(Path(place))
     with RandomTracker() as draws:

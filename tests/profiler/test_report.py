@@ -99,7 +99,8 @@ def test_shortened_names_stay_apart(prefixes):
 
 
 IN_FP16 = """
-model, scaler = nn.Linear({width}, {width}), torch.amp.GradScaler(enabled={scaled})
+model = nn.Sequential(nn.Linear({width}, {width}), nn.GELU(), nn.LayerNorm({width}), nn.Linear({width}, 8))
+scaler = torch.amp.GradScaler(enabled={scaled})
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for _ in range(9):
     with torch.autocast("cuda", torch.float16):
@@ -111,7 +112,7 @@ for _ in range(9):
 
 
 def test_the_answers_are_about_today_where_that_is_the_advice(profile_file):
-    script = IN_FP16.format(scaled=True, width=16)
+    script = IN_FP16.format(scaled=True, width=32)
     text = flat(profile_file(script, "--train", "--gpu", "t4", "--steps", "3", "--verbose").stdout)
     assert "Keep what you run today" in text
     assert "loss scale? Yes" in text
@@ -119,7 +120,7 @@ def test_the_answers_are_about_today_where_that_is_the_advice(profile_file):
 
 
 def test_a_missing_scaler_is_named(profile_file):
-    script = IN_FP16.format(scaled=False, width=1024).replace("2e-3", "3e-2")
+    script = IN_FP16.format(scaled=False, width=1024)
     assert "autocast-fp16, and add a GradScaler" in flat(profile_file(script, "--train", "--gpu", "t4").stdout)
 
 
@@ -131,3 +132,9 @@ def test_a_run_that_diverges_in_fp64_too_does_not_train(profile_file):
 def test_convolutions_are_said_to_use_tf32_by_default():
     text = flat(fplint.profile(nn.Conv2d(16, 16, 3), torch.randn(2, 16, 8, 8), budget=1e-5))
     assert "switch off TF32 (FP32 with faster, less exact matmuls) in 1 layer" in text
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_a_random_input_takes_the_dtype_that_the_model_needs(profile_file, dtype):
+    result = profile_file(f"def get_model(): return nn.Linear(8, 8).to(torch.{dtype})", "--input", "4x8")
+    assert (result.exit_code, "fails to run" in result.stdout) == (0, False)

@@ -110,7 +110,8 @@ def _today(profile: Profile) -> str:
         how = [f"autocast-{current.autocast}"] if current.autocast else []
         how += [f"{current.stored} weights"] if current.stored else []
         state = good if _holds(current.outcome) else _problem(current.outcome, profile)
-        return f"What you run today, {' on '.join(how) or ('FP64' if profile.from_fp64 else label(current.flag))}, {state}."
+        plain = "FP64" if profile.from_fp64 else label(current.flag)
+        return f"What you run today, {' on '.join(how) or plain}, {state}."
     if not _holds(fp32 := profile.recipes[HIGHEST.name]):
         return f"{'Plain' if profile.plan.meets_budget else 'Even'} FP32 {_problem(fp32, profile)}."
     refused: dict[Verdict, list[str]] = {}

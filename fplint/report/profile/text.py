@@ -78,7 +78,7 @@ class _Part(NamedTuple):
 
 
 def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str]]:
-    """Return what an option asked for, and why the program is broken. Other causes and notes take turns while there is room."""
+    """Return what an option asked for, and why the program is broken. The rest take turns while there is room."""
     blames, hazards = answers.causes(profile)
     groups, notes = words.hazards_by_line(hazards), remarks.notes(profile)
 

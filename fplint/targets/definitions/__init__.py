@@ -15,7 +15,7 @@ from fplint.profiler.usercode import user_code
 from fplint.targets.definitions.building import Builder, Built
 from fplint.targets.definitions.construction import required, signature_of
 from fplint.targets.definitions.inference import NoGuess, infer_specs
-from fplint.targets.doubles import with_doubles_narrowed
+from fplint.targets.input_dtypes import with_inputs_fitted
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
 from fplint.targets.labels import with_labels_apart
 from fplint.targets.optimizers import optimizer_factory
@@ -45,8 +45,7 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = with_labels_apart(replace(subject, batches=batches, input_help=inputs.help))
     notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
-    if request.inputs_file:
-        subject = with_doubles_narrowed(subject)
+    subject = with_inputs_fitted(subject, request)
     _initialise_lazy_layers(subject)
     hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
     is_trained = request.weights or draws.saw_training
