@@ -104,8 +104,8 @@ scaler = torch.amp.GradScaler(enabled={scaled})
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for _ in range(9):
     with torch.autocast("cuda", torch.float16):
-        output = model(torch.randn(16, {width}))
-    scaler.scale((output.float() * 2e-3).square().mean()).backward()
+        loss = nn.functional.cross_entropy(model(torch.randn(64, {width})), torch.arange(64) % 8) * 1e-4
+    scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
 """
