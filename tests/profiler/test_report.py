@@ -108,6 +108,7 @@ for _ in range(9):
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
+    optimizer.zero_grad()
 """
 
 

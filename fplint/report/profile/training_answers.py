@@ -22,7 +22,7 @@ def answers(profile: Profile, *, keeps_today: bool) -> dict[str, str]:
         stored = stored or current.stored
     return {
         "Does it train?": _trains(profile, training, curve_of(profile, keeps_today=keeps_today)),
-        "Does it need a loss scale?": _loss_scale(outcome, training),
+        "Does it need a loss scale?": _loss_scale(profile, outcome, training),
         "Does it keep its updates?": _updates(profile, training, stored),
     }
 
@@ -68,11 +68,13 @@ def _trains(profile: Profile, training: TrainingResult, name: str) -> str:
     return "So far: its gradient is accurate. --steps 50 would train it for real."
 
 
-def _loss_scale(outcome: Outcome, training: TrainingResult) -> str:
+def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) -> str:
     found = training.loss_scaling
     if outcome.headroom is None:
         return "No: leave out GradScaler."
     if found and found.verdict == "fits":
+        if profile.current and profile.current.outcome.reason == "gradients underflow":  # once divided for accumulation
+            return f"Yes: {_SCALE}."
         return f"Not yet, but keep one, since gradients shrink: {_SCALE}."
     if found and found.verdict == "no scale fits":
         return training_words.loss_scaling(found)
