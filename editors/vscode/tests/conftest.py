@@ -20,7 +20,6 @@ SCREENSHOTS = Path(__file__).parents[3] / "build" / "screenshots"
 SETTINGS = {
     "workbench.startupEditor": "none",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
-    "workbench.editorAssociations": {"*.ipynb": "jupyter-notebook"},  # or one that is opened early shows as JSON
     "chat.disableAIFeatures": True,
     "telemetry.telemetryLevel": "off",
     "extensions.autoCheckUpdates": False,

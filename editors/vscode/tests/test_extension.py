@@ -65,7 +65,11 @@ def test_a_notebook_cell_is_flagged_and_fixed(vscode):
     whole = {"cells": cells, "metadata": {"language_info": {"name": "python"}}, "nbformat": 4, "nbformat_minor": 4}
     (vscode.project / "notes.ipynb").write_text(json.dumps(whole))
     page = vscode.start()
-    vscode.open("notes.ipynb")
+    for _ in range(20):  # it opens as JSON until VS Code has loaded its notebook editor
+        vscode.open("notes.ipynb")
+        if page.locator(".notebookOverlay:visible").count():
+            break
+        vscode.run("View: Close All Editors")
     vscode.run("View: Focus Problems")
     vscode.line("torch.log(x)").click()
     for key in ("End", "ArrowLeft", "ArrowLeft"):
