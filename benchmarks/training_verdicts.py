@@ -21,7 +21,7 @@ import fplint
 from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
 from fplint.profiler.ranks import Ranks
-from fplint.report.profile.words import code
+from fplint.report.profile.snippets import code
 from fplint.targets.definitions import training_of
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
