@@ -14,6 +14,7 @@ Verdict = Literal["within budget", "over budget", "low headroom", "loses updates
 Objective = Literal["speed", "memory"]
 
 LOSS = "(the loss)"  # in place of a layer: what runs between the model's output and `backward`, such as a discriminator
+UNDERFLOWS = "gradients underflow"  # why a run in fp16 is unsafe without a loss scale, or with any
 NO_WEIGHT = "it multiplies no stored weight"  # why attention, say, takes no low-bit scheme
 
 

@@ -9,7 +9,7 @@ from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer, Profile
 from fplint.domain.schemes import IN_BF16, IN_FP32, IN_TF32
 from fplint.report.plain import plain
-from fplint.report.profile.words import percent
+from fplint.report.profile.words import percent, some
 
 _NAMES = {IN_FP32.name: "float32", IN_TF32.name: "TF32"}
 _RECIPES = {"flag": "without autocast, in", "autocast": "under autocast to", "cast": "with its weights cast to"}
@@ -80,8 +80,7 @@ def _worst_errors(layers: Sequence[Layer]) -> dict[str, float]:
 
 def _listed(layers: Sequence[Layer]) -> str:
     names = [f"layer {layer.name}" if layer.name.isdigit() else plain(layer.name) or "this line" for layer in layers]
-    more = len(names) - _LAYERS_NAMED
-    return ", ".join(names[:_LAYERS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return some(names, _LAYERS_NAMED)
 
 
 def _name(scheme: str) -> str:

@@ -56,12 +56,9 @@ def _splits(first: Batch, signature: inspect.Signature) -> Iterator[Split]:
 def _binds(signature: inspect.Signature, batch: Batch) -> bool:
     with suppress(TypeError):
         given = signature.bind(*batch.args, **batch.kwargs).arguments
-        is_flag = (isinstance(signature.parameters[name].default, bool) for name in given)
+        flags = (value for name, value in given.items() if isinstance(signature.parameters[name].default, bool))
         # A label of one element would pass for a flag.
-        return not any(
-            flag and isinstance(value, Tensor) and value.dtype != torch.bool
-            for flag, value in zip(is_flag, given.values(), strict=True)
-        )
+        return not any(isinstance(value, Tensor) and value.dtype != torch.bool for value in flags)
     return False
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from fplint.domain.formats import FP32, FP64
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
+from fplint.domain.results import UNDERFLOWS
 from fplint.domain.training import Curve, TrainingResult, UpdateVerdict
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import Judgement, PlanResult
@@ -68,7 +69,7 @@ class TrainingJudge:
         """`scale` is the loss's fixed factor, or None under a scaler."""
         found = self.training.loss_scaling if result.peak else None
         if found and (found.verdict == "no scale fits" or (scale and found.lowest and scale < found.lowest)):
-            return Judgement("unsafe", "gradients underflow")
+            return Judgement("unsafe", UNDERFLOWS)
         return None
 
     def _about_weights(self, fmt: str, verdict: UpdateVerdict, lost: float | None = None) -> Judgement | None:

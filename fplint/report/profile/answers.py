@@ -16,7 +16,7 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Outcome, Profile, Verdict
 from fplint.domain.schemes import SCHEMES
 from fplint.domain.training import Curve
-from fplint.report.profile import blame_words, training_answers, words
+from fplint.report.profile import blame_words, training_answers, training_words, words
 from fplint.report.profile.words import PLAN, TODAY, label, percent
 
 _AS_GOOD = 1.03
@@ -62,7 +62,7 @@ def in_short(profile: Profile) -> str:
 def scope(profile: Profile) -> str:
     """Say what the answers cover."""
     if profile.training:
-        steps = training_answers.steps(profile.training)
+        steps = training_words.steps(profile.training.curves)
         span = f"for {words.count(steps, 'step')} from these weights" if steps else "at these weights, not later on"
         return f"training on these batches, {span}"
     if (profile.plan.judged_with or {}).get("train"):
@@ -126,11 +126,8 @@ def _today(profile: Profile) -> str:
 
 def _usual(profile: Profile) -> dict[str, Outcome]:
     """Return the recipes that the user may be running. Few train weights in 16 bits."""
-    return {name: each for name, each in profile.recipes.items() if not (profile.training and _is_cast(name))}
-
-
-def _is_cast(name: str) -> bool:
-    return name in RECIPES and RECIPES[name].kind == "cast"
+    recipes = profile.recipes.items()
+    return {name: each for name, each in recipes if not (profile.training and RECIPES[name].kind == "cast")}
 
 
 def _keeps_today(profile: Profile) -> bool:
@@ -151,7 +148,7 @@ def _advice(profile: Profile) -> str:
     plan, outcome, fp64 = profile.plan, profile.outcome, profile.fp64
     better = "smaller" if profile.optimize == "memory" else "faster"
     today = profile.current.outcome if profile.current else None
-    lacks_scaler = today and today.reason == "gradients underflow" and outcome.headroom
+    lacks_scaler = training_answers.underflows_today(profile) and outcome.headroom
     name = words.plan_name(plan) + (", and add a GradScaler" if lacks_scaler else "")
     if profile.checked:
         if plan.meets_budget:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fplint.domain.blame import Blame, Line
 from fplint.domain.recipes import HIGHEST
-from fplint.domain.results import Profile
+from fplint.domain.results import LOSS, Profile
 from fplint.report.profile import words
 
 _SHOWN, _LEAST, _ENOUGH = 8, 0.03, 0.9  # lines at most, each with this share, until they have that much
@@ -35,7 +35,9 @@ def title(name: str, blame: Blame) -> str:
 
 
 def layer(line: Line) -> str:
-    return f"layer {line.layer}" if line.layer.isdigit() else line.layer.strip("()") or "the model itself"
+    if line.layer == LOSS:
+        return "the loss"
+    return f"layer {line.layer}" if line.layer.isdigit() else line.layer or "the model itself"
 
 
 def where(line: Line) -> str:

@@ -23,7 +23,7 @@ def text(profile: Profile, width: int = 80, saved_as: str | None = None, *, verb
     found = answers.answers(profile)
     code = _code(profile, width, saved_as) if found.needs_code else ()
     top = _joined([_opening(profile, found, width), code, _why(profile, found, width)])
-    rest = _everything(profile, width) if verbose else _on_one_screen(profile, width, SCREEN - len(top) - 1)
+    rest = _everything(profile, width) if verbose else _on_one_screen(profile, found, width, SCREEN - len(top) - 1)
     return "\n".join(_joined([top, *rest])) + "\n"
 
 
@@ -77,7 +77,7 @@ class _Part(NamedTuple):
     is_asked: bool = False
 
 
-def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str]]:
+def _on_one_screen(profile: Profile, found: answers.Answers, width: int, room: int) -> list[Iterable[str]]:
     """Return what an option asked for, and why the program is broken. The rest take turns while there is room."""
     blames, hazards = answers.causes(profile)
     groups, notes = words.hazards_by_line(hazards), remarks.notes(profile)
@@ -94,7 +94,7 @@ def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str
         *(blamed(name) for name in blames if name not in own),
         _Part(lambda count: _notes(notes[:count], width), len(notes), bool(profile.asked or profile.scoring)),
     ]
-    is_fine = profile.plan.meets_budget and not answers.answers(profile).is_broken  # then any cause can wait
+    is_fine = profile.plan.meets_budget and not found.is_broken  # then any cause can wait
     first = None if is_fine else next((part for part in parts if part.items), None)
     counts = [part.items if part.is_asked else int(part is first) for part in parts]
 
@@ -105,7 +105,8 @@ def _on_one_screen(profile: Profile, width: int, room: int) -> list[Iterable[str
         for place, part in enumerate(parts):
             if counts[place] < part.items:
                 counts[place] += 1
-                counts[place] -= len(_joined(sections())) + 2 > room
+                if len(_joined(sections())) + 2 > room:  # the last line, and a blank one
+                    counts[place] -= 1
     left = len(groups) + len(notes) - counts[len(own)] - counts[-1]
     more = f"{words.count(left, 'more note')}, " if left else ""
     return [

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fplint.domain.recipes import RECIPES
-from fplint.domain.results import Outcome, Profile
+from fplint.domain.results import UNDERFLOWS, Outcome, Profile
 from fplint.domain.training import TrainingResult
 from fplint.report.profile import training_words, words
 from fplint.report.profile.training_words import share
@@ -47,8 +47,8 @@ def about_today(profile: Profile) -> Iterator[str]:
         yield f"With today's {current.stored} weights, {words.listed(faults)}."
 
 
-def steps(training: TrainingResult) -> int:
-    return max((len(curve.losses) for curve in training.curves.values()), default=0)
+def underflows_today(profile: Profile) -> bool:
+    return profile.current is not None and profile.current.outcome.reason == UNDERFLOWS
 
 
 def _trains(profile: Profile, training: TrainingResult, name: str) -> str:
@@ -60,7 +60,8 @@ def _trains(profile: Profile, training: TrainingResult, name: str) -> str:
     if exact and not exact[-1] - exact[0] <= abs(exact[0]):
         return f"No: the loss goes from {exact[0]:.3g} to {exact[-1]:.3g} even in FP64. Check the learning rate."
     if name in training.curves and (gap := training_words.curve_gaps(training.curves)[name]) is not None:
-        return f"Yes: after {words.count(steps(training), 'real step')}, its loss is {abs(gap):.2%} from FP64's."
+        steps = words.count(training_words.steps(training.curves), "real step")
+        return f"Yes: after {steps}, its loss is {abs(gap):.2%} from FP64's."
     if training.diverged:
         return (
             f"Its gradient is good, but a trial diverged after step {training.measured_at[1]}: check the learning rate."
@@ -73,7 +74,7 @@ def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) ->
     if outcome.headroom is None:
         return "No: leave out GradScaler."
     if found and found.verdict == "fits":
-        if profile.current and profile.current.outcome.reason == "gradients underflow":  # once divided for accumulation
+        if underflows_today(profile):  # once divided for accumulation
             return f"Yes: {_SCALE}."
         return f"Not yet, but keep one, since gradients shrink: {_SCALE}."
     if found and found.verdict == "no scale fits":

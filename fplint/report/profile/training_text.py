@@ -49,7 +49,7 @@ def _worst_layers(training: TrainingResult) -> str:
 def curves(curves: Mapping[str, Curve], width: int) -> Iterator[str]:
     if not curves:
         return
-    steps = max(len(curve.losses) for curve in curves.values())
+    steps = words.steps(curves)
     shown = sorted({round(row * (steps - 1) / (_CURVE_ROWS - 1)) for row in range(_CURVE_ROWS)}) if steps else []
     rows = [
         [str(step + 1), *(f"{each.losses[step]:#.5g}" if step < len(each.losses) else "-" for each in curves.values())]

@@ -80,14 +80,11 @@ def loss_scaling(scaling: LossScaling) -> str:
     return f"fp16 gradients fit without a loss scale for now{f' ({lost})' if scaling.lost >= 0.005 else ''}. {works}."
 
 
-def scheme(name: str, fmt: str) -> str:
-    return _SCHEMES[name].format(fmt)
-
-
 def storage(training: TrainingResult) -> str:
     found = training.storage
     cheapest, advised = (
-        f"{scheme(name, found.format)} ({found.schemes[name].bytes} bytes per parameter: {SCHEME_MEANINGS[name]})"
+        f"{_SCHEMES[name].format(found.format)} "
+        f"({found.schemes[name].bytes} bytes per parameter: {SCHEME_MEANINGS[name]})"
         for name in (found.cheapest, found.advised)
     )
     if found.cheapest == "master":
@@ -112,6 +109,10 @@ def cautions(training: TrainingResult) -> str:
 
 def _formats(found: Caution) -> str:
     return "every format, FP32 too" if "fp32" in found.formats else f"pure {' and '.join(found.formats)}"
+
+
+def steps(curves: Mapping[str, Curve]) -> int:
+    return max((len(curve.losses) for curve in curves.values()), default=0)
 
 
 def curve_name(name: str) -> str:
