@@ -33,18 +33,31 @@ def decomposition_of(op: OpOverload, args: Args = ()) -> Decomposition | None:
     Pass the call's arguments: whether an op decomposes can depend on them, as for convolution_backward, which is
     a matmul once it is asked for one gradient.
     """
+    if (parts := _parts_of(op)) is None:
+        return None
     if op is aten.convolution_backward.default and args and sum(args[10][:2]) == 1 and not args[10][2]:
         return None
     if op in attention.KERNELS and args and named_arguments(op, args, {})["dropout_p"]:
         return None  # the kernel's random mask cannot be drawn again
     if op not in _TAKES_NESTED and any(isinstance(arg, Tensor) and not is_dense(arg) for arg in args):
         return None
+    return parts
+
+
+@cache
+def _parts_of(op: OpOverload) -> Decomposition | None:
     return DECOMPOSITIONS.get(op) or composite_kernel(op)
+
+
+@cache
+def may_multiply(op: OpOverload) -> bool:
+    """Whether any call of the op can hold a matmul. Most ops cannot, and need no closer look."""
+    return op in MATMULS or _parts_of(op) is not None or _is_opaque(op)
 
 
 def hides_matmul(op: OpOverload, args: Args = ()) -> bool:
     """Whether this call may hold a matmul that can be neither decomposed nor computed as a matmul."""
-    if decomposition_of(op, args):
+    if not may_multiply(op) or decomposition_of(op, args):
         return False
     if op in MATMULS:  # sparse and complex operands; integers are exact
         inexact = any(isinstance(arg, Tensor) and (arg.is_floating_point() or arg.is_complex()) for arg in args)

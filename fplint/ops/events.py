@@ -1,9 +1,6 @@
 """The stream of op events: every ATen op that a piece of code runs, with where it came from and what it gave."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +21,7 @@ class OpId(NamedTuple):
     occurrence: int
 
 
-@dataclass(frozen=True)
-class OpEvent:
+class OpEvent(NamedTuple):
     op: OpOverload
     id: OpId
     args: Args  # as they were before the op wrote into any
@@ -33,18 +29,9 @@ class OpEvent:
     result: Any
     scheme: Scheme | None  # of its matmuls, if it has any and the stream knows
     operands: Sequence[Tensor]  # the dense tensors that it was given
-
-    @property
-    def site(self) -> Site:
-        return self.id.site
-
-    @property
-    def name(self) -> str:
-        return self.id.name
-
-    @cached_property
-    def results(self) -> list[Tensor]:
-        return _dense(self.result)
+    results: Sequence[Tensor]  # and those that it gave
+    site: Site
+    name: str
 
 
 def _dense(value: Any) -> list[Tensor]:
@@ -67,7 +54,7 @@ class OpStream(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.site = Site("")  # of the latest op, which is the one to blame for an exception
         self._observers, self._locator, self._views = observers, locator, views
-        self._seen: Counter[tuple[Site, str]] = Counter()
+        self._seen: dict[tuple[Site, str], int] = {}
         self._depth = 0
 
     @property
@@ -92,8 +79,8 @@ class OpStream(TorchDispatchMode):
         if self._locator and not self.is_decomposing:
             self.site = self._locator.site()
         name = name_of(op)
-        op_id = OpId(self.site, name, self._seen[self.site, name])
-        self._seen[self.site, name] += not self.is_decomposing
+        op_id = OpId(self.site, name, self._seen.get((self.site, name), 0))
+        self._seen[self.site, name] = op_id.occurrence + (not self.is_decomposing)
         if parts := self.decompose(op, args):
             self._depth += 1
             try:
@@ -106,9 +93,8 @@ class OpStream(TorchDispatchMode):
         overwrites = written_arguments(op) and args and isinstance(args[0], Tensor)
         before = (args[0].clone(), *args[1:]) if overwrites else args
         scheme = self.scheme_of(op, args)
-        event = OpEvent(
-            op, op_id, before, kwargs, self.execute(op, op_id, args, kwargs), scheme, _dense((args, kwargs))
-        )
+        result = self.execute(op, op_id, args, kwargs)
+        event = OpEvent(op, op_id, before, kwargs, result, scheme, _dense((args, kwargs)), _dense(result), *op_id[:2])
         for observer in self._observers:
             observer(event)
         return event.result

@@ -11,16 +11,47 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler
 from torch._ops import OpOverload as OpOverload
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map as tree_map
-from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 dispatch_modes_off = _disable_current_modes
 weights_only_unpickler: Any = _weights_only_unpickler  # `ops/unpickler.py` extends its class
+
+# torch's walkers take longer than most ops. These handle an op's arguments, and leave any other type to them.
+_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype, torch.device})
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    kind = type(tree)
+    if kind in _LEAVES:
+        return [tree]
+    if kind is not tuple and kind is not list and kind is not dict:
+        return _pytree.tree_leaves(tree)
+    found = []
+    for item in tree.values() if kind is dict else tree:
+        if type(item) in _LEAVES:
+            found.append(item)
+        else:
+            found += tree_leaves(item)
+    return found
+
+
+def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
+    kind = type(tree)
+    if kind in _LEAVES:
+        return change(tree)
+    if kind is tuple or kind is list:
+        return kind([tree_map(change, item) for item in tree])
+    if kind is dict:
+        return {key: tree_map(change, item) for key, item in tree.items()}
+    return _pytree.tree_map(change, tree)
+
+
+def tree_map_only(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
 def parent_precision(backend: str) -> Any:
@@ -85,6 +116,7 @@ def aten_op(name: str) -> Any:
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
+@cache
 def base_name(op: OpOverload) -> str:
     """Return the name without namespace or overload: "mm" for aten.mm.out."""
     return op._schema.name.partition("::")[2]
@@ -101,6 +133,19 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
         return None
     # Not op.decompose, which prefers the compiler's Python rewrites to what eager mode runs.
     return partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def torchs_decomposition(op: Any) -> Callable[..., Any] | None:
+    """Return the function by which torch's compiler writes the op out in simpler ones, if it has one."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def lacks_derivative(result: Any) -> bool:
+    """Whether autograd would raise on its way back through the op that gave this result."""
+    nodes = (leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+    return any(type(node).__name__ == "NotImplemented" for node in nodes)
 
 
 def named_arguments(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -205,6 +250,11 @@ CAST_CUSTOM_INPUTS = (torch.amp.autocast_mode, "_cast")
 
 def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch._scaled_mm(*args, **kwargs)
+
+
+def onednn_linear(source: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(source, weight, None, "none", [], "")
+    return result
 
 
 def backend_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -88,6 +88,7 @@ class Locator:
         self._callers = callers
         self._path: list[tuple[str, int | None]] = [("", None)]  # modules, and the backward op that entered each
         self._forward_sites: dict[int, Site] = {}
+        self._known: dict[object, tuple[Site, CodeType]] = {}
         self._boundary: FrameType | None = None
         if model is not None:
             self.follow(model)
@@ -131,13 +132,27 @@ class Locator:
                 column = _column(frame.f_code, frame.f_lasti)
                 return replace(site, file=frame.f_code.co_filename, line=frame.f_lineno, column=column, callers=())
             return replace(site, forward_op=private.differentiated_op())
-        frames, site = self._frames(sys._getframe(1)), Site(self.layer)
+        frames = self._frames(sys._getframe(1))
         if frame := next(frames, None):
             callers = tuple((each.f_code.co_filename, each.f_lineno) for each in frames) if self._callers else ()
-            column = _column(frame.f_code, frame.f_lasti)
-            site = Site(site.layer, frame.f_code.co_filename, frame.f_lineno, column=column, callers=callers)
+            site = self._site_at(frame, callers)
+        else:
+            site = Site(self.layer)
         self._forward_sites.setdefault(private.latest_autograd_number(), site)
         return site
+
+    def _site_at(self, frame: FrameType, callers: tuple[tuple[str, int], ...]) -> Site:
+        code = frame.f_code
+        key = (
+            self.layer,
+            id(code),
+            frame.f_lasti,
+            callers,
+        )  # code is slow to hash, and is kept so that its id stays its own
+        if key not in self._known:
+            column = _column(code, frame.f_lasti)
+            self._known[key] = Site(self.layer, code.co_filename, frame.f_lineno, column=column, callers=callers), code
+        return self._known[key][0]
 
     def _frames(self, frame: FrameType | None, until: str = "") -> Iterator[FrameType]:
         while frame is not None and frame is not self._boundary and frame.f_code.co_name != until:

@@ -5,7 +5,7 @@ import pickle
 import random
 import sys
 from argparse import Namespace
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
@@ -19,6 +19,8 @@ from torch.utils.data import Dataset
 
 from fplint.ops.containers import attributes, children, with_children
 from fplint.ops.sites import code_owner
+
+_HOOK_TABLES = (dict, OrderedDict, set)
 
 
 @contextmanager
@@ -42,6 +44,8 @@ class _StandIns:
         """Return the value's stand-in. `holder` says whose class holds it."""
         if isinstance(value, str | int | float | None):
             return value
+        if type(value) in _HOOK_TABLES and not value:  # a module has a dozen of these, and copying takes far longer
+            return self._made.setdefault(id(value), type(value)())
         if id(value) not in self._made:
             self._made[id(value)] = value  # for what refers back to it
             self._made[id(value)] = self._make(value, holder)

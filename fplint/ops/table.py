@@ -89,7 +89,7 @@ MATMULS: dict[OpOverload, MatmulOp] = {
         bias=2,
         multiplications=lambda args, out: (args[0] if args[6] else out).numel() * prod(args[1].shape[1:]),
     ),
-    # Asked for one gradient, of the input or of the weight: fused.py splits any other call.
+    # Asked for one gradient, of the input or of the weight: decompositions.py splits any other call.
     aten.convolution_backward.default: MatmulOp(
         "conv",
         lambda args: (0, 2) if args[10][0] else (0, 1),
@@ -132,15 +132,18 @@ _ELEMENTWISE = frozenset(
 _NOT_ONLY_DRAWS = re.compile("attention|rnn|lstm|gru|rrelu")
 
 
+@cache
 def name_of(target: Any) -> str:
     """Return a name that an op's overloads and its in-place form share."""
     return base_name(target).rstrip("_") if isinstance(target, OpOverload) else str(target.__name__)
 
 
+@cache
 def only_moves(target: Any) -> bool:
     return name_of(target) in _COPIES or (isinstance(target, OpOverload) and target.is_view)
 
 
+@cache
 def is_elementwise(target: Any) -> bool:
     """Whether each element of the op's result depends only on the same elements of its operands."""
     return isinstance(target, OpOverload) and (torch.Tag.pointwise in target.tags or name_of(target) in _ELEMENTWISE)
@@ -155,9 +158,9 @@ def is_draw(op: OpOverload) -> bool:
 def written_tensors(op: OpOverload, args: Args, kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Return the tensors that this call writes into."""
     written = [args[place] if place < len(args) else kwargs.get(name) for place, name, _ in written_arguments(op)]
-    return [tensor for tensor in tree_leaves(written) if tensor is not None]
+    return written and [tensor for tensor in tree_leaves(written) if tensor is not None]
 
 
 def is_quantised_call(types: Sequence[type]) -> bool:
     """Whether an op is given one of torchao's tensors. A mode that declines it sees the plain ops inside."""
-    return any(each.__module__.startswith("torchao.") for each in types)
+    return bool(types) and any(each.__module__.startswith("torchao.") for each in types)

@@ -1,7 +1,9 @@
 """A whole profile: capture, reference, sensitivity, recipes, hazards, plan."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -52,9 +54,20 @@ _FP32_MATTERS = 1e-4  # to budgets under this
 
 def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[[Subject, bool], Subject]) -> Profile:
     """Profile the subject. `fit` is given it at full precision, and whether it trains, and may cut its batches."""
-    with at_full_precision(replace(subject, keeps_batches=bool(options.max_batches)), options.train) as widened:
+    subject = replace(subject, keeps_batches=bool(options.max_batches))
+    with _sparing_old_objects(), at_full_precision(subject, options.train) as widened:
         ranks.announce("sizing the batch")
         return _profile(Task(fit(widened, options.train), options.train, options.logits), options, ranks)
+
+
+@contextmanager
+def _sparing_old_objects() -> Iterator[None]:
+    """Keep the garbage collector from walking torch and Transformers again and again as the graphs grow."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # otherwise the caller has frozen some, which must stay so
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
@@ -289,8 +302,14 @@ def _details(
         yield f"The gradient is judged on only {len(references)} of the batches: --max-batches raises that."
     if options.lacking:
         yield f"The {options.gpu.label} has no {' or '.join(scheme.name for scheme in options.lacking)}."
-    if reason := next((each.sensitivity.why_direct for each in analyses if each.sensitivity.why_direct), ""):
-        yield f"Every layer was measured directly, since first-order estimates do not hold here: {reason}."
+    if direct := next((each.sensitivity for each in analyses if each.sensitivity.why_direct), None):
+        how = (
+            f"The layers were measured in {direct.groups} groups"
+            if direct.groups
+            else "Every layer was measured directly"
+        )
+        each_alone = " --method exact measures each alone." if direct.groups else ""
+        yield f"{how}, since first-order estimates do not hold here: {direct.why_direct}.{each_alone}"
     if own := next((info(node) for node in references[0].trace.steps if _is_narrow(info(node).dtype)), None):
         yield f"The model's own code rounds to {own.dtype} under every recipe, first at {own.site}."
 

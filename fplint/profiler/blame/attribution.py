@@ -47,11 +47,15 @@ class Attribution:
         return 1.0 if self.fault else sum(self.shares.own.values())
 
     @property
-    def is_trusted(self) -> bool:
-        by_line: dict[object, float] = {}
+    def by_line(self) -> dict[Site, float]:
+        found: dict[Site, float] = {}
         for node, share in self.shares.own.items():
-            by_line[info(node).site.source_line] = by_line.get(info(node).site.source_line, 0.0) + share
-        return bool(self.fault) or (abs(self.total - 1) <= _OFF and sum(map(abs, by_line.values())) <= _CANCELLING)
+            found[info(node).site.source_line] = found.get(info(node).site.source_line, 0.0) + share
+        return found
+
+    @property
+    def is_trusted(self) -> bool:
+        return bool(self.fault) or (abs(self.total - 1) <= _OFF and sum(map(abs, self.by_line.values())) <= _CANCELLING)
 
 
 def busiest(shares: Mapping[fx.Node, float]) -> fx.Node | None:

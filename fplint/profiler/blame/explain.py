@@ -113,6 +113,8 @@ class Explainer:
             return blame
         run, dtype = self._worst[0].run, width(found)
         known = [each.site for each in run.damage] + [each.site for each in run.ranges.extremes]
+        if reruns == 2 and found.is_trusted and not found.fault and not self._one_line_may_do(found):
+            reruns = 1  # the first of the two would try that line
         search = RepairSearch(lambda parts: self._rerun(self._region(parts), [self._worst[1]]), self.budget, reruns)
         needed = needed_parts(found, dtype)
         ranking = dict.fromkeys((*needed, *ranked_parts(found, dtype, known)))
@@ -129,6 +131,10 @@ class Explainer:
         if closest and search.tried[closest].error < 0.8 * self.result.error:
             return replace(blame, closest=self._repair(closest, search.tried[closest]))
         return blame
+
+    def _one_line_may_do(self, found: Attribution) -> bool:
+        """Whether the error may be within the budget without the worst line's share. Shares are of its square."""
+        return (1 - max(found.by_line.values(), default=0.0)) * self.result.error**2 <= self.budget**2
 
     def _region(self, parts: Parts) -> Region:
         found = self.found[0]

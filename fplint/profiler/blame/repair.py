@@ -29,7 +29,7 @@ class RepairSearch(Generic[Result]):
 
     def smallest(self, parts: Parts, needed: Parts) -> Parts | None:
         """Return the fewest of the ranked parts that were found to be enough."""
-        too_few, count = 0, 1
+        too_few, count = 0, len(parts) if self.reruns == 1 else 1
         while parts and not self._holds(parts[:count]):
             if count == len(parts) or self.reruns <= 0:
                 return None

@@ -243,8 +243,10 @@ def _pairs(wide: Any, exact: Any) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]
 def _merged(node: fx.Node, result: Tensor, wide: Tensor) -> tuple[int, int] | None:
     if any(info(source).floating for source in node.all_input_nodes) or node.op == "placeholder" or wide.is_complex():
         return None
+    if not ((wide - wide.round()).abs() < 1e-3).all():
+        return None
     counts = len(wide.unique()), len(result.float().unique())
-    return counts if counts[1] < counts[0] and bool(((wide - wide.round()).abs() < 1e-3).all()) else None
+    return counts if counts[1] < counts[0] else None
 
 
 def _is_complex(node: fx.Node) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from fplint.domain.results import Uncovered
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of, hides_matmul, unfused
 from fplint.ops.events import OpId, OpStream
+from fplint.ops.kernels import quickly
 from fplint.ops.private import OpOverload, dispatch_modes_off, tree_leaves, tree_map_only, written_arguments
 from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, is_dense, is_draw, matmul_of, name_of, only_moves, value_of, written_tensors
@@ -107,7 +108,7 @@ class Recorder(OpStream):
         written = written_tensors(op, args, kwargs)
         for tensor in written:
             self.memory.before_write(tensor)
-        result = op(*args, **kwargs)
+        result = self._run(op, args, kwargs)
         made = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
 
         computed = any(isinstance(arg, fx.Node) and info(arg).computed for arg in tree_leaves(inputs))
@@ -127,6 +128,9 @@ class Recorder(OpStream):
         elif not (op.is_view and isinstance(result, Tensor) and self.memory.knows(result)):
             self._emit(op, op_id, args, inputs, result, written)
         return result
+
+    def _run(self, op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
+        return quickly(op, *args, **kwargs)
 
     def _read(self, op: OpOverload, tensor: Tensor) -> fx.Node:
         node = self.memory.read(tensor)
@@ -189,6 +193,9 @@ class Recorder(OpStream):
 class _ResultRecorder(Recorder):
     def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:
         return SPLIT_DRAWS.get(op)
+
+    def _run(self, op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)  # which the emulation has to see
 
     def _node(self, target: Any, op_id: OpId, inputs: Any, result: Tensor | None) -> fx.Node:
         node = super()._node(target, op_id, inputs, result)

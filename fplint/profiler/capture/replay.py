@@ -8,7 +8,15 @@ from torch import Tensor, fx
 
 from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of
 from fplint.ops.flags import default_dtype
-from fplint.ops.private import OpOverload, tree_leaves, tree_map_only, written_arguments
+from fplint.ops.kernels import differentiably
+from fplint.ops.private import (
+    OpOverload,
+    lacks_derivative,
+    torchs_decomposition,
+    tree_leaves,
+    tree_map_only,
+    written_arguments,
+)
 from fplint.ops.promotion import promoted_call, widened
 from fplint.ops.table import value_of, written_tensors
 from fplint.profiler.capture.graph import Trace, info
@@ -107,7 +115,9 @@ def _call(node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         written = written_tensors(op, args, kwargs)
     # Only the decompositions of fused ops run at every width, and can be differentiated.
     parts = decomposition_of(op, args) if op in DECOMPOSITIONS else None
-    result = (parts or op)(*args, **kwargs)
+    result = parts(*args, **kwargs) if parts else differentiably(op, *args, **kwargs)
+    if lacks_derivative(result) and not written and (parts := torchs_decomposition(op)):  # as SiLU's backward does
+        result = parts(*args, **kwargs)
     return value_of(result) if info(node).matmul else _flat(node, result, written)
 
 

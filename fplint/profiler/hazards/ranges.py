@@ -13,7 +13,7 @@ from fplint.domain.formats import FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.numerics.magnitudes import norm, peak
 from fplint.ops.events import OpEvent
-from fplint.ops.private import tree_leaves, tree_map
+from fplint.ops.private import dispatch_modes_off, tree_leaves, tree_map
 from fplint.ops.promotion import widened
 from fplint.ops.sites import Site
 from fplint.ops.table import MASK_VALUE, is_dense, is_draw
@@ -135,7 +135,8 @@ def _arriving(event: OpEvent, masked: bool) -> float:
 
 
 def _size(tensor: Tensor, masked: bool) -> float:
-    return peak(tensor.clamp(min=0) if masked else tensor)
+    with dispatch_modes_off():  # the emulation has nothing to add, and would take longer than the ops
+        return peak(tensor.clamp(min=0) if masked else tensor)
 
 
 def _finite(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from fplint.domain.schemes import (
 )
 from fplint.numerics.bounds import probable_bound, worst_case_bound
 from fplint.profiler.capture.graph import Trace, info
-from fplint.profiler.measure.adjoint import probe_count
+from fplint.profiler.measure.adjoint import Probes
 from fplint.profiler.measure.corrections import Corrections, Group, Sampler
 from fplint.profiler.measure.eligibility import Refusals, refusals_of
 from fplint.profiler.measure.local import Local, LocalErrors
@@ -51,7 +51,8 @@ def analyse_layers(task: Task, batch: Batch, options: Options, ranks: Ranks, sha
     corrections = sampler.corrections(local.measured)
     alone = _real_run_error(Runner(task, gpu, corrections=corrections), reference)
     estimator = SensitivityEstimator(reference, local, schemes, gpu, corrections, ranks, alone)
-    sensitivity = estimator.exact() if options.exact else estimator.estimate(range(probe_count(reference.trace))[share])
+    probes = Probes.chosen(trace, reference.error_norm, schemes, share)
+    sensitivity = estimator.exact() if options.exact else estimator.estimate(probes)
     rows = {
         layer: tuple(
             _report_row(op, role, group, calls, local.measured, corrections, sampler.concentration(group), gpu)

@@ -27,11 +27,12 @@ class Replays:
         error_norm: ErrorNorm,
         gpu: Gpu,
         corrections: Corrections,
-        dtype: torch.dtype = torch.float64,
+        in_fp32: Sequence[Tensor] | None = None,
     ) -> None:
+        """Replay in FP64 or, given an unchanged FP32 replay's outputs, in FP32. Its own rounding then drops out."""
+        dtype = torch.float64 if in_fp32 is None else torch.float32
         self._replay = Replay(trace, [each.node for each in error_norm.judged], dtype)
-        # An FP32 replay is compared with itself unchanged, so that its own rounding drops out.
-        self._error_norm = error_norm if dtype == torch.float64 else error_norm.against(self._replay.run())
+        self._error_norm = error_norm if in_fp32 is None else error_norm.against(in_fp32)
         self._gpu = gpu
         self._corrections = corrections
         self._places = {node: place for place, node in enumerate(trace.steps)}

@@ -22,6 +22,7 @@ from fplint.ops.sites import Site
 from fplint.ops.table import Args, is_dense, is_draw, written_tensors
 from fplint.runtime.emulate.arithmetic import forced
 
+aten = torch.ops.aten
 Call = Callable[[Args, dict[str, Any]], Any]
 
 
@@ -61,7 +62,7 @@ class Shadows:
 
     def run(self, op: OpOverload, site: Site, args: Args, kwargs: dict[str, Any], observed: Call) -> Any:
         """Run an op. `observed` runs it so that the stream's observers see it."""
-        if op is torch.ops.aten.lift_fresh.default:
+        if op is aten.lift_fresh.default:
             self._note_literal(args[0], site)
         written = written_tensors(op, args, kwargs)
         for storage in self._borrowed.intersection(each.untyped_storage() for each in written if is_dense(each)):
@@ -84,12 +85,15 @@ class Shadows:
             return wide.clone() if wide is value and any(value is each for each in written) else wide
 
         wide_args, wide_kwargs = promoted_call(op, args, kwargs, widen, torch.float32)
-        result = op(*args, **kwargs)  # for its dtypes and strides
+        if op is aten.mm.default and is_dense(args[0]) and is_dense(args[1]) and args[0].dtype == args[1].dtype:
+            result = args[0].new_empty(len(args[0]), args[1].shape[1])
+        else:
+            result = op(*args, **kwargs)  # for its dtypes and strides
         try:
             with self._wide_arithmetic():
                 wide = observed(wide_args, wide_kwargs)
         except RuntimeError:  # it has no kernel at this width
-            return result
+            return op(*args, **kwargs) if op is aten.mm.default else result
         if isinstance(wide, int | float):
             return wide
         for ours, theirs in zip(written, written_tensors(op, wide_args, wide_kwargs), strict=True):

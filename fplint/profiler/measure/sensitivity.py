@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor, fx
 
+from fplint.domain.errors import shortage
 from fplint.domain.formats import FP32
 from fplint.domain.gpus import Gpu
 from fplint.domain.results import Role
@@ -24,8 +24,11 @@ from fplint.profiler.measure.reference import Reference
 from fplint.profiler.ranks import Ranks
 
 Table = dict[str, dict[Scheme, float]]  # by layer
+ByRole = Mapping[str, Mapping[Role, dict[Scheme, float]]]
 Method = Literal["adjoint", "exact", "direct"]
 
+_SPARE_FLOPS = 1e12  # for replays, where first order fails
+_FEWEST_GROUPS = 3
 _SPOT_FACTOR = 2.5  # how far an estimate may be from a replay of its layer
 _WHOLE_FACTOR = 3.0  # how far the whole model's error may exceed what the estimates add up to
 _NOISE = 16 * FP32.epsilon  # differences under this are the FP32 replay's own
@@ -36,9 +39,10 @@ _KINKS = ("threshold_backward", "leaky_relu_backward", "hardtanh_backward", "_pr
 @dataclass(frozen=True)
 class Sensitivity:
     table: Table
-    by_role: Mapping[str, Mapping[Role, Mapping[Scheme, float]]]
+    by_role: ByRole
     method: Method
     why_direct: str = ""
+    groups: int | None = None  # in which the layers were measured, if not one by one
 
 
 @dataclass(frozen=True)
@@ -53,63 +57,93 @@ class SensitivityEstimator:
     real_run_error: Callable[[Sequence[str], Scheme], float]
 
     def exact(self) -> Sensitivity:
-        return Sensitivity(self._measure(self._replays(torch.float64), self.schemes), {}, "exact")
+        layers = [[name] for name in self.reference.trace.layers]
+        rows = self._measure(self._replays(), layers, self.schemes)
+        return Sensitivity({name: row for (name,), row in zip(layers, rows, strict=True)}, {}, "exact")
 
-    def estimate(self, seeds: Sequence[int]) -> Sensitivity:
-        """Estimate by adjoint probes, checked against replays. Where they do not hold, measure every layer."""
+    def estimate(self, probes: adjoint.Probes) -> Sensitivity:
+        """Estimate by adjoint probes, checked against replays. Where they do not hold, measure the layers."""
         trace = self.reference.trace
         if not trace.matmuls:
             return Sensitivity({}, {}, "adjoint")
         try:
             responses = adjoint.responses(
-                trace, self.reference.error_norm, self.local, self.schemes, self.corrections, seeds, self.ranks
+                trace, self.reference.error_norm, self.local, self.schemes, self.corrections, probes, self.ranks
             )
         except RuntimeError as failure:
+            if shortage(failure):
+                raise
             reason = f"the model cannot be differentiated ({str(failure).splitlines()[0]})"
-            return Sensitivity(self.exact().table, {}, "direct", reason)
-        table = {layer: self._combine(responses, nodes) for layer, nodes in trace.layers.items()}
+            return self._direct(self._local_errors(), {}, self._replays(), self.schemes, reason)
+        table = {layer: self._row(responses, nodes) for layer, nodes in trace.layers.items()}
+        roles = {node: role_of(trace, node) for node in trace.matmuls}
         by_role = {
             layer: {
-                role: self._combine(responses, [node for node in nodes if role_of(trace, node) == role])
-                for role in dict.fromkeys(role_of(trace, node) for node in nodes)
+                role: self._row(responses, [node for node in nodes if roles[node] == role])
+                for role in dict.fromkeys(roles[node] for node in nodes)
             }
             for layer, nodes in trace.layers.items()
         }
         narrow = [scheme for scheme in self.schemes if scheme is not IN_FP32]
         # FP32 replays are twice as fast, and exact enough beside a narrower format's error.
-        replays = self._replays(torch.float32)
+        replays = self._replays(responses.outputs)
         self.ranks.announce("checking the estimates")
         # Low-bit errors together are too large to add up, and a replay for each layer is too slow to fall back on.
         checked = [scheme for scheme in narrow if not scheme.is_low_bit]
-        if not (reason := self._why_first_order_fails(table, checked, replays)):
-            return Sensitivity(table, by_role, "adjoint")
-        for layer, measured in self._measure(replays, narrow).items():
-            table[layer].update(measured)
-            if "forward" not in by_role[layer]:
-                continue
-            # The backward pass is linear, so whatever first order missed belongs to the forward one.
-            backward = [errors for role, errors in by_role[layer].items() if role != "forward"]
+        if reason := self._why_first_order_fails(table, checked, replays):
+            return self._direct(table, by_role, replays, narrow, reason)
+        return Sensitivity(table, by_role, "adjoint")
+
+    def _direct(
+        self, table: Table, by_role: ByRole, replays: Replays, schemes: Sequence[Scheme], reason: str
+    ) -> Sensitivity:
+        """Correct the estimates by replays: of each layer if that is quick, and else of runs of neighbouring layers."""
+        layers, local = list(table), self._local_errors()
+        count = min(len(layers), max(_FEWEST_GROUPS, int(_SPARE_FLOPS / self.reference.trace.work / len(schemes))))
+        groups = [layers[at * len(layers) // count : (at + 1) * len(layers) // count] for at in range(count)]
+        for group, measured in zip(groups, self._measure(replays, groups, schemes), strict=True):
             for scheme, error in measured.items():
-                rest = error**2 - sum(errors[scheme] ** 2 for errors in backward)
-                by_role[layer]["forward"][scheme] = math.sqrt(rest) if rest > 0 else by_role[layer]["forward"][scheme]
-        return Sensitivity(table, by_role, "direct", reason)
+                takers = self._takers(group, scheme)
+                guesses = ([each[layer][scheme] for layer in takers] for each in (table, local))
+                parts = next((each for each in guesses if 0 < math.hypot(*each) < math.inf), [1.0] * len(takers))
+                for layer, part in zip(takers, parts, strict=True):
+                    table[layer][scheme] = error if error == math.inf else error * part / math.hypot(*parts)
+        for layer, roles in by_role.items():
+            # The backward pass is linear, so whatever first order missed belongs to the forward one.
+            backward = [errors for role, errors in roles.items() if role != "forward"]
+            for scheme in roles.get("forward", {}).keys() & schemes:
+                if (rest := table[layer][scheme] ** 2 - sum(errors[scheme] ** 2 for errors in backward)) > 0:
+                    roles["forward"][scheme] = math.sqrt(rest)
+        return Sensitivity(table, by_role, "direct", reason, count if count < len(layers) else None)
 
-    def _replays(self, dtype: torch.dtype) -> Replays:
-        return Replays(self.reference.trace, self.reference.error_norm, self.gpu, self.corrections, dtype)
-
-    def _combine(self, responses: Mapping[fx.Node, Tensor], nodes: Sequence[fx.Node]) -> dict[Scheme, float]:
-        # A layer's calls may add up or cancel. Responses to a low-bit scheme are sizes, and have no sign.
-        stacked, are_sizes = (
-            torch.stack([responses[node] for node in nodes]),
-            [each.is_low_bit for each in self.schemes],
-        )
-        squares = torch.where(torch.tensor(are_sizes), stacked.square().sum(0), stacked.sum(0).square())
-        errors = squares.mean(0).sqrt().nan_to_num(math.inf)
+    def _local_errors(self) -> Table:
+        """Return each layer's largest relative error of its own, which is a guess where there is no derivative."""
+        calls = {
+            layer: [self.local.measured[node] for node in nodes] for layer, nodes in self.reference.trace.layers.items()
+        }
         return {
-            scheme: math.inf if any(self.local.measured[node].errors[scheme] == math.inf for node in nodes) else error
-            for scheme, error in zip(self.schemes, errors.tolist(), strict=True)
+            layer: {scheme: max(call.errors[scheme] / (call.norm or 1) for call in each) for scheme in each[0].errors}
+            for layer, each in calls.items()
+        }
+
+    def _replays(self, in_fp32: Sequence[Tensor] | None = None) -> Replays:
+        return Replays(self.reference.trace, self.reference.error_norm, self.gpu, self.corrections, in_fp32)
+
+    def _row(self, responses: adjoint.Responses, nodes: Sequence[fx.Node]) -> dict[Scheme, float]:
+        return {
+            scheme: math.inf if self._overflows(nodes, scheme) else error
+            for scheme, error in zip(self.schemes, responses.errors(nodes), strict=True)
             if scheme in self.local.measured[nodes[0]].errors
         }
+
+    def _overflows(self, nodes: Sequence[fx.Node], scheme: Scheme) -> bool:
+        return any(self.local.measured[node].errors[scheme] == math.inf for node in nodes)
+
+    def _takers(self, layers: Sequence[str], scheme: Scheme) -> list[str]:
+        """Return the layers that can take the scheme. Of several, one that overflows would hide the others' errors."""
+        nodes = self.reference.trace.layers
+        takers = [layer for layer in layers if scheme in self.local.measured[nodes[layer][0]].errors]
+        return [layer for layer in takers if len(layers) == 1 or not self._overflows(nodes[layer], scheme)]
 
     def _error(self, replays: Replays, layers: Sequence[str], scheme: Scheme) -> float:
         trace = self.reference.trace
@@ -117,14 +151,15 @@ class SensitivityEstimator:
             return self.real_run_error(layers, scheme)
         return replays.error([node for layer in layers for node in trace.layers[layer]], scheme)
 
-    def _measure(self, replays: Replays, schemes: Sequence[Scheme]) -> Table:
-        layers = self.reference.trace.layers
+    def _measure(
+        self, replays: Replays, groups: Sequence[Sequence[str]], schemes: Sequence[Scheme]
+    ) -> list[dict[Scheme, float]]:
+        def row(group: Sequence[str]) -> dict[Scheme, float]:
+            return {
+                each: self._error(replays, layers, each) for each in schemes if (layers := self._takers(group, each))
+            }
 
-        def row(name: str) -> dict[Scheme, float]:
-            taken = self.local.measured[layers[name][0]].errors
-            return {scheme: self._error(replays, [name], scheme) for scheme in schemes if scheme in taken}
-
-        return dict(zip(layers, self.ranks.map("replaying layers", row, list(layers)), strict=True))
+        return self.ranks.map("replaying layers", row, groups)
 
     def _why_first_order_fails(self, table: Table, schemes: Sequence[Scheme], replays: Replays) -> str:
         """Say why first order cannot be trusted on this model, or return "" if it can."""
@@ -135,9 +170,7 @@ class SensitivityEstimator:
             return "rounding flips ReLU or pooling masks in the backward pass"
         for scheme in schemes:
             lost = [layer for layer, row in table.items() if row[scheme] == math.inf]
-            if any(
-                all(self.local.measured[node].errors[scheme] < math.inf for node in trace.layers[name]) for name in lost
-            ):
+            if not all(self._overflows(trace.layers[layer], scheme) for layer in lost):
                 return "the model's derivative is not finite on this input"
         by_precision = sorted(schemes, key=lambda scheme: scheme.coarsest.fineness)
         coarse, fine = by_precision[0], by_precision[-1]

@@ -20,7 +20,7 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.schemes import Scheme
 from fplint.numerics.rounding import dtype_of
 from fplint.ops.containers import map_tensors
-from fplint.ops.decompositions import decomposition_of, no_fast_path
+from fplint.ops.decompositions import decomposition_of, may_multiply, no_fast_path
 from fplint.ops.events import Observer, OpEvent, OpId, OpStream
 from fplint.ops.flags import saved_flags, write
 from fplint.ops.private import OpOverload
@@ -90,12 +90,14 @@ class _Corrected(OpStream):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if is_quantised_call(types):
             return NotImplemented
+        if self._shadows is None or (op.is_view and op is not torch.ops.aten.lift_fresh.default):
+            return super().__torch_dispatch__(op, types, args, kwargs)
         observed = partial(super().__torch_dispatch__, op, types)
-        if self._shadows is None:
-            return observed(args, kwargs)
         return self._shadows.run(op, self._find_site(), args, kwargs or {}, observed)
 
     def scheme_of(self, op: OpOverload, args: Args) -> Scheme | None:
+        if not may_multiply(op):
+            return None
         multiplies = matmul_of(op, args) or decomposition_of(op, args) or is_cudnn_rnn(op)
         has_tensors = any(isinstance(each, Tensor | list) for each in args)  # `promote_types` decomposes too
         return matmul_scheme(op, args) if multiplies and has_tensors else None

@@ -41,13 +41,14 @@ def _solve(layers: Sequence[Sequence[Option]], limit: float, price: float) -> li
     best = np.zeros(steps + 1)
     picks = []
     for options in layers:
-        table = np.full((len(options), steps + 1), np.inf)
-        for row, option in zip(table, options, strict=True):
+        before, best, pick = best, np.full(steps + 1, np.inf), np.zeros(steps + 1, np.int8)
+        for place, option in enumerate(options):
             if option.variance <= limit:
                 spent = round(option.variance / limit * steps)
-                row[spent:] = best[: steps + 1 - spent] + option.cost + price * bool(option.override)
-        picks.append(table.argmin(0).astype(np.int8))
-        best = table.min(0)
+                costs = before[: steps + 1 - spent] + (option.cost + price * bool(option.override))
+                pick[spent:][costs < best[spent:]] = place
+                np.minimum(best[spent:], costs, out=best[spent:])
+        picks.append(pick)
     if best[-1] == np.inf:
         return None
     chosen, left = [], steps

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fplint.domain.formats import FP16
 from fplint.domain.plans import WIDE, Plan
@@ -28,11 +28,13 @@ class Planner:
 
     def starts(self, recipes: Mapping[str, PlanResult]) -> dict[str, PlanResult]:
         """Return each recipe with the overrides that it needs whatever else is chosen."""
-        problem, holding = self.problem, self.holding_frequencies
-        return {
-            name: each if each.failure else self.verify(starting_plan(each, problem.schemes, holding, problem.budget))
-            for name, each in recipes.items()
-        }
+        return {name: each if each.failure else self._start(each) for name, each in recipes.items()}
+
+    def _start(self, recipe: PlanResult) -> PlanResult:
+        plan = starting_plan(recipe, self.problem.schemes, self.holding_frequencies, self.problem.budget)
+        if not recipe.damage and recipe.judge(self.problem.budget).verdict == "low headroom":
+            return replace(recipe, plan=plan)  # wide frequencies cannot lift that refusal, so its run is spared
+        return self.verify(plan)
 
     def uniform(self, starts: Mapping[str, PlanResult]) -> dict[str, PlanResult]:
         """Return each quantised scheme on all the layers that can take it, on top of the best recipe for it."""

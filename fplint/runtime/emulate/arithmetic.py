@@ -21,12 +21,12 @@ from fplint.domain.schemes import (
 )
 from fplint.numerics.rounding import format_of
 from fplint.ops import attention
-from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of, hides_matmul
+from fplint.ops.decompositions import DECOMPOSITIONS, decomposition_of, hides_matmul, may_multiply
 from fplint.ops.flags import allows_fp16_sums, allows_tf32, autocast_off, autocast_set
 from fplint.ops.private import OpOverload, TorchDispatchMode, backend_kernel, tree_leaves
 from fplint.ops.table import MATMULS, Args, as_result, is_dense, is_quantised_call, matmul_of
 from fplint.runtime.emulate import halves
-from fplint.runtime.emulate.matmul import multiply, multiply_with_fp16_sums
+from fplint.runtime.emulate.matmul import multiply, multiply_with_fp16_sums, true_fp32
 
 aten = torch.ops.aten
 _GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -113,16 +113,15 @@ def _is_depthwise(op: OpOverload, args: Args) -> bool:
 
 
 def _custom_kernel(op: OpOverload, args: Args) -> Callable[..., Any] | None:
+    if op.namespace == "aten" or not hides_matmul(op):
+        return None
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
-    is_custom = op.namespace != "aten" and hides_matmul(op) and bool(tensors)
-    if is_custom and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and is_dense(x) for x in tensors):
+    if tensors and all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and is_dense(x) for x in tensors):
         return partial(backend_kernel, op)
     return None
 
 
-def _context_inside(op: OpOverload, args: Args) -> AbstractContextManager[None]:
-    if op in attention.KERNELS:
-        return nullcontext() if matmul_scheme(op, args) is IN_TF32 else forced(IN_FP32)
+def _context_inside(op: OpOverload) -> AbstractContextManager[None]:
     # A dispatch mode runs with autocast off, but on the GPU it reaches the ops that these call.
     if not state.casting and (op not in DECOMPOSITIONS or op is aten.affine_grid_generator.default):
         with torch.overrides.enable_reentrant_dispatch():
@@ -144,8 +143,13 @@ class Arithmetic(TorchDispatchMode):
             return NotImplemented
         if self is not state.mode:  # an inner `emulate` has done the rounding
             return op(*args, **kwargs)
+        if not may_multiply(op):
+            return halves.run(op, args, kwargs)
         if decomposition := self._kernels.get(op) or decomposition_of(op, args) or _custom_kernel(op, args):
-            with self, _context_inside(op, args):
+            if op in attention.KERNELS and matmul_scheme(op, args) is not IN_TF32:
+                with true_fp32(args[0]):  # its parts do their own rounding
+                    return decomposition(*args, **kwargs)
+            with self, _context_inside(op):
                 return decomposition(*args, **kwargs)
         if matmul_of(op, args) is None:
             return halves.run(op, args, kwargs)
@@ -166,4 +170,4 @@ class Arithmetic(TorchDispatchMode):
             # torch adds the bias to cuDNN's rounded result.
             result = multiply(op, (*args[:2], None, *args[3:]), kwargs, scheme, self.gpu)
             return result.add_(args[2].view(-1, *[1] * (result.dim() - 2))).to(dtype)
-        return as_result(op, args, multiply(op, args, kwargs, scheme, self.gpu).to(dtype))
+        return as_result(op, args, multiply(op, args, kwargs, scheme, self.gpu, any_order=bool(state.forced)).to(dtype))

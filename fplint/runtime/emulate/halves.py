@@ -48,10 +48,11 @@ def _treatment(op: OpOverload) -> Treatment | None:
 
 def run(op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
     """Run an op that is no matmul as CUDA would."""
-    treatment = _treatment(op)
+    if (treatment := _treatment(op)) is None:
+        return op(*args, **kwargs)
     if treatment == "draw":
         return _draw(op, args, kwargs)
-    dtype = next((arg.dtype for arg in args if isinstance(arg, Tensor)), None) if treatment else None
+    dtype = next((arg.dtype for arg in args if isinstance(arg, Tensor)), None)
     if dtype not in HALVES:
         return op(*args, **kwargs)
     if treatment == "refuse":

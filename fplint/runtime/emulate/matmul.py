@@ -1,7 +1,8 @@
 """Computing one matmul or convolution as a GPU does in a given scheme."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,18 +14,22 @@ from fplint.domain.schemes import IN_FP32, IN_TF32, Operand, Scheme
 from fplint.numerics.quantisers import quantised
 from fplint.numerics.rounding import dtype_of, round_to
 from fplint.ops import flags
+from fplint.ops.kernels import quickly
 from fplint.ops.private import OpOverload
 from fplint.ops.table import MATMULS, Args, value_of
 
 aten = torch.ops.aten
 
-SLICE_ELEMENTS = 2**23  # a matrix over four times this size is converted a slice at a time
+SLICE_ELEMENTS = 2**21  # a matrix over four times this size is converted a slice at a time
 
 
-def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
+def multiply(
+    op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu, *, any_order: bool = False
+) -> Tensor:
     """Return the result in the dtype of the scheme's accumulator, with the operands, bias and result rounded.
 
-    For convolution_backward the result is the one gradient asked for.
+    For convolution_backward the result is the one gradient asked for. Plain FP32 has the bits of torch's own kernel,
+    unless its terms may be summed in `any_order`.
     """
     matmul = MATMULS[op]
     if scheme is IN_TF32 and not matmul.takes_tf32(args, gpu):
@@ -38,14 +43,20 @@ def multiply(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Sche
     if op is aten.convolution_backward.default:  # the third tensor gives only its shape, but its dtype must match
         ready[3 - second] = torch.empty_like(args[3 - second], dtype=ready[first].dtype)
 
-    exact = flags.flags_for(FP32) if args[first].is_cuda else flags.EXACT_CPU
-    with nullcontext() if flags.hold(exact) else flags.Pin(exact), flags.autocast_off():
+    run = partial(quickly, op) if any_order or scheme is not IN_FP32 else op
+    with true_fp32(args[first]), flags.autocast_off():
         if op in (aten.mm.default, aten.addmm.default) and args[second].numel() > 4 * SLICE_ELEMENTS:
-            result = _by_columns(op, ready, kwargs, scheme, gpu)
+            result = _by_columns(run, ready, kwargs, scheme, gpu)
         else:
             ready[second] = _rounded_right(args[second], scheme, gpu)
-            result = value_of(op(*ready, **kwargs))
+            result = value_of(run(*ready, **kwargs))
     return _rounded(result, stored, summed_in, gpu)
+
+
+def true_fp32(operand: Tensor) -> AbstractContextManager[None]:
+    """Return a context in which FP32 matmuls on this tensor's device round nothing to fewer bits."""
+    exact = flags.flags_for(FP32) if operand.is_cuda else flags.EXACT_CPU
+    return nullcontext() if flags.hold(exact) else flags.Pin(exact)
 
 
 def multiply_with_fp16_sums(op: OpOverload, args: Args, kwargs: Mapping[str, Any], step: int) -> Tensor:
@@ -78,7 +89,7 @@ def _rounded_right(tensor: Tensor, scheme: Scheme, gpu: Gpu) -> Tensor:
     return _rounded(tensor, scheme.weight, scheme.accumulator, gpu)
 
 
-def _by_columns(op: OpOverload, args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
+def _by_columns(op: Callable[..., Tensor], args: Args, kwargs: Mapping[str, Any], scheme: Scheme, gpu: Gpu) -> Tensor:
     """Compute mm or addmm without a converted copy of the whole right operand."""
     *bias, left, right = args
     result: Tensor = left.new_empty(left.shape[0], right.shape[1])

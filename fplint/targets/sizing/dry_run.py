@@ -16,6 +16,7 @@ from fplint.ops import private
 from fplint.ops.containers import leaves_in, map_tensors, tensors_in
 from fplint.ops.decompositions import Decomposition, decomposition_of, unfused
 from fplint.ops.events import OpId, OpStream
+from fplint.ops.kernels import quickly
 from fplint.ops.state import seeded
 from fplint.ops.table import matmul_of, written_tensors
 from fplint.profiler.isolation import isolated
@@ -129,7 +130,7 @@ class _DryRunStream(OpStream):
                 result = self._without_values(op, args, kwargs)
                 self.left_values = True
                 return result
-        return op(*args, **kwargs)
+        return quickly(op, *args, **kwargs)
 
     def _foreseen(self, op: Any, args: Any, kwargs: Any) -> Cost:
         key = (op, repr(map_tensors(lambda tensor: tensor.shape, (args, kwargs))))

@@ -1,0 +1,65 @@
+"""The quickest FP32 matmul that the CPU has, for results whose order of summation does not matter.
+
+torch's own goes to MKL, which on AMD's processors runs at half the speed of oneDNN.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fplint.ops.private import onednn_linear
+from fplint.ops.table import Args
+
+aten = torch.ops.aten
+
+_LEAST_PRODUCTS = 2**23  # oneDNN compiles a kernel for each new shape
+_LEAST_SIDE = 8
+
+
+def quickly(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the op beneath autograd, as a dispatch mode does. A large FP32 `mm` or `addmm` goes to oneDNN."""
+    return _with_bias(_product(*args[-2:]), args) if _suits_onednn(op, args, kwargs) else op(*args, **kwargs)
+
+
+def differentiably(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Do the same above autograd, in the backward pass too."""
+    if not _suits_onednn(op, args, kwargs):
+        return op(*args, **kwargs)
+    return _with_bias(_Product.apply(*args[-2:]), args)  # type: ignore[no-untyped-call]
+
+
+def _with_bias(product: Tensor, args: Args) -> Tensor:
+    return product.add_(args[0]) if len(args) == 3 else product
+
+
+def _suits_onednn(op: Any, args: Args, kwargs: Any) -> bool:
+    if (op is not aten.mm.default and op is not aten.addmm.default) or kwargs:
+        return False
+    left, right = args[-2:]
+    if not (_is_plain_matrix(left) and _is_plain_matrix(right)) or left.shape[1] != right.shape[0]:
+        return False
+    is_large = left.numel() * right.shape[1] >= _LEAST_PRODUCTS and min(*left.shape, *right.shape) >= _LEAST_SIDE
+    return is_large and args[0].dtype is torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def _is_plain_matrix(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and tensor.is_cpu and tensor.dtype is torch.float32 and tensor.dim() == 2
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return onednn_linear(left.contiguous(), right.T if right.T.is_contiguous() else right.contiguous().T)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        of_left, of_right = ctx.needs_input_grad
+        ctx.save_for_backward(left if of_right else None, right if of_left else None)
+        return _product(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        return None if right is None else _product(grad, right.T), None if left is None else _product(left.T, grad)
