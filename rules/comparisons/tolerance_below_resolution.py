@@ -84,8 +84,9 @@ def _tolerances(program: Program) -> Iterator[tuple[Value, Sequence[Value], floa
         limit = comparison.args[-1].number
         if error.op != "abs" or limit is None or (difference := origin(error.args[0])).op != "sub":
             continue
-        if any(isinstance(user, Assertion) for user in consumers(program, comparison, {"all", "item"})):
-            yield comparison, difference.args[:2], 0, limit
+        is_asserted = any(isinstance(user, Assertion) for user in consumers(program, comparison, {"all", "item"}))
+        if is_asserted and (other := difference.argument(1, "other")):
+            yield comparison, (difference.args[0], other), 0, limit
 
 
 def _resolution(program: Program, *sides: Value) -> DTypeInfo | None:

@@ -75,7 +75,8 @@ def _half_positions(program: Program) -> Iterator[tuple[Value, str]]:
         return
     seen: set[Value] = set()
     for wave in program.find("sin", "cos", "polar"):
-        steps = list(ancestors(wave.args[-1], _INTO_ANGLES))
+        angle = wave.argument(1 if wave.op == "polar" else 0, "angle")
+        steps = list(ancestors(angle, _INTO_ANGLES)) if angle else []
         seen.update(steps)
         if any(step.op in _RANGES for step in steps) and (found := _in_angle(steps)):
             yield found

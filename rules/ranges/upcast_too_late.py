@@ -37,7 +37,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.casting import casts, widens_a_total
 from fplint.lint.query.comparisons import has_inexact_steps, is_inexact, literals
-from fplint.lint.query.graph import MOVES, ancestors, comes_from, is_whole, origin, same_value
+from fplint.lint.query.graph import MOVES, ancestors, comes_from, data_of, is_whole, origin, same_value
 from fplint.lint.symbolic.dtypes import FLOAT32, FLOAT64
 from fplint.lint.symbolic.values import Const, Obj, Seq, Tensor
 
@@ -91,7 +91,7 @@ def _narrows_data(step: Value) -> bool:
     """Returns whether Python's or NumPy's numbers, which are float64, are read in as float32 on request."""
     made = step.args[0] if step.op == "cast" else step
     is_requested = step.op == "cast" or "dtype" in step.kwargs
-    return made.op == "tensor" and is_requested and isinstance(made.args[0], Obj) and (made is step or not made.dtype)
+    return made.op == "tensor" and is_requested and isinstance(data_of(made), Obj) and (made is step or not made.dtype)
 
 
 def _is_constant(value: Value) -> bool:
@@ -106,7 +106,8 @@ def _is_built_inexactly(step: Value) -> bool:
     if step.op == "div" and is_whole(step.args[0]) and origin(step.args[0]).op == "arange":
         divisor = step.args[-1].number
         return divisor is None or (divisor != 0 and is_inexact(1 / divisor))
-    return step.op in ("tensor", "full") and bool(step.args) and _has_fractions(step.args[-1])
+    data = data_of(step)
+    return data is not None and _has_fractions(data)
 
 
 def _has_fractions(data: Value, depth: int = 4) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin, same_value
+from fplint.lint.query.graph import MOVES, ancestors, consumers, data_of, is_whole, origin, same_value
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.factories import RANDOM
 from fplint.lint.stubs.table import CONVOLUTIONS, GROUPS, LOSSES, MATMULS, MAX_POOLS, Result
@@ -36,8 +36,8 @@ def literals(value: Value) -> list[float] | None:
     value = origin(value)
     if value.op in ("ones", "zeros", "eye"):
         return [0 if value.op == "zeros" else 1]
-    if value.op in ("tensor", "full") and value.args:
-        return literals(value.args[-1])
+    if data := data_of(value):
+        return literals(data)
     if isinstance(value, Seq) and value.items:
         rows = [literals(item) for item in value.items[:16]]
         return None if None in rows else [number for row in rows for number in row or ()]

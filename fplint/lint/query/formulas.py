@@ -8,16 +8,18 @@ from fplint.lint.query.graph import (
     ancestors,
     comes_from,
     consumers,
+    data_of,
     is_hyperparameter,
     origin,
     same_value,
     selecting_test,
 )
+from fplint.lint.query.patterns import library_function
 from fplint.lint.query.program import Program, operands
 from fplint.lint.stubs.modules import TRAINABLE
 from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT
-from fplint.lint.symbolic.values import Obj, Seq, Tensor, Value
+from fplint.lint.symbolic.values import Obj, Seq, Tensor, Value, callee_of
 
 _WITHOUT_GRADIENT = {"detach", "buffer", "arange", "linspace", "zeros", "ones", "full", "tensor", "rand", "randn"}
 _WITHOUT_GRADIENT |= {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
@@ -31,7 +33,7 @@ def may_overflow(exp: Value, any_shift: bool = False) -> bool:
         return False
     if any(map(_is_logarithm, _linear_parts(exp.args[0]))):
         return False  # back from log space
-    if origin(exp.args[0]).op == "tensor" and isinstance(origin(exp.args[0]).args[0], Obj):
+    if (exponent := origin(exp.args[0])).op == "tensor" and isinstance(data_of(exponent), Obj):
         return False  # stored numbers that are exponentiated are log-probabilities
     if _is_of_similarities(exp.args[0]) or _is_of_weights(exp.args[0]):
         return False
@@ -54,7 +56,7 @@ def _is_of_weights(exponent: Value) -> bool:
 
 
 def _is_logarithm(value: Value) -> bool:
-    is_log_density = value.op == "call" and getattr(value.args[0], "name", "") == "log_prob"
+    is_log_density = isinstance(callee := callee_of(value), Obj) and callee.name == "log_prob"
     return is_log_density or value.op in ("log", "log_softmax", "logsigmoid")
 
 
@@ -130,14 +132,12 @@ def needs_gradient(value: Value) -> bool:
 
 def _is_not_an_input(value: Value) -> bool:
     """Returns whether it is an attribute of something, or the result of a torch function that the table lacks."""
-    while (
-        value.op == "call" and isinstance(callee := value.args[0], Obj) and callee.parent and callee.parent.op == "call"
-    ):
-        value = callee.parent
+    while isinstance(method := callee_of(value), Obj) and method.parent and method.parent.op == "call":
+        value = method.parent
     if isinstance(value, Obj) and value.name.startswith("[") and value.parent:  # an item
         return _is_not_an_input(value.parent)
     if value.op == "call":
-        return getattr(value.args[0], "name", "").startswith("torch.")
+        return library_function(value).startswith("torch.")
     return isinstance(value, Obj) and value.op == "attribute" and value.parent is not None and not value.mixed
 
 

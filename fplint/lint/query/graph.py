@@ -101,13 +101,19 @@ def other_operand(value: Value, op: str, number: float) -> int | None:
     return next((1 - index for index, arg in enumerate(value.args) if constant_of(arg) == number), None)
 
 
+def data_of(value: Value) -> Value | None:
+    """Returns the `x` of `tensor(x)` or of `full(size, x)`."""
+    if value.op == "tensor":
+        return value.argument(0, "data")
+    return value.argument(1, "fill_value") if value.op == "full" else None
+
+
 def constant_of(value: Value) -> float | None:
     """Returns the number that this is, or that fills it."""
     value = origin(value)
     if "requires_grad" in value.kwargs:  # a variable, which only starts there
         return None
-    if value.op in ("tensor", "full") and value.args:
-        value = value.argument(0 if value.op == "tensor" else 1, "fill_value") or value
+    value = data_of(value) or value
     if isinstance(value, Seq) and value.exact and len(value.items) == 1:
         value = value.items[0]
     return {"ones": 1, "zeros": 0}.get(value.op, value.number)

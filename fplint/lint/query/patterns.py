@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fplint.lint.query.graph import is_hyperparameter
 from fplint.lint.query.program import Program
-from fplint.lint.symbolic.values import Ref, Value
+from fplint.lint.symbolic.values import Ref, Value, callee_of
 
 
 def is_factor(value: Value) -> bool:
@@ -34,7 +34,7 @@ def square_roots(program: Program, *, inverse: bool = False) -> Iterator[Value]:
 
 def library_function(value: Value) -> str:
     """Returns the dotted name of the function that made this value, if it is imported and has no stub."""
-    callee = value.argument(0) if value.op == "call" else None
+    callee = callee_of(value)
     return callee.name if isinstance(callee, Ref) else ""
 
 

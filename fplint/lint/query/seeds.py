@@ -17,7 +17,9 @@ def is_seeded_rightly(program: Program, precision: DTypeInfo | None) -> bool:
     seed = precision and precision.seed
     if seed is None or seed.origin != "input":
         return seed is not None
-    seeded = next(each for each in program.find("input", "clone") if each.precision and each.precision.seed is seed)
+    inputs = (each for each in program.find("input", "clone") if each.precision and each.precision.seed is seed)
+    if (seeded := next(inputs, None)) is None:
+        return False  # it was left in an attribute by a run that a real call has superseded
     copies = {seeded, *(each for each in consumers(program, seeded) if each.op in MOVES and each.half)}
     return not any(_takes_integers(user, copy) for copy in copies for user in program.users(copy))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fplint.lint.query.patterns import library_function
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.flags import CUDNN_TF32, MATMUL_TF32, PRECISION
 from fplint.lint.stubs.table import CONVOLUTIONS, MATMULS
@@ -84,7 +85,7 @@ def computes_between(program: Program, first: FlagAccess, second: FlagAccess) ->
 
 
 def _is_bookkeeping(step: Value) -> bool:
-    name = getattr(step.args[0], "name", "") if step.op == "call" else ""
+    name = library_function(step)
     return name.startswith(("torch.cuda.", "torch.distributed.", "os.", "random.", "numpy.random.", "logging."))
 
 

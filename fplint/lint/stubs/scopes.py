@@ -12,7 +12,7 @@ from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import OFF, UNDECIDED, Autocast, Context
 from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, is_none, named_dtype
+from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, callee_of, is_none, named_dtype
 
 _WITHOUT_GRAD = ("no_grad", "inference_mode")
 _USUAL_DTYPES = {"cpu": dtypes.BFLOAT16, **dict.fromkeys(("cuda", "mps", "xpu"), dtypes.FLOAT16)}
@@ -131,7 +131,7 @@ def enter(m: Machine, entered: Value, site: SourceNode | None) -> Context:
 
 def _may_set_autocast(entered: Value) -> bool:
     """Returns whether a context manager that has no stub may switch autocast on or off."""
-    callee = entered.args[0] if entered.op == "call" and entered.args else entered
+    callee = callee_of(entered) or entered
     if not isinstance(callee, Ref):
         return not isinstance(entered, Seq | Const) and getattr(entered, "kind", "") != "device"
     return callee.name.partition(".")[0] not in _NEVER_SET_AUTOCAST
@@ -155,7 +155,7 @@ def decorate(m: Machine, decorator: Value) -> Context:
 
 def _may_set_precision(decorator: Value) -> bool:
     """Returns whether a decorator is anything but an import whose name and arguments say nothing of precision."""
-    callee = decorator.args[0] if decorator.op == "call" and decorator.args else decorator
+    callee = callee_of(decorator) or decorator
     is_given_dtype = any(isinstance(each, DType) for each in decorator.args)
     return not isinstance(callee, Ref) or is_given_dtype or _ABOUT_PRECISION.search(callee.name) is not None
 

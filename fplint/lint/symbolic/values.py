@@ -207,5 +207,10 @@ def items_of(value: Value | None) -> list[Value]:
     return value.items if isinstance(value, Seq) else []
 
 
+def callee_of(value: Value) -> Value | None:
+    """Returns what was called, if this is the result of a call that was not followed."""
+    return value.argument(0) if value.op == "call" else None
+
+
 def named_dtype(value: Value | None) -> DTypeInfo | None:
     return value.named if isinstance(value, DType) else None
