@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import starmap
 
-import libcst as cst
-
 from fplint.domain.findings import Cause, Finding, Position
 from fplint.lint.fixing.edits import Fixer
 from fplint.lint.locator import NodeLocator
-from fplint.lint.project.neighbours import Alone, Clue, Neighbours
+from fplint.lint.project.neighbours import Clue, Neighbours, NoNeighbours
 from fplint.lint.rule import Rule
-from fplint.lint.runs import Found, Runs
+from fplint.lint.runs import Found, Runs, ViolationKey
 from fplint.lint.source import MAX_DEPTH, SourceFile, SourceNode, TooDeep, parse, without_gc
 
 _FRAMES_PER_LEVEL = 20
@@ -42,7 +40,7 @@ def lint_source(
         # A tree has no cycles. In the oldest generation, the collector leaves it to reference counting.
         gc.freeze()
         gc.unfreeze()
-        violations = Runs(file, rules, imports, neighbours or Alone(), assume).violations()
+        violations = Runs(file, rules, imports, neighbours or NoNeighbours(), assume).violations()
         deferred = {(rule.code, node) for rule in rules for code, node in violations if code in rule.defers_to}
         violations = {key: found for key, found in violations.items() if key not in deferred}
         line_end = re.search(r"\r\n?|\n", text)
@@ -71,17 +69,17 @@ def _causes(found: Found) -> dict[SourceNode | Clue, str]:
     if (because := violation.because) and because.site:
         causes += [(f"{because.how} {because.dtype}", because.site), ("called", because.site.called_from)]
     causes += [(message, value.site) for message, value in violation.causes.items()]
-    causes += [("called", at and at.called_from), *found.grounds]
+    causes += [("called", at and at.called_from), *found.premises]
     places: dict[object, tuple[SourceNode | Clue, str]] = {}
     for cause in causes:
         if isinstance(cause, Clue):
             places[cause] = cause, cause.message
-        elif (site := cause[1]) and (site.node is not violation.at.node or cause in found.grounds):
-            places.setdefault((site.node, cause in found.grounds), (site, cause[0]))
+        elif (site := cause[1]) and (site.node is not violation.at.node or cause in found.premises):
+            places.setdefault((site.node, cause in found.premises), (site, cause[0]))
     return dict(places.values())
 
 
-def _findings(file: SourceFile, violations: dict[tuple[str, cst.CSTNode], Found], line_end: str) -> list[Finding]:
+def _findings(file: SourceFile, violations: dict[ViolationKey, Found], line_end: str) -> list[Finding]:
     fixer = Fixer(file.module, line_end)
     causes = {key: _causes(found) for key, found in violations.items()}
     wanted = defaultdict(list, {file: [node for _, node in violations]})

@@ -39,6 +39,8 @@ def _walk(root: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 class NodeLocator:
+    """The locator has a span for every node of the statements that hold a wanted node."""
+
     def __init__(self, text: str, module: cst.Module, wanted: Iterable[cst.CSTNode]) -> None:
         self.module = module
         self.lines = text.split("\n")

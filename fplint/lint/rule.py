@@ -21,7 +21,7 @@ class Violation:
 
 
 class Sees(IntEnum):
-    """A rule sees these runs of the code. Each takes in those before it."""
+    """These are the runs of the interpreter that a rule reads. Each level includes those before it."""
 
     FILE = 0  # the file alone, with its options at their defaults
     PROJECT = 1  # with imports followed, from its callers, and with each option that switches half precision on

@@ -1,7 +1,7 @@
 """Decides which runs of the interpreter a file needs, and what each one's violations rest on.
 
-The first run is of the file alone. The others cost as much again, so each is made only if the first leaves a question
-open, and the project is asked for evidence or callers only once there is a violation that depends on them.
+The first run is of the file alone. The others cost as much again, so each is made only if it may find
+more, and the project is asked for evidence or callers only once there is a violation that depends on them.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,14 +15,14 @@ from fplint.lint.interpreter.imports import Linker
 from fplint.lint.interpreter.scenarios import interpret_scenario, probe_functions
 from fplint.lint.project.neighbours import ANY_MODEL, Clue, Mode, Neighbours, Symbol
 from fplint.lint.query.program import Program
-from fplint.lint.query.seeds import depends_on_format, is_seeded_rightly
+from fplint.lint.query.seeds import depends_on_format, is_plausible_seed
 from fplint.lint.query.training import depends_on_caller, is_only_for_training, training_steps
 from fplint.lint.rule import Rule, Sees, Violation
 from fplint.lint.source import SourceFile, SourceNode
 from fplint.lint.symbolic import events
 from fplint.lint.symbolic.context import Scenario
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16
-from fplint.lint.symbolic.machine import Use
+from fplint.lint.symbolic.machine import ImportUse
 from fplint.lint.symbolic.switches import Switch
 from fplint.lint.symbolic.values import Obj, Value
 
@@ -31,13 +31,16 @@ MAX_CALLERS = 12  # of one file
 MAX_CALLER_LINES = 1000  # after which no more of them are started
 
 
-Grounds = tuple[Clue | tuple[str, SourceNode | None], ...]
+Premises = tuple[Clue | tuple[str, SourceNode | None], ...]
 _Owner = tuple[Symbol, SourceNode | None]  # a class or a function, and its name in its definition
+
+
+ViolationKey = tuple[str, cst.CSTNode]  # a rule's code and the node that it reports
 
 
 class Found(NamedTuple):
     violation: Violation
-    grounds: Grounds = ()  # why the run that found it is one that happens
+    premises: Premises = ()  # the option, evidence or assumption that its run rests on
 
 
 class Runs:
@@ -55,10 +58,10 @@ class Runs:
         self._neighbours = neighbours
         self._assume = assume
         self._guessing = {rule.code for rule in rules if rule.sees is Sees.GUESSES}
-        self._found: dict[tuple[str, cst.CSTNode], Found] = {}
-        self._wanting_half: dict[str, None] = {}  # the functions that would go wrong on a half input
+        self._found: dict[ViolationKey, Found] = {}
+        self._failing_on_half: dict[str, None] = {}  # the functions that would go wrong on a half input
 
-    def violations(self) -> dict[tuple[str, cst.CSTNode], Found]:
+    def violations(self) -> dict[ViolationKey, Found]:
         """Returns the first violation of each rule at each node of the file."""
         m = Interpreter(self._file)
         program = self._program(interpret(m))
@@ -67,14 +70,7 @@ class Runs:
             return self._found
         steps = list(training_steps(program))
         linker = Linker(self._file, self._neighbours)
-        # A half model may be handed to a Trainer, through a base class of another file.
-        uses = (
-            set(Use) - {Use.NUMBER}
-            if steps
-            else {Use.DTYPE, Use.BASE}
-            if program.has(events.ReducedLoad)
-            else {Use.DTYPE}
-        )
+        uses = _uses_worth_following(program, trains=bool(steps))
         if any(linker.target(m, imported, use, args) for imported, use, args in m.unfollowed if use in uses):
             self._run_linked(self._file, linker)
         else:
@@ -82,14 +78,14 @@ class Runs:
         may_be_half = "torch" in self._file.text and (self._assume or self._neighbours.may_have_evidence())
         if may_be_half and any(rule.sees >= Sees.SCENARIOS for rule in self._rules):
             self._run_scenarios(self._file, linker)
-        given = (step for step in steps if depends_on_caller(program, step))
-        self._run_callers(dict.fromkeys(name for step in given for name in _definitions_around(step)))
+        open_steps = (step for step in steps if depends_on_caller(program, step))
+        self._run_callers(name for step in open_steps for name in _definitions_around(step))
         return self._found
 
     def _program(self, trace: list[Value]) -> Program:
         return Program(trace, self._file, self._imports)
 
-    def _check(self, program: Program, sees: Sees) -> Iterator[tuple[tuple[str, cst.CSTNode], Violation]]:
+    def _check(self, program: Program, sees: Sees) -> Iterator[tuple[ViolationKey, Violation]]:
         """Yields the violations in this file that are new."""
         for rule in self._rules:
             if rule.sees < sees or (program.is_test and not rule.in_tests):
@@ -113,12 +109,16 @@ class Runs:
         self._run_switches(m, program, linker)
 
     def _run_switches(self, usual: Interpreter, program: Program, linker: Linker | None) -> None:
+        """Runs again with each option that the usual run found to switch half precision on."""
         entry = usual.globals.file
         steps = (*training_steps(program), *program.find(events.Backward))
-        # Short of training, float16 shows nearly all that bfloat16 would.
-        count = MAX_SWITCHES if any(map(self._is_here, steps)) else any(map(self._is_here, program.trace))
+        if not any(map(self._is_here, program.trace)):
+            return
+        # In code that does not train, float16 shows nearly all that bfloat16 would, so one run is enough.
+        count = MAX_SWITCHES if any(map(self._is_here, steps)) else 1
 
         def rank(switch: tuple[Switch, SourceNode | None]) -> tuple[bool, bool]:
+            """Puts the entry file's own options first and, if there is only one run, float16 before bfloat16."""
             options, site = switch
             return site is None or site.file is not entry, count == 1 and "bf" in str(options)
 
@@ -131,12 +131,12 @@ class Runs:
     def _run_scenarios(self, entry: SourceFile, linker: Linker) -> None:
         for under_autocast in (False, True):
             for dtype in (FLOAT16, BFLOAT16):
-                is_settled = self._run_scenario(entry, linker, Scenario(dtype, under_autocast))
-                if is_settled:
+                bfloat16_adds_nothing = self._run_scenario(entry, linker, Scenario(dtype, under_autocast))
+                if bfloat16_adds_nothing:
                     break
 
     def _run_scenario(self, entry: SourceFile, linker: Linker, scenario: Scenario) -> bool:
-        """Returns whether bfloat16 would show nothing more. Its range is wider, so that is the usual case."""
+        """Keeps the violations that have evidence. Returns whether bfloat16, with its wider range, would add none."""
         m = Interpreter(entry, linker, scenario=scenario)
         interpret_scenario(m, scenario)
         if entry is self._file:
@@ -144,7 +144,7 @@ class Runs:
         program = self._program(m.live_trace)
         unconfirmed = set()
         for key, violation in self._check(program, Sees.SCENARIOS):
-            if not is_seeded_rightly(program, violation.because):
+            if not is_plausible_seed(program, violation.because):
                 continue
             owners = list(_classes_around(violation.at))
             is_guess = bool(violation.because and violation.because.seed and violation.because.seed.origin == "guess")
@@ -153,18 +153,19 @@ class Runs:
                 if key[0] not in self._guessing:
                     # Methods are probed only when a rule guesses, which must not change the other rules' findings.
                     if not owners and not is_guess:
-                        self._wanting_half.update(names)
+                        self._failing_on_half.update(names)
                     continue
                 owners = [(Symbol(self._file.name, name), None) for name in names]
                 if not scenario.under_autocast:
                     owners.append((ANY_MODEL, None))
-            if grounds := self._grounds(program, owners, violation, scenario):
-                self._found[key] = Found(violation, grounds)
+            if premises := self._premises(program, owners, violation, scenario):
+                self._found[key] = Found(violation, premises)
             else:
                 unconfirmed.add(key)
         return unconfirmed <= self._found.keys() and not depends_on_format(program)
 
-    def _grounds(self, program: Program, owners: list[_Owner], violation: Violation, scenario: Scenario) -> Grounds:
+    def _premises(self, program: Program, owners: list[_Owner], violation: Violation, scenario: Scenario) -> Premises:
+        """Returns what shows that one of the owners runs as the scenario assumes, or nothing."""
         if owners and scenario.dtype in self._assume:
             how = "to run under autocast in" if scenario.under_autocast else "to be cast to"
             symbol, site = owners[0]
@@ -179,7 +180,8 @@ class Runs:
         return next((each.clues for each in found if each.mode in modes and each.dtype == scenario.dtype), ())
 
     def _run_callers(self, training: Iterable[str]) -> None:
-        names = dict.fromkeys((*self._wanting_half, *training))
+        """Runs from the other files that call these definitions, or those that would go wrong on a half input."""
+        names = dict.fromkeys((*self._failing_on_half, *training))
         found = (self._neighbours.callers(Symbol(self._file.name, name)) for name in names)
         entries: dict[Symbol, set[Symbol]] = {}
         for caller in filter(None, chain.from_iterable(zip_longest(*found))):  # each name's nearest comes first
@@ -192,37 +194,43 @@ class Runs:
             lines_left -= sum(
                 linker.definition(each).length for each in {symbol, *through} if each.file != self._file.name
             )
-            if linker.definition(symbol).is_module and any(each.name in self._wanting_half for each in through):
+            if linker.definition(symbol).is_module and any(each.name in self._failing_on_half for each in through):
                 self._run_scenarios(entry, linker)
             else:
                 self._run_linked(entry, linker)
 
 
+def _uses_worth_following(program: Program, *, trains: bool) -> set[ImportUse]:
+    if trains:
+        return {ImportUse.DTYPE, ImportUse.BASE, ImportUse.CALL}
+    if program.has(events.ReducedLoad):  # the model may be handed to a Trainer, through a base class of another file
+        return {ImportUse.DTYPE, ImportUse.BASE}
+    return {ImportUse.DTYPE}
+
+
 def _holds(violation: Violation) -> bool:
+    """Returns False where the code expects an error, or is in a branch that may contradict the violation's dtype."""
     context, because = violation.at.context, violation.because
     is_contradicted = because is not None and context.guard is not None and because.guard is not context.guard
     return not context.expects_error and not is_contradicted
 
 
 def _described(switch: Switch) -> str:
+    """Returns words such as "with fp16 = True", without the function or the object that an option belongs to."""
     names = ((option.rpartition("(")[2].rstrip(")").rpartition(".")[2], value) for option, value in switch)
     return "with " + " and ".join(f"{name} = {value!r}" for name, value in names)
 
 
 def _classes_around(value: Value) -> Iterator[_Owner]:
     """Yields the classes of the objects whose methods led to the value, innermost first, each with its name's node."""
-    call = value.context.call
-    while call:
+    for call in value.context.stack():
         if isinstance(call.receiver, Obj) and call.receiver.cls:
             for cls in call.receiver.cls.method_order:
                 if cls.site and isinstance(cls.node, cst.ClassDef):
                     yield Symbol(cls.site.file.name, cls.name), SourceNode(cls.site.file, cls.node.name)
-        call = call.caller
 
 
 def _definitions_around(value: Value) -> Iterator[str]:
     """Yields the names through which another file could get to the value."""
-    call = value.context.call
-    while call:
+    for call in value.context.stack():
         yield call.receiver.cls.name if isinstance(call.receiver, Obj) and call.receiver.cls else call.name
-        call = call.caller

@@ -81,6 +81,10 @@ def is_test(path: PurePath) -> bool:
     )
 
 
+def is_notebook(path: PurePath) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
 def with_line_feeds(text: str) -> str:
     """Returns the text with `\\n` as its only line end. Rows and columns stay the same."""
     return text.replace("\r\n", "\n").replace("\r", "\n")

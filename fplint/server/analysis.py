@@ -11,6 +11,7 @@ from fplint.domain.errors import FplintError
 from fplint.domain.findings import Finding
 from fplint.domain.hazards import HAZARDS
 from fplint.domain.measurements import Hint, Measurements
+from fplint.lint.source import is_notebook
 from fplint.server.following import follow
 from fplint.workspace.baseline import BaselineEntry
 from fplint.workspace.checking import CheckResult, Job
@@ -22,7 +23,6 @@ from fplint.workspace.noqa import Suppressions
 from fplint.workspace.rules import default_codes
 from fplint.workspace.run import FileResult, Run
 from fplint.workspace.settings import SettingsFinder
-from fplint.workspace.sources import is_notebook
 from fplint.workspace.text import split_lines
 from fplint.workspace.workers import Workers
 

@@ -11,10 +11,10 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from fplint import __version__
+from fplint.lint.source import is_notebook
 from fplint.server.analysis import Analysis, BackgroundLinter
 from fplint.server.protocol import Protocol
 from fplint.server.view import FIX_ALL, FIX_NOTEBOOK, LspView
-from fplint.workspace.sources import is_notebook
 
 # Many editors cannot watch files for a server, so it looks at the settings and the measurements itself.
 _POLL_SECONDS = 2

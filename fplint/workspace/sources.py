@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fplint.domain.findings import Edit
 from fplint.domain.located import Cell
+from fplint.lint.source import is_notebook
 from fplint.workspace.notebooks import Notebook
 from fplint.workspace.notices import TOO_COMPLEX, UNREADABLE, Uncheckable
 from fplint.workspace.text import apply_edits
@@ -33,10 +34,6 @@ class Script:
 
 
 Source = Script | Notebook
-
-
-def is_notebook(path: Path) -> bool:
-    return path.suffix.lower() == ".ipynb"
 
 
 def read(path: Path, limit: int | None = None) -> bytes:

@@ -60,12 +60,8 @@ def check(program: Program) -> Iterator[Violation]:
         return
     for backward in program.events(events.Backward):
         loss = backward.loss
-        if (
-            loss.mixed is None
-            or loss.mixed.dtype != FLOAT16
-            or backward.gradient
-            or not _returns_through_autocast(loss)
-        ):
+        is_from_float16 = loss.mixed is not None and loss.mixed.dtype == FLOAT16
+        if not is_from_float16 or backward.gradient or not _returns_through_autocast(loss):
             continue
         before, after, elsewhere = timeline(program, backward)
         if first(elsewhere, events.ScaledBackward, events.FrameworkBackward) or first(after, events.ScalerStep):
@@ -89,7 +85,9 @@ def _returns_through_autocast(loss: Value) -> bool:
 
 
 def _layer_of(step: Value) -> Value | None:
-    return step.args[0] if step.op == "forward" else step.kwargs.get("layer") if step.op in AUTOCAST_NARROWS else None
+    if step.op == "forward":
+        return step.args[0]
+    return step.kwargs.get("layer") if step.op in AUTOCAST_NARROWS else None
 
 
 def _is_frozen(step: Value) -> bool:

@@ -39,14 +39,13 @@ from fplint.lint import Program, Rule, Value, Violation, rewrites
 from fplint.lint.query.formulas import requires_grad
 from fplint.lint.query.graph import MOVES, ancestors
 from fplint.lint.symbolic.dtypes import FLOAT32, HALVES
-from fplint.lint.symbolic.values import Seq, Tensor
+from fplint.lint.symbolic.values import Tensor, as_list
 
 
 def check(program: Program) -> Iterator[Violation]:
     for call in program.find("gradcheck"):
         given = call.argument(1, "inputs")
-        every = given.items if isinstance(given, Seq) else [given]
-        inputs = [each for each in every if each and _is_narrow_and_checked(program, each)]
+        inputs = [each for each in as_list(given) if _is_narrow_and_checked(program, each)] if given else []
         if inputs and "eps" not in call.kwargs:
             changes = [rewrites.with_dtype(each, "float64") for each in inputs]
             yield Violation(
@@ -62,7 +61,7 @@ def _is_narrow_and_checked(program: Program, value: Value) -> bool:
     precision = value.precision if isinstance(value, Tensor) else None
     if precision is None or precision.dtype not in HALVES | {FLOAT32}:
         return False
-    return any(map(requires_grad, ancestors(value, MOVES))) and not (precision.assumed and program.defaults_to_double)
+    return any(map(requires_grad, ancestors(value, MOVES))) and not program.may_override(precision)
 
 
 RULE = Rule("FP603", "gradcheck-not-double", __doc__, check)

@@ -95,11 +95,7 @@ def _resolution(program: Program, *sides: Value) -> DTypeInfo | None:
     for side in sides:
         for step in ancestors(side, MOVES):
             precision = step.precision
-            if (
-                precision
-                and precision.dtype in FLOATS - {FLOAT}
-                and not (precision.assumed and program.defaults_to_double)
-            ):
+            if precision and precision.dtype in FLOATS - {FLOAT} and not program.may_override(precision):
                 found.append(precision)
     return max(found, key=lambda each: each.format.epsilon, default=None)
 

@@ -40,7 +40,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.formulas import handles_zero
 from fplint.lint.query.graph import MOVES, comes_from, origin, squared
-from fplint.lint.query.patterns import is_fourier_transform
+from fplint.lint.query.patterns import is_clamped_at_zero, is_fourier_transform
 
 _KEEP_ZERO = MOVES | {"sum", "mean", "sqrt"}
 
@@ -61,8 +61,7 @@ def check(program: Program) -> Iterator[Violation]:
 def _source_of_zero(value: Value) -> tuple[Value, str] | None:
     """Returns the operation that makes zeros of ordinary data, and what to call its result."""
     value = origin(value, _KEEP_ZERO)
-    floor = value.argument(1, "min") if value.op == "clamp" else None
-    if value.op == "relu" or (floor is not None and floor.number == 0):
+    if value.op == "relu" or is_clamped_at_zero(value):
         return value, "a value that is cut off at 0"
     if value.op in ("abs", "norm") and is_fourier_transform(origin(value.args[0])):
         return value, "a spectrum's magnitude"

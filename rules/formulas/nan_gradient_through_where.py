@@ -46,11 +46,11 @@ from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.formulas import ARITHMETIC, is_in_a_forward, largest_exponent, needs_gradient, without_guard
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin, same_value, squared, unshaped
+from fplint.lint.stubs.table import COMPARISONS
 from fplint.lint.symbolic.dtypes import BOOL, INT
 from fplint.lint.symbolic.values import Tensor, items_of
 
 _SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
-_ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 _MAX_USES = 100
 _SHORT_FILE = 60  # lines, too few to tell what the code is for
 _OF_GRADIENTS = re.compile(r"(?i)requires_grad|differentia|backward\(|def \w*(loss|log_prob)|class \w*loss")
@@ -99,7 +99,7 @@ def _guarded_singularity(where: Value) -> Value | None:
     if len(where.args) != 3:
         return None
     joins = {"bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"} | MOVES
-    tests = [each for each in ancestors(where.args[0], joins) if each.op in _ORDERINGS]
+    tests = [each for each in ancestors(where.args[0], joins) if each.op in COMPARISONS]
     subjects = [arg for test in tests for arg in test.args if constant_of(arg) is None and not arg.is_scalar]
     subjects += [unshaped(each).args[0] for each in subjects if unshaped(each).op == "abs"]
     subjects = [each for each in subjects if needs_gradient(each)]

@@ -46,7 +46,6 @@ from fplint.lint.query.casting import casts
 from fplint.lint.query.constants import CONSTANT_OPERANDS, ConstantUse, constants_in
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin
 from fplint.lint.symbolic.dtypes import BFLOAT16, HALF, DTypeInfo
-from fplint.lint.symbolic.values import Tensor
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -75,7 +74,7 @@ def _largest(precision: DTypeInfo) -> float:
 def _constants_narrowed(program: Program) -> Iterator[ConstantUse]:
     """Yields each constant of a wider tensor that is then cast to half precision, or added to it in place."""
     passes = MOVES | {"triu", "tril", "masked_fill", "setitem", "where", "mul", "fill", "full", "tensor"}
-    added = [each for each in program.find("add") if isinstance(each, Tensor) and each.in_place]
+    added = [each for each in program.find("add") if each.in_place]
     for at in (*casts(program), *added):
         if not at.half or at.args[-1].half or (at.op == "add" and constant_of(at.args[-1]) is not None):
             continue

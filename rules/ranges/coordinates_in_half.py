@@ -42,6 +42,8 @@ from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.graph import MOVES, ancestors, consumers
 from fplint.lint.query.patterns import is_factor
+from fplint.lint.symbolic.dtypes import BOOL
+from fplint.lint.symbolic.values import as_list
 
 _RANGES = ("arange", "linspace")
 _NOT_OFFSETS = (*_RANGES, "zeros")
@@ -73,14 +75,16 @@ def _uses(program: Program) -> Iterator[tuple[Value, Value]]:
         if grid := sample.argument(1, "grid"):
             yield sample, grid
     for total in program.find("add"):
-        for grid, offsets in (total.args, total.args[::-1]) if len(total.args) == 2 else ():
+        if len(total.args) != 2:
+            continue
+        for grid, offsets in (total.args, total.args[::-1]):
             is_pair = grid.half and _is_pixel_grid(grid) and _is_data(offsets)
             if is_pair and not any(each.op in ("sin", "cos") for each in consumers(program, total, _BUILDS_GRID)):
                 yield total, grid
 
 
 def _carries_coordinates(step: Value) -> bool:
-    return step.op in _BUILDS_GRID and step.dtype != "bool"
+    return step.op in _BUILDS_GRID and step.dtype != BOOL
 
 
 def _sources(value: Value) -> list[Value]:
@@ -89,7 +93,7 @@ def _sources(value: Value) -> list[Value]:
     for step in pending:
         if step.op in _BUILDS_GRID and len(pending) < 64:
             operands = step.args[:1] if step.op in MOVES | {"stack", "cat"} else step.args
-            pending += (item for operand in operands for item in getattr(operand, "items", [operand]))
+            pending += (item for operand in operands for item in as_list(operand))
         elif not step.is_scalar:
             found.append(step)
     return found

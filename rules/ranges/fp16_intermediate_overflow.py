@@ -39,13 +39,15 @@ from fplint.lint.query.bounds import bounds
 from fplint.lint.query.casting import is_unbounded_total, only_feeds_backward, widens_a_total
 from fplint.lint.query.graph import MOVES, consumers, origin, squared
 from fplint.lint.query.seeds import is_seeded_without_data
+from fplint.lint.stubs.table import COMPARISONS
 from fplint.lint.symbolic.dtypes import FLOAT16
 
 
 def check(program: Program) -> Iterator[Violation]:
     for at in program.find("pow", "square", "mul", "prod", "sum"):
-        is_watched = at.dtype == FLOAT16 and at.library == "torch" and not only_feeds_backward(program, at)
-        if is_watched and (message := _overflow(program, at)) and not is_seeded_without_data(at):
+        if at.dtype != FLOAT16 or at.library != "torch" or only_feeds_backward(program, at):
+            continue
+        if (message := _overflow(program, at)) and not is_seeded_without_data(at):
             yield Violation(at, message, "cast the operands to float32 first", because=at.precision)
 
 
@@ -69,9 +71,7 @@ def _is_size_unused(program: Program, total: Value) -> bool:
 
     def ignores_it(user: Value) -> bool:
         numbers = [each.number for each in user.args if each.number is not None]
-        return bool(numbers) and (
-            user.op in ("eq", "ne", "gt", "ge", "lt", "le") or (user.op == "mul" and 0 in numbers)
-        )
+        return bool(numbers) and (user.op in COMPARISONS or (user.op == "mul" and 0 in numbers))
 
     users = [each for each in consumers(program, total, {"add", "item"}) if each.op not in ("add", "item")]
     return bool(users) and all(map(ignores_it, users))

@@ -3,8 +3,8 @@
 ## What it does
 
 Finds a clamp, a minimum or `logit(eps=...)` whose bound is closer to 1 than the dtype can tell: under 3e-8 in
-float32, 2.4e-4 in float16 and 2e-3 in bfloat16. A tensor of unknown dtype counts as float32 unless float64 is in
-sight. It also finds such an `eps` that is added to 1 before the tensor is met, as in `x / (1 + eps - p)` or
+float32, 2.4e-4 in float16 and 2e-3 in bfloat16. A tensor of unknown dtype counts as float32 unless the code may make it
+float64. It also finds such an `eps` that is added to 1 before the tensor is met, as in `x / (1 + eps - p)` or
 `cosine < -1 + eps`. `1 - p + eps` is fine.
 
 ## Why it matters
@@ -64,13 +64,14 @@ def _absorbed(program: Program) -> Iterator[Violation]:
     for at in program.find("sub", "lt", "gt"):
         if len(at.args) != 2 or at.library == "numpy" or at.is_scalar or may_be_double(program, at):
             continue
-        number, other = at.args if at.op == "sub" else at.args[::-1]
-        gap = abs(abs(number.number or 0) - 1)
+        constant, other = at.args if at.op == "sub" else at.args[::-1]
+        number = constant.number or 0
+        gap = abs(abs(number) - 1)
         precision = other.half or DEFAULT_FLOAT
         if not 0 < gap <= precision.format.roundoff / 2 or other.library != "torch":
             continue
         if at.op != "sub":
-            is_guard = abs(number.number or 0) < 1 and (at.op == "gt") == ((number.number or 0) > 0)
+            is_guard = abs(number) < 1 and (at.op == "gt") == (number > 0)
         else:
             uses = consumers(program, at, MOVES | {"add"})
             is_guard = any(each.op == "log" or (each.op == "div" and at in ancestors(each.args[-1])) for each in uses)

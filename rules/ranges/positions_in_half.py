@@ -36,6 +36,7 @@ Unsafe: what is computed from them becomes float32 too, and may need a cast back
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 from fplint.lint import Program, Rule, Sees, Value, Violation, rewrites
 from fplint.lint.query.bounds import bounds
@@ -43,12 +44,13 @@ from fplint.lint.query.casting import upcast_operands
 from fplint.lint.query.graph import MOVES, ancestors, consumers, is_whole, origin
 from fplint.lint.query.seeds import is_seeded
 from fplint.lint.stubs.table import MATMULS
-from fplint.lint.symbolic.dtypes import FLOAT16, FLOAT32
+from fplint.lint.symbolic.dtypes import BOOL, FLOAT16, FLOAT32
 from fplint.lint.symbolic.values import Tensor
 
 _INTO_ANGLES = MOVES | (MATMULS - {"linear"}) | {"mul", "div", "add", "sub", "neg", "outer", "cat", "stack"}
 _INTO_ANGLES |= {"pow", "exp", "reciprocal", "either", "parameter"}
 _RANGES = ("arange", "linspace")
+_Held = Literal["positions", "frequencies"]
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -69,7 +71,7 @@ def check(program: Program) -> Iterator[Violation]:
         )
 
 
-def _half_positions(program: Program) -> Iterator[tuple[Value, str]]:
+def _half_positions(program: Program) -> Iterator[tuple[Value, _Held]]:
     """Yields the steps at which "positions" or "frequencies" become half precision, one for each angle."""
     if not any(value.half for value in program.find("cast", "buffer", "randint", *_RANGES, *MATMULS)):
         return
@@ -103,7 +105,7 @@ def _is_frequency(step: Value, steps: list[Value]) -> bool:
     return any(power in below or step in ancestors(power, _INTO_ANGLES) for power in powers)
 
 
-def _in_angle(steps: list[Value]) -> tuple[Value, str] | None:
+def _in_angle(steps: list[Value]) -> tuple[Value, _Held] | None:
     narrowings = [step for step in steps if _narrows(step)]
     if not narrowings or narrowings[0].precision is None:
         return None
@@ -119,9 +121,10 @@ def _in_angle(steps: list[Value]) -> tuple[Value, str] | None:
 
 
 def _is_a_long_count(program: Program, step: Value) -> bool:
+    """Returns whether it holds a range or timesteps that may pass the whole numbers which its dtype has."""
     passes = MOVES | {"add", "sub", "mul", "stack", "cat"}
     leaves = [each for each in ancestors(step, passes) if isinstance(each, Tensor)]
-    sources = [each for each in leaves if each.op not in passes and each.dtype != "bool"]
+    sources = [each for each in leaves if each.op not in passes and each.dtype != BOOL]
     if not sources or not all(each.op in (*_RANGES, "randint") for each in sources) or step.precision is None:
         return False
     size = bounds(step).magnitude

@@ -69,7 +69,7 @@ def check(program: Program) -> Iterator[Violation]:
 def _rounded_before(program: Program, widening: Value) -> Value | None:
     """Returns the step at which the operand of a cast to float64 had already lost its digits to float32."""
     value = widening.args[0]
-    if value.dtype != FLOAT32 or (value.precision and value.precision.assumed and program.defaults_to_double):
+    if value.dtype != FLOAT32 or (value.precision and program.may_override(value.precision)):
         return None
     passes = MOVES | {"add", "sub", "mul", "div", "neg", "cat", "stack"}
     for step in ancestors(value, lambda each: each.op in passes and each.dtype == FLOAT32):

@@ -62,9 +62,8 @@ def _is_from_autocast(at: Value) -> bool:
     """Returns False for a dtype that the code, or a cast of the whole model, has chosen."""
     if at.half is None or any(arg.op in ("parameter", "cast") for arg in at.args):
         return False
-    return at.half.how == "autocast to" or (
-        at.half.how == "made" and bool(at.half.seed and at.half.seed.under_autocast)
-    )
+    is_assumed_autocast = at.half.how == "made" and at.half.seed is not None and at.half.seed.under_autocast
+    return at.half.how == "autocast to" or is_assumed_autocast
 
 
 RULE = Rule(

@@ -53,7 +53,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 cumsum,
                 f"this running sum is in {precision.dtype}: "
-                f"a step under 1/{2 * precision.exact_integers} of the sum so far does not show",
+                f"a step under {precision.lost_fraction} of the sum so far does not show",
                 "use cumsum(dim, dtype=torch.float32)",
                 because=precision,
             )

@@ -68,7 +68,7 @@ def check(program: Program) -> Iterator[Violation]:
 
 def _may_be_a_mask(value: Value) -> bool:
     """Returns whether it is boolean or a caller's tensor, and not weights that were computed here."""
-    return value.dtype == BOOL or (isinstance(value, Obj) and not value.op.startswith("call"))
+    return value.dtype == BOOL or (isinstance(value, Obj) and value.op != "call")
 
 
 def _is_masked_by(terms: Value, mask: Value) -> bool:

@@ -65,7 +65,9 @@ def check(program: Program) -> Iterator[Violation]:
 def _parts(value: Value, depth: int = 5) -> list[Value] | None:
     """Returns the probabilities that are mixed, or None if anything else is added in."""
     value = origin(value, MOVES | {"sum", "mean"})
-    if part := value if value.op == "one_hot" else probability_behind(value):
+    if value.op == "one_hot":
+        return [value]
+    if part := probability_behind(value):
         return [part]
     if not depth:
         return None

@@ -50,7 +50,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.formulas import ARITHMETIC, is_in_a_forward, needs_gradient
 from fplint.lint.query.graph import MOVES, consumers, origin, selecting_test, squared
-from fplint.lint.query.patterns import scaled, square_roots
+from fplint.lint.query.patterns import is_clamped_at_zero, scaled, square_roots
 from fplint.lint.symbolic.events import BACKWARDS
 
 _KEEP_ZERO = MOVES | {"sum", "mean"}
@@ -78,8 +78,7 @@ def _source_of_zero(value: Value, depth: int = 4) -> Value | None:
     if value.op == "add" and len(value.args) == 2:
         first, second = (_source_of_zero(arg, depth - 1) for arg in value.args)
         return first if second else None
-    floor = value.argument(1, "min") if value.op == "clamp" else None
-    if value.op == "mse_loss" or (floor is not None and floor.number == 0):
+    if value.op == "mse_loss" or is_clamped_at_zero(value):
         return value
     data = value.args[0] if value.op == "var" else squared(value)
     return value if data and origin(data).op not in ("parameter", "exp", "softplus", "sigmoid") else None

@@ -56,7 +56,6 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Violation
 from fplint.lint.query.scripts import is_entry_point
 from fplint.lint.query.tf32 import FlagAccess, flag_accesses, is_restored
-from fplint.lint.symbolic.values import Obj
 
 
 def check(program: Program) -> Iterator[Violation]:
@@ -75,11 +74,9 @@ def check(program: Program) -> Iterator[Violation]:
 
 def _module_method(access: FlagAccess) -> str | None:
     """Returns "__init__" or "forward", if that method of a module leads to this access."""
-    call = access.at.context.call
-    while call is not None:
-        if call.name in ("__init__", "forward") and isinstance(call.receiver, Obj) and call.receiver.role == "module":
+    for call in access.at.context.stack():
+        if call.name in ("__init__", "forward") and call.receiver and call.receiver.role == "module":
             return call.name
-        call = call.caller
     return None
 
 

@@ -74,7 +74,7 @@ def _scatters_many_terms(scatter: Value) -> bool:
 def _violation(at: Value, precision: DTypeInfo, fix: Rewrite | None) -> Violation:
     return Violation(
         at,
-        f"this total grows in {precision.dtype}: a term under 1/{2 * precision.exact_integers} of it is always lost",
+        f"this total grows in {precision.dtype}: a term under {precision.lost_fraction} of it is always lost",
         "accumulate in float32",
         because=precision,
         fix=fix,

@@ -54,7 +54,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 update.at,
                 f"a moving average{decay} is stored in {precision.dtype}: "
-                f"a change under 1/{2 * precision.exact_integers} of its value is always lost",
+                f"a change under {precision.lost_fraction} of its value is always lost",
                 "keep the average in float32",
                 because=precision,
             )

@@ -57,7 +57,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 update.at,
                 f"this updates {precision.dtype} weights in place: "
-                f"a step under 1/{2 * precision.exact_integers} of a weight is always lost",
+                f"a step under {precision.lost_fraction} of a weight is always lost",
                 "update a float32 copy and cast it for the forward pass, or use Kahan summation",
                 because=precision,
             )

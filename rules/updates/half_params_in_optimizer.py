@@ -69,7 +69,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 training.optimizer,
                 f"{training.optimizer.kind} updates {precision.dtype} weights: "
-                f"a step under 1/{2 * precision.exact_integers} of a weight is always lost",
+                f"a step under {precision.lost_fraction} of a weight is always lost",
                 "keep the weights in float32 and run the forward pass under torch.autocast",
                 because=precision,
             )

@@ -47,6 +47,7 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Sees, Value, Violation
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin
 from fplint.lint.query.updates import half_updates
+from fplint.lint.symbolic.dtypes import BOOL
 from fplint.lint.symbolic.events import HalfStore
 
 _COPIES = MOVES - {"buffer"}
@@ -67,7 +68,7 @@ def check(program: Program) -> Iterator[Violation]:
         yield Violation(
             start,
             f"this recurrent state is rounded to {start.dtype} at every step: "
-            f"a change under 1/{2 * start.half.exact_integers} of it is always lost",
+            f"a change under {start.half.lost_fraction} of it is always lost",
             "keep the state in float32, and cast only what is read from it",
             because=start.half,
             causes={"updated": store},
@@ -75,13 +76,15 @@ def check(program: Program) -> Iterator[Violation]:
 
 
 def _holds_state(step: Value) -> bool:
-    return step.op in _COPIES or step.op == "either" or (step.op == "mul" and getattr(step, "in_place", False))
+    return step.op in _COPIES or step.op == "either" or (step.op == "mul" and step.in_place)
 
 
 def _decay(store: HalfStore) -> Value | None:
     """Returns the `decay` of `state = decay * state + ...`, unless it is known to be fast."""
     new, old = origin(store.new, _COPIES), origin(store.old, _COPIES)
-    for term in new.args if new.op == "add" else ():
+    if new.op != "add":
+        return None
+    for term in new.args:
         term = origin(term, _COPIES)
         if term.op != "mul" or len(term.args) != 2:
             continue
@@ -95,7 +98,7 @@ def _decay(store: HalfStore) -> Value | None:
 
 def _is_a_mask(factor: Value) -> bool:
     """Returns whether it only chooses between the old value and a new one."""
-    return any(each.dtype == "bool" for each in ancestors(factor, lambda each: each.op in ("cast", "sub", "unsqueeze")))
+    return any(each.dtype == BOOL for each in ancestors(factor, lambda each: each.op in ("cast", "sub", "unsqueeze")))
 
 
 def _steps_through_time(store: HalfStore, start: Value) -> bool:

@@ -51,13 +51,13 @@ from collections.abc import Iterator
 from fplint.lint import Program, Rule, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.graph import origin
-from fplint.lint.symbolic.events import Seed
+from fplint.lint.symbolic.events import ManualSeed
 
 
 def check(program: Program) -> Iterator[Violation]:
     if not program.has("bits"):
         return
-    constant_seeds = [each for each in program.events(Seed) if each.seed and each.seed.number is not None]
+    constant_seeds = [each for each in program.events(ManualSeed) if each.seed and each.seed.number is not None]
     for at in program.find("add"):  # of random bits to a float's own
         sides = {origin(arg).op: origin(arg) for arg in at.args}
         if "bits" not in sides or "randint" not in sides:

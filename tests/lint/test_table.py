@@ -104,7 +104,7 @@ def agreeing(expression, dtypes, autocast=False):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operation(name):
-    takes_two = "y" in SPELLINGS.get(name, "").replace(name, "") and table.RESULTS[name] is not table.Result.MATCH
+    takes_two = "y" in SPELLINGS.get(name, "").replace(name, "") and table.RESULTS[name] is not table.DTypeRule.MATCH
     assert agreeing(SPELLINGS.get(name, f"x.{name}()"), SAME + MIXED * takes_two)
 
 

@@ -16,7 +16,9 @@ _NEED_PARENTHESES = (cst.Tuple, cst.NamedExpr, cst.GeneratorExp, cst.Yield)
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Fragment:
+    """A fragment is the source text that fills one hole of a template."""
+
     node: cst.CSTNode
     text: str
 
@@ -44,6 +46,8 @@ def _imports(module: cst.Module) -> Iterator[tuple[cst.SimpleStatementLine, str,
 
 
 class Fixer:
+    """The fixer renders one file's rewrites, with that file's names for torch and its own line ends."""
+
     def __init__(self, module: cst.Module, line_end: str) -> None:
         self.line_end = line_end
         imports = list(_imports(module))
@@ -85,7 +89,7 @@ class Fixer:
     def _edit(self, change: Change, locator: NodeLocator) -> Edit | None:
         torch = self.names.get("torch", "torch")
         functional = self.names.get("torch.nn.functional", f"{torch}.nn.functional")
-        parts = [_Part(part, locator.text_of(part)) for part in change.parts]
+        parts = [_Fragment(part, locator.text_of(part)) for part in change.parts]
         text = change.template.format(*parts, torch=torch, functional=functional)
         span: Span | None
         if change.how == "after imports" or change.node is None:

@@ -98,8 +98,8 @@ def is_nested(*values: Value) -> bool:
     return all(
         not inner.kwargs.keys() & {"out", "layer", "alpha"}
         and not outer.kwargs.keys() & {"out", "layer", "alpha"}
-        and not getattr(outer, "in_place", False)
-        and not getattr(inner, "in_place", False)
+        and not outer.in_place
+        and not inner.in_place
         and any(arg is inner and operand(outer, index) is inner.node for index, arg in enumerate(outer.args[:2]))
         for outer, inner in pairwise(values)
     )

@@ -24,7 +24,7 @@ def placeholder(m: Machine, value: Value) -> Value:
     return value
 
 
-def get(m: Machine, value: Value, name: str, site: SourceNode | None) -> Value:
+def get_attribute(m: Machine, value: Value, name: str, site: SourceNode | None) -> Value:
     value = placeholder(m, value)
     if isinstance(value, Obj) and value.kind == "device" and name == "type":
         return value.slots.setdefault(name, Const("cuda", default=True))  # as for `is_available`
@@ -79,7 +79,7 @@ def _of_object(m: Machine, obj: Obj, name: str, site: SourceNode | None) -> Valu
         known = obj.slots[name] = DType(None)
     if known is not None and not (isinstance(known, DType) and known.named is None and not obj.role):
         return known
-    # Every tensor has a `dtype`, so that option is told by its owner.
+    # Any tensor has a `dtype`, so that option's name includes its owner's.
     option = m.option(f"{obj.option}.{name}" if name == "dtype" else name, known or child_of(m, obj, name))
     if known is None:
         obj.slots[name] = option
@@ -101,13 +101,13 @@ def _of_import(m: Machine, module: Ref, name: str, site: SourceNode | None) -> V
     return m.option(name, Ref(full, module.importer))  # it may be a project's module of settings
 
 
-def put(m: Machine, target: Value, name: str, value: Value, site: SourceNode | None) -> None:
+def set_attribute(m: Machine, target: Value, name: str, value: Value, site: SourceNode | None) -> None:
     if isinstance(target, Ref):
         flags.write(m, target.name, name, m.resolve(value), site)
     elif name in ("data", "requires_grad", "grad") and not (isinstance(target, Obj) and target.cls):
         parameters.set_attribute(m, target, name, m.resolve(value), site)
     elif isinstance(target, Tensor) and target.maybe_module:
-        put(m, target.maybe_module, name, value, site)
+        set_attribute(m, target.maybe_module, name, value, site)
     elif isinstance(target, Obj | UserClass | Map):
         # Any method may change an attribute between two calls, so a constant in one is only its usual value.
         value = value.as_default() if isinstance(value, Const) and not value.default else value

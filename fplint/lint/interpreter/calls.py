@@ -8,7 +8,7 @@ from fplint.lint.interpreter.attributes import placeholder
 from fplint.lint.stubs import dispatch, external, layers, modules, tensors
 from fplint.lint.symbolic.callables import Call, Partial, Super, UserClass, UserFunction
 from fplint.lint.symbolic.dtypes import BOOL, INT
-from fplint.lint.symbolic.machine import Machine, Use
+from fplint.lint.symbolic.machine import ImportUse, Machine
 from fplint.lint.symbolic.values import OTHERS, Choice, DType, Map, Obj, Ref, Seq, Tensor, Value
 
 
@@ -22,7 +22,7 @@ def evaluate_call(m: Machine, node: cst.Call) -> Value:
         return m.merge_all(call_method(m, side, request) for side in (target.then, target.otherwise))
     receiver = m.resolve(target)
     result = call_method(m, receiver, request)
-    if isinstance(result, Tensor) and result.in_place and result.args[0] is receiver:
+    if result.in_place and result.args[0] is receiver:
         changed = func.value
         while isinstance(changed, cst.Call) and isinstance(changed.func, cst.Attribute):
             if not changed.func.attr.value.endswith("_"):
@@ -39,7 +39,7 @@ def _arguments(m: Machine, name: str, node: cst.Call) -> Call:
     for argument in node.args:
         value = m.evaluate(argument.value)
         if type(value) is Ref and (name == "to" or (argument.keyword and argument.keyword.value.endswith("dtype"))):
-            value = m.follow(value, Use.DTYPE) or value
+            value = m.follow(value, ImportUse.DTYPE) or value
         if argument.keyword:
             kwargs[argument.keyword.value] = value
         elif argument.star == "**":
@@ -64,7 +64,7 @@ def _are_modules(m: Machine, items: Seq) -> bool:
     return any(modules.is_module(m.resolve(item)) for item in items.items)
 
 
-def resolved(m: Machine, request: Call, name: str) -> Call:
+def _resolved(m: Machine, request: Call, name: str) -> Call:
     """Returns the call with its choices resolved. `enabled` stays a choice, so that it can be tested later."""
     args = [m.resolve(arg) if type(arg) is Choice else arg for arg in request.args]
     kwargs = request.kwargs and {
@@ -93,11 +93,11 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
             if callee.cls.find(name):
                 return layers.run_own(m, callee, request, name)
     given = request
-    request = resolved(m, request, callee.name.rpartition(".")[2] if isinstance(callee, Ref) else request.op)
+    request = _resolved(m, request, callee.name.rpartition(".")[2] if isinstance(callee, Ref) else request.op)
     known = None
     if isinstance(callee, Ref):
         known = dispatch.call_function(m, callee.name, request)
-        if known is None and (defined := m.follow(callee, Use.CALL, (*request.args, *request.kwargs.values()))):
+        if known is None and (defined := m.follow(callee, ImportUse.CALL, (*request.args, *request.kwargs.values()))):
             return _call_imported(m, defined, given)
     elif isinstance(callee, Obj):
         known = dispatch.call_object(m, callee, request)
@@ -129,14 +129,14 @@ def call_method(m: Machine, receiver: Value, request: Call) -> Value:
     if isinstance(receiver, Super):
         instance = receiver.instance
         if isinstance(instance, Obj) and instance.cls and not instance.cls.find(name, after=receiver.cls):
-            return dispatch.call_inherited(m, instance, resolved(m, request, name)) or m.unknown()
+            return dispatch.call_inherited(m, instance, _resolved(m, request, name)) or m.unknown()
     elif isinstance(receiver, UserClass):
         if name == "apply" and (forward := receiver.find("forward")):
             return functions.apply_autograd_function(m, forward, request)
         if name in ("from_pretrained", "from_config", "load_from_checkpoint") and not receiver.find(name):
-            return modules.load_pretrained(m, resolved(m, request, name), receiver.external_bases)
+            return modules.load_pretrained(m, _resolved(m, request, name), receiver.external_bases)
     elif not isinstance(receiver, Ref) and not _defines(receiver, name):
-        known = dispatch.call_method(m, receiver, resolved(m, request, name))
+        known = dispatch.call_method(m, receiver, _resolved(m, request, name))
         if known is not None:
             return known
     return call(m, m.attribute(receiver, name, request.site), request)

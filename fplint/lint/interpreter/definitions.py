@@ -4,11 +4,11 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 
 from fplint.lint.stubs.dispatch import role_of_base
-from fplint.lint.symbolic.callables import LexicalScope, UserClass, UserFunction
-from fplint.lint.symbolic.machine import Frame, Machine, Use
+from fplint.lint.symbolic.callables import Binding, LexicalScope, UserClass, UserFunction
+from fplint.lint.symbolic.machine import Frame, ImportUse, Machine
 from fplint.lint.symbolic.values import Const, Obj, Ref, Slots, Value
 
-_BINDINGS = {
+_BINDINGS: dict[str, Binding] = {
     "builtins.staticmethod": "staticmethod",
     "builtins.classmethod": "classmethod",
     "builtins.property": "property",
@@ -66,7 +66,7 @@ def define_class(m: Machine, node: cst.ClassDef) -> None:
     cls.method_order.append(cls)
     for base in (m.value(argument.value) for argument in node.bases):
         if isinstance(base, Ref) and not role_of_base(base.name):
-            base = m.follow(base, Use.BASE) or base
+            base = m.follow(base, ImportUse.BASE) or base
         if isinstance(base, UserClass):
             cls.method_order += (ancestor for ancestor in base.method_order if ancestor not in cls.method_order)
             cls.external_bases += base.external_bases

@@ -11,7 +11,7 @@ from fplint.lint.source import SourceFile
 from fplint.lint.stubs import modules, optimizers, options
 from fplint.lint.symbolic.callables import Call, LexicalScope, UserClass, UserFunction
 from fplint.lint.symbolic.context import Context, Root, Scenario
-from fplint.lint.symbolic.machine import Machine, Use
+from fplint.lint.symbolic.machine import ImportUse, Machine
 from fplint.lint.symbolic.values import Obj, Ref, Value
 
 _HANDLERS = {**expressions.HANDLERS, cst.Call: calls.evaluate_call}
@@ -22,8 +22,8 @@ class Interpreter(Machine):
     execute = statements.execute
     call = calls.call
     call_method = calls.call_method
-    attribute = attributes.get
-    set_attribute = attributes.put
+    attribute = attributes.get_attribute
+    set_attribute = attributes.set_attribute
     assign = assignments.assign
 
     def __init__(
@@ -34,14 +34,14 @@ class Interpreter(Machine):
         scenario: Scenario | None = None,
     ) -> None:
         super().__init__(file, options, scenario)
-        self.unfollowed: list[tuple[Ref, Use, Sequence[Value]]] = []  # what a linker would have been asked
+        self.unfollowed: list[tuple[Ref, ImportUse, Sequence[Value]]] = []  # what a linker would have been asked
         self._files = ImportedFiles(self, linker) if linker else None
 
     def evaluate(self, node: cst.BaseExpression) -> Value:
         handler = _HANDLERS.get(type(node))
         return handler(self, node) if handler else self.unknown()
 
-    def follow(self, imported: Ref, use: Use, args: Sequence[Value] = ()) -> Value | None:
+    def follow(self, imported: Ref, use: ImportUse, args: Sequence[Value] = ()) -> Value | None:
         if imported.name.partition(".")[0] in NOT_FIRST_PARTY:
             return None
         self.unfollowed.append((imported, use, args))
@@ -60,7 +60,7 @@ def interpret(m: Interpreter) -> list[Value]:
     m.execute(m.globals.file.module.body)
     optimizers.record_final_weights(m, 0)
     tried: set[tuple[cst.CSTNode, Obj | None]] = set()
-    # Callers mostly follow what they call. Where they do not, the second pass repeats what was superseded.
+    # Callers mostly follow what they call. Where they do not, a later pass repeats what was superseded.
     for _ in range(4):
         before = len(tried)
         for node, definition in reversed(list(m.definitions.items())):

@@ -8,8 +8,8 @@ import libcst as cst
 
 from fplint.lint.interpreter.definitions import define_lambda
 from fplint.lint.interpreter.loops import comprehension
-from fplint.lint.stubs import arithmetic
-from fplint.lint.stubs.containers import get_item, key_of
+from fplint.lint.stubs import arithmetic, table
+from fplint.lint.stubs.containers import get_item, items_or_unknown, key_of
 from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import LexicalScope
 from fplint.lint.symbolic.conditions import compare, condition_of, negation, run_assuming
@@ -96,7 +96,7 @@ def _sequence(m: Machine, node: cst.Tuple | cst.List | cst.Set) -> Value:
     for element in node.elements:
         if isinstance(element, cst.StarredElement):
             inner = m.value(element.value)
-            result.items += inner.items[:64] if isinstance(inner, Seq) else [m.unknown()]
+            result.items += items_or_unknown(m, inner)[:64]
             result.exact &= isinstance(inner, Seq) and inner.exact and len(inner.items) <= 64
         else:
             result.items.append(m.evaluate(element.value))
@@ -151,7 +151,7 @@ def _comparison(m: Machine, node: cst.Comparison) -> Value:
         op, negated = _COMPARISONS[type(target.operator)]
         result = compare(m, op, left, right)
         if op == "eq" and result is not None and any(side.number != side.number for side in (left, right)):
-            result = None  # with NaN, which is worth a place in the trace
+            result = None  # a comparison with NaN goes into the trace, for FP601
         if result is None:
             result = arithmetic.comparison(m, "ne" if negated else op, m.resolve(left), right, m.site(node))
         elif negated:
@@ -168,7 +168,7 @@ def _boolean(m: Machine, node: cst.BooleanOperation) -> Value:
         return left if test.outcome == is_or else m.evaluate(node.right)
     right = m.evaluate(node.right)
     is_value = not right.is_scalar or (isinstance(right, Const) and not isinstance(right.value, bool))
-    if is_or and is_value and right.op not in ("eq", "ne", "lt", "le", "gt", "ge", "attribute"):
+    if is_or and is_value and right.op not in table.COMPARISONS and right.op != "attribute":
         return m.choose(test, left, right)  # `given or fallback`
     return Number("or" if is_or else "and", (left, right))
 
@@ -194,8 +194,7 @@ def _named(m: Machine, node: cst.NamedExpr) -> Value:
 
 def _yield(m: Machine, node: cst.Yield) -> Value:
     if isinstance(node.value, cst.From):
-        inner = m.value(node.value.item)
-        values = inner.items if isinstance(inner, Seq) else [m.unknown()]
+        values = items_or_unknown(m, m.value(node.value.item))
     else:
         values = [m.value(node.value) if node.value else NONE]
     m.emit(events.Yield(), m.site(node))

@@ -20,6 +20,7 @@ from fplint.lint.symbolic.values import (
     Number,
     Obj,
     Ref,
+    Role,
     Seq,
     Slots,
     Tensor,
@@ -133,21 +134,25 @@ def _in_scope_of(m: Machine, function: UserFunction, expression: cst.BaseExpress
     return value
 
 
-def _role_of(m: Machine, function: UserFunction, param: cst.Param) -> str:
+def _declared(m: Machine, function: UserFunction, annotation: cst.BaseExpression | None) -> Value | None:
+    """Returns the class that an annotation names, if it is a plain or a dotted name."""
+    return _in_scope_of(m, function, annotation) if isinstance(annotation, cst.Name | cst.Attribute) else None
+
+
+def _role_of(m: Machine, function: UserFunction, param: cst.Param) -> Role:
     """Returns the role that an annotation such as `GradScaler | None` gives."""
     annotation = param.annotation.annotation if param.annotation else None
     if isinstance(annotation, cst.Subscript) and isinstance(inner := annotation.slice[0].slice, cst.Index):
         annotation = inner.value
     elif isinstance(annotation, cst.BinaryOperation):
         annotation = annotation.left
-    declared = _in_scope_of(m, function, annotation) if isinstance(annotation, cst.Name | cst.Attribute) else None
+    declared = _declared(m, function, annotation)
     return dispatch.role_of_base(declared.name) if isinstance(declared, Ref) else ""
 
 
 def _unknown_argument(m: Machine, function: UserFunction, param: cst.Param) -> Value:
     """Returns an argument that no call gives, of which only the annotation is known."""
-    annotation = param.annotation.annotation if param.annotation else None
-    declared = _in_scope_of(m, function, annotation) if isinstance(annotation, cst.Name | cst.Attribute) else None
+    declared = _declared(m, function, param.annotation.annotation if param.annotation else None)
     if isinstance(declared, UserClass) and declared.fields and not declared.find("__init__"):
         return instantiate(m, declared, Call("", (), {}, None))
     name = declared.name if isinstance(declared, Ref) else ""
@@ -166,7 +171,8 @@ def _unknown_argument(m: Machine, function: UserFunction, param: cst.Param) -> V
 
 
 def instantiate(m: Machine, cls: UserClass, call: Call) -> Obj:
-    instance = m.unknown(next(filter(None, map(dispatch.role_of_base, cls.external_bases)), ""))
+    roles = [role for base in cls.external_bases if (role := dispatch.role_of_base(base))]
+    instance = m.unknown(roles[0] if roles else "")
     instance.cls, instance.site, instance.args, instance.kwargs = cls, call.site, call.args, call.kwargs
     if cls.find("forward") and cls.external_bases and not instance.role:
         instance.role = "module"

@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from fplint.lint.project.names import EVERYTHING, Names, Resolved
 from fplint.lint.project.neighbours import Neighbours, Symbol
-from fplint.lint.project.outline import Definition, Outline
+from fplint.lint.project.outline import Outline
 from fplint.lint.project.uses import outline_python
 from fplint.lint.source import SourceError, SourceFile, parse, with_line_feeds
 from fplint.lint.stubs import modules
 from fplint.lint.symbolic.callables import LexicalScope, Partial, UserClass, UserFunction
 from fplint.lint.symbolic.context import Context, Root
-from fplint.lint.symbolic.machine import Frame, Machine, Use
-from fplint.lint.symbolic.values import Const, DType, Obj, Ref, Slots, Value, named_dtype
+from fplint.lint.symbolic.machine import Frame, ImportUse, Machine
+from fplint.lint.symbolic.values import Const, DType, Ref, Slots, Value, named_dtype
 
 MAX_LINES = 5000  # of other files, in one run
 
@@ -32,12 +32,13 @@ def _parse_part(path: str, text: str, rows_above: int) -> SourceFile | None:
 
 
 class Linker:
-    """The linker decides which imports are worth following, while `subject` is the file that is checked."""
+    """The linker decides which imports are worth following. `subject` is the file that is being checked."""
 
     def __init__(self, subject: SourceFile, neighbours: Neighbours, wanted: Collection[Symbol] = ()) -> None:
         self.subject = subject
         self.neighbours = neighbours
         self.names = Names(neighbours.module, self.outline)
+        self.definition = self.names.definition
         self._wanted = wanted
 
     def _text(self, path: str) -> str:
@@ -45,9 +46,6 @@ class Linker:
 
     def outline(self, path: str) -> Outline:
         return _outline(self._text(path))
-
-    def definition(self, symbol: Symbol) -> Definition:
-        return self.outline(symbol.file).definitions.get(symbol.name) or Definition()
 
     def part(self, symbol: Symbol) -> SourceFile | None:
         """Returns the statements that define a name, with empty lines in place of what is between them."""
@@ -59,19 +57,19 @@ class Linker:
         text = "".join(f"{kept.get(row, '')}\n" for row in range(start, max(kept) + 1))
         return _parse_part(symbol.file, text, start - 1)
 
-    def target(self, m: Machine, imported: Ref, use: Use, args: Sequence[Value]) -> Resolved | None:
+    def target(self, m: Machine, imported: Ref, use: ImportUse, args: Sequence[Value]) -> Resolved | None:
         """Returns the definition if it leads to the subject, or half precision or training may pass through it."""
-        if m.scenario and not self._wanted and use is not Use.NUMBER:
-            return None  # a file's own models are run without what they import, which would cost many times as much
+        if m.scenario and not self._wanted and use is not ImportUse.NUMBER:
+            return None  # following imports in a scenario would make it many times slower
         found = self.names.resolve(imported.importer, imported.name)
         if found is None or found.symbol.name == EVERYTHING:
             return None
         symbol = found.symbol
-        if use is Use.NUMBER:
+        if use is ImportUse.NUMBER:
             return None if self.definition(symbol).is_callable else found
-        if use is Use.BASE or symbol.file == self.subject.name or symbol in self._wanted:
+        if use is ImportUse.BASE or symbol.file == self.subject.name or symbol in self._wanted:
             return found
-        if use is Use.CALL and any(_matters(m, each) for each in args):
+        if use is ImportUse.CALL and any(_matters(m, each) for each in args):
             return found
         return found if not m.scenario and self._may_give_half(symbol) else None
 
@@ -83,7 +81,7 @@ class Linker:
 
 def _matters(m: Machine, value: Value) -> bool:
     """Returns whether it is an optimizer, a scaler, a half dtype or a half model."""
-    if isinstance(value, Obj) and value.role in ("optimizer", "scaler"):
+    if value.role in ("optimizer", "scaler"):
         return True
     module = modules.as_module(value)
     precision = modules.weights_of(m, module) if module else named_dtype(value)
@@ -99,14 +97,14 @@ class ImportedFiles:
         self._scopes = {m.globals.file.name: m.globals}
         self._lines_left = MAX_LINES
 
-    def follow(self, imported: Ref, use: Use, args: Sequence[Value]) -> Value | None:
+    def follow(self, imported: Ref, use: ImportUse, args: Sequence[Value]) -> Value | None:
         found = self._linker.target(self._m, imported, use, args)
         value = found and self._global(found.symbol)
         if found is None or value is None:
             return None
         for name in found.attributes:
             value = self._m.attribute(self._m.resolve(value), name, None)
-        kinds = {Use.DTYPE: DType, Use.NUMBER: Const}.get(use, UserClass | UserFunction | Partial)
+        kinds = {ImportUse.DTYPE: DType, ImportUse.NUMBER: Const}.get(use, UserClass | UserFunction | Partial)
         return value if isinstance(self._m.resolve(value), kinds) else None
 
     def _global(self, symbol: Symbol) -> Value | None:

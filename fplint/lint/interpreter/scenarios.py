@@ -21,7 +21,7 @@ def interpret_scenario(m: Interpreter, scenario: Scenario) -> None:
             if not was_called(m, method):
                 m.trial_runs[method.definition] = _run(m, scenario, method, _instance(m, scenario, cls))
     if scenario.under_autocast:
-        return  # which covers `forward` alone, where a cast reaches every method
+        return  # autocast covers `forward` alone, whereas a cast reaches every method
     for cls in filter(_is_model, classes):
         for method in _uncalled_methods(m, cls):
             if not method.binding and not method.name.startswith("_"):
@@ -42,7 +42,7 @@ def probe_functions(m: Interpreter, scenario: Scenario, *, with_methods: bool) -
 
 
 def _own_definitions(m: Interpreter) -> list[UserClass | UserFunction]:
-    """Returns the last first, since callers mostly follow what they call."""
+    """Returns the file's top-level definitions, the last first, since callers mostly follow what they call."""
     return [each for each in reversed(m.definitions.values()) if _is_top_level(m, each)]
 
 
@@ -66,6 +66,7 @@ def _is_top_level(m: Interpreter, definition: UserClass | UserFunction) -> bool:
 
 
 def _entries(cls: UserClass) -> list[UserFunction]:
+    """Returns the methods that a scenario starts from."""
     if any(base.endswith("Function") for base in cls.external_bases):
         return []
     found = (cls.find(name) for name in ("training_step", "__call__", "forward"))
@@ -78,7 +79,7 @@ def _entries(cls: UserClass) -> list[UserFunction]:
 
 
 def _instance(m: Interpreter, scenario: Scenario, cls: UserClass) -> Obj:
-    """Returns one that a model of this file has built, with its real arguments, or else a new one."""
+    """Returns an instance that a model of this file has built, with its real arguments, or else a new one."""
     instance = next((each for each in cls.instances if each.context.root.live), None)
     if instance is None:
         begin_root(m, None)

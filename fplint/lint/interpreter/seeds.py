@@ -10,30 +10,30 @@ from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import NONE, Obj, Tensor, Value, is_opaque
 
 
-def is_annotated_as_tensor(parameter: cst.Param) -> bool:
+def _is_annotated_as_tensor(parameter: cst.Param) -> bool:
     annotation = parameter.annotation.annotation if parameter.annotation else None
     name = annotation.attr if isinstance(annotation, cst.Attribute) else annotation
     return isinstance(name, cst.Name) and name.value in ("Tensor", "FloatTensor")
 
 
 def main_input(function: UserFunction) -> cst.Param | None:
-    """Returns the parameter that takes the activations: the first that is annotated as a tensor, or else the first."""
+    """Returns the parameter that takes the activations: a first one with no annotation, or else the first tensor."""
     given = function.definition.params
-    parameters = [*given.posonly_params, *given.params][
-        1 if function.cls and function.binding != "staticmethod" else 0 :
-    ]
+    parameters = [*given.posonly_params, *given.params]
+    if function.takes_receiver:
+        del parameters[:1]
     unannotated = [each for each in parameters[:1] if each.annotation is None and each.default is None]
-    return next(iter(unannotated or filter(is_annotated_as_tensor, parameters)), None)
+    return next(iter(unannotated or filter(_is_annotated_as_tensor, parameters)), None)
 
 
 def is_processor(function: UserFunction) -> bool:
-    """Returns whether this is the `__call__` of a plain object that is handed a layer, and then the layer's input."""
+    """Returns whether this is `__call__(self, layer, x: Tensor)`, as in Diffusers' attention processors."""
     parameters = function.definition.params.params
     return function.name == "__call__" and len(parameters) > 2 and main_input(function) is parameters[2]
 
 
 def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -> None:
-    """Runs as a function is entered. Only a model's own methods, and what the scenario starts from, are seeded."""
+    """Seeds the main input of a function that is being entered, if it is a `forward` or a probe starts from it."""
     scenario, slots, call = m.scenario, m.frame.scope.slots, m.context.call
     is_start = call is not None and call.site is None and function.name != "__init__"
     is_forward = isinstance(receiver, Obj) and function.name in ("forward", "__call__")
@@ -60,12 +60,12 @@ def seed_arguments(m: Machine, function: UserFunction, receiver: Value | None) -
         op, args = ("clone", (given,)) if isinstance(given, Tensor) and given.op != "input" else ("input", ())
         seeded = DTypeInfo(scenario.dtype, seed=Seed("input", scenario.under_autocast))
         tensor = slots[parameter.name.value] = tensors.make(m, Call(op, args, {}, m.site(parameter)), seeded)
-        tensor.maybe_module = m.unknown() if op == "input" and not is_annotated_as_tensor(parameter) else None
+        tensor.maybe_module = m.unknown() if op == "input" and not _is_annotated_as_tensor(parameter) else None
 
 
 def _takes_half(m: Machine, module: Obj, under_autocast: bool) -> bool:
-    """Under autocast a norm or a loss gets what a layer has made, but a module with layers may as well get data."""
-    if under_autocast:
+    """Returns whether the scenario gives this module a half-precision input."""
+    if under_autocast:  # a norm or a loss gets what a layer has made, but a module with layers may as well get data
         return not any(map(layers.is_narrowed_by_autocast, modules.parts(m, module)))
     weights = modules.weights_of(m, module)
     return weights is not None and weights.seed is not None

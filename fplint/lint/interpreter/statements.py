@@ -19,6 +19,7 @@ _MAX_GUARDS = 50  # early exits of one block that the rest of it is made conditi
 
 
 def execute(m: Machine, statements: Sequence[cst.CSTNode], guards: int = 0) -> Exit | None:
+    """Runs a block, and returns how it ends if it never reaches the statement after it."""
     for index, statement in enumerate(statements):
         handler = _HANDLERS.get(type(statement))
         outcome = handler(m, statement) if handler else None
@@ -41,7 +42,9 @@ def _rest(m: Machine, test: Condition, statements: Sequence[cst.CSTNode], guards
 def _if(m: Machine, node: cst.If) -> Exit | Condition | None:
     """Returns the test under which the next statement is reached, if one side leaves early."""
     condition = m.evaluate(node.test)
-    orelse = [node.orelse] if isinstance(node.orelse, cst.If) else node.orelse.body.body if node.orelse else []
+    orelse: Sequence[cst.CSTNode] = []
+    if node.orelse:
+        orelse = [node.orelse] if isinstance(node.orelse, cst.If) else node.orelse.body.body
     if any(arg.text == "__main__" for arg in condition.args) and condition.op == "eq":
         if not m.context.root.live:  # the file is only imported
             return None
@@ -75,9 +78,9 @@ def _branch(
         return second_exit if first_exit is Exit.RAISE else first_exit
     m.tested.add(test.key)  # a test that only raises has changed nothing
     m.join(test, first_writes, second_writes)
-    if first_exit and second_exit:
-        return Exit.JUMP
-    return negation(test) if first_exit else test if second_exit else None
+    if first_exit:
+        return Exit.JUMP if second_exit else negation(test)
+    return test if second_exit else None
 
 
 def _initialised(test: Condition, writes: Writes) -> Writes:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fplint.lint.project.configs import CLASSES
 from fplint.lint.project.names import EVERYTHING, Names
 from fplint.lint.project.neighbours import Symbol
-from fplint.lint.project.outline import BUILT_BY_NAME, PART, Definition, Outline
+from fplint.lint.project.outline import BUILT_BY_NAME, PART, Outline
 
 
 class Summary(NamedTuple):
@@ -50,7 +50,7 @@ class _Mentions:
 class Graph:
     def __init__(self, summaries: Mapping[str, Summary], names: Names) -> None:
         self.summaries = summaries
-        self.outline = names.outline
+        self.outline, self.definition = names.outline, names.definition
         self._names = names
         self.referrers = cache(self._find_referrers)
         self.holders = cache(self._find_holders)
@@ -66,9 +66,6 @@ class Graph:
                 yield from self.targets(target.file, (each for each in built if PART not in each))
             elif target:
                 yield target
-
-    def definition(self, symbol: Symbol) -> Definition:
-        return self.outline(symbol.file).definitions.get(symbol.name) or Definition()
 
     @cached_property
     def _files_by_word(self) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fplint.lint.project.definitions import NOT_FIRST_PARTY
 from fplint.lint.project.neighbours import Symbol
-from fplint.lint.project.outline import Outline
+from fplint.lint.project.outline import Definition, Outline
 
 EVERYTHING = "*"  # the name of a symbol that is a whole module
 _MAX_HOPS = 12
@@ -27,6 +27,9 @@ class Names:
             self._known[file, reference] = None  # which ends a cycle of imports
             self._known[file, reference] = self._resolve(file, reference, hops - 1)
         return self._known.get((file, reference))
+
+    def definition(self, symbol: Symbol) -> Definition:
+        return self.outline(symbol.file).definitions.get(symbol.name) or Definition()
 
     def _resolve(self, file: str, reference: str, hops: int) -> Resolved | None:
         if reference.startswith("@"):

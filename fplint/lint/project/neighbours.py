@@ -60,7 +60,7 @@ class Neighbours(Protocol):
         """Returns a few definitions in other files that lead to this one, and may bring half precision or a scaler."""
 
 
-class Alone:
+class NoNeighbours:
     """These are the neighbours of a file that has none."""
 
     def module(self, importer: str, name: str) -> str | None:

@@ -67,12 +67,16 @@ def bounds(value: Value, depth: int = 9) -> Bounds:
     if op == "clamp":
         low, high = value.argument(1, "min", "a_min"), value.argument(2, "max", "a_max")
         # A limit that is not known is taken to be 1 in size, since nobody clamps to a value that overflows.
-        floor = -INF if low is None or is_none(low) else -1 if low.number is None else low.number
-        ceiling = INF if high is None or is_none(high) else 1 if high.number is None else high.number
+        floor = -INF if is_none(low) else _number_or(low, -1)
+        ceiling = INF if is_none(high) else _number_or(high, 1)
         return Bounds(min(max(first.low, floor), ceiling), max(min(first.high, ceiling), floor))
     if op in ("masked_fill", "setitem", "where") and len(args) == 3:
         return _union([bounds(args[1], depth - 1) if op == "where" else first, bounds(args[2], depth - 1)])
     return _of_one(op, first)
+
+
+def _number_or(value: Value | None, unknown: float) -> float:
+    return unknown if value is None or value.number is None else value.number
 
 
 def _union(all_bounds: Iterable[Bounds]) -> Bounds:
@@ -83,7 +87,7 @@ def _union(all_bounds: Iterable[Bounds]) -> Bounds:
 def _of_range(value: Value) -> Bounds:
     ends = [arg for arg in value.args if not isinstance(arg, Seq)][:2]
     ends += [value.kwargs[name] for name in ("start", "end", "high") if name in value.kwargs]
-    numbers = [INF if end.number is None else end.number for end in ends] or [INF]
+    numbers = [_number_or(end, INF) for end in ends] or [INF]
     return Bounds(min(numbers) if len(numbers) > 1 and min(numbers) < INF else 0, max(numbers))
 
 
@@ -117,9 +121,11 @@ def _of_pair(value: Value, a: Bounds, b: Bounds) -> Bounds:
         b = b if op == "add" else Bounds(-b.high, -b.low)
         low, high = a.low + b.low, a.high + b.high
         return Bounds(-INF if math.isnan(low) else low, INF if math.isnan(high) else high)
+    if op == "either":
+        return _union([a, b])
     if op not in ("mul", "div"):
-        pick = {"either": None, "max": max, "maximum": max}.get(op, min)
-        return Bounds(pick(a.low, b.low), pick(a.high, b.high)) if pick else _union([a, b])
+        pick = max if op in ("max", "maximum") else min
+        return Bounds(pick(a.low, b.low), pick(a.high, b.high))
     if op == "div" and (_is_maximum(right) or _is_unit(value)):
         return SIGNED_UNIT
     # An unknown gain or temperature is taken for a moderate, positive one.
@@ -143,7 +149,7 @@ def _is_gain(value: Value) -> bool:
 
 
 def _is_maximum(value: Value) -> bool:
-    """Returns whether it is the maximum of something, give or take a guard."""
+    """Returns whether it is the maximum of something, perhaps shifted, scaled, clamped or masked."""
     passes = MOVES | {"add", "mul", "clamp", "where", "masked_fill", "nan_to_num", "setitem", "either", "neg", "abs"}
     return any(each.op in _MAXIMA for each in ancestors(value, passes))
 
@@ -162,6 +168,5 @@ def _is_unit(value: Value) -> bool:
 def _is_cosine(value: Value) -> bool:
     """Returns whether this is a product with unit vectors, which almost always has them on the other side too."""
     product = origin(value.args[0]) if value.op == "sum" else value
-    if product.op != "mul" if value.op == "sum" else product.op not in MATMULS:
-        return False
-    return "layer" not in product.kwargs and any(_is_unit(arg) for arg in product.args)
+    is_product = product.op == "mul" if value.op == "sum" else product.op in MATMULS
+    return is_product and "layer" not in product.kwargs and any(_is_unit(arg) for arg in product.args)

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from fplint.lint.query.graph import MOVES, ancestors, consumers, data_of, is_whole, origin, same_value
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.factories import RANDOM
-from fplint.lint.stubs.table import CONVOLUTIONS, GROUPS, LOSSES, MATMULS, MAX_POOLS, Result
+from fplint.lint.stubs.table import CONVOLUTIONS, GROUPS, LOSSES, MATMULS, MAX_POOLS, DTypeRule
 from fplint.lint.symbolic.dtypes import BOOL, FLOATS, INT
 from fplint.lint.symbolic.events import Assertion
 from fplint.lint.symbolic.values import Obj, Seq, Tensor, Value
 
+# These return some of their operand's elements, or their negations, so they never round.
 PICKS = MOVES | MAX_POOLS | {"max", "min", "amax", "amin", "topk", "sort", "median", "kthvalue", "cummax", "unique"}
 PICKS |= {"abs", "neg", "pad"}
 _MERGES = {"maximum", "minimum", "clamp", "where", "masked_fill", "cat", "stack", "relu", "either", "setitem"}
+# These round their result, unless the operands are simple enough.
 COMBINES = MATMULS | CONVOLUTIONS | {"add", "sub", "mul", "div", "pow", "sum", "mean", "cumsum", "prod", "cumprod"}
 COMBINES |= {"var", "std", "norm", "vector_norm", "outer", "square", "sqrt", "lerp", "cdist", "index_add"}
 COMBINES |= {"dot", "mse_loss", "l1_loss"}
-_ALWAYS_ROUND = GROUPS[Result.FLOATING] | LOSSES | {"fft"}
+_ALWAYS_ROUND = GROUPS[DTypeRule.FLOATING] | LOSSES | {"fft"}
 _ALWAYS_ROUND = (_ALWAYS_ROUND | {"linspace", "linalg", "cosine_similarity", "scaled_dot_product_attention"}) - COMBINES
 _ALWAYS_ROUND -= {"interpolate", "log2", "exp2"}  # often exact
 UNCHANGED = frozenset({"clone", "detach", "contiguous", "cast", "cpu", "numpy", "item", "copy", "dropout"})
@@ -44,15 +46,15 @@ def literals(value: Value) -> list[float] | None:
     return None if value.number is None else [value.number]
 
 
-def _is_real(value: Value, depth: int) -> bool:
+def _has_arbitrary_digits(value: Value, depth: int) -> bool:
     """Returns whether it holds arbitrary fractions, so that arithmetic on it rounds."""
     value = origin(value, PICKS | {"relu", "clamp", "dropout"})
     if (numbers := literals(value)) is not None:
         return any(map(is_inexact, numbers))
     if isinstance(value, Seq):
-        return bool(depth) and any(_is_real(item, depth - 1) for item in value.items[:4])
+        return bool(depth) and any(_has_arbitrary_digits(item, depth - 1) for item in value.items[:4])
     if value.op in ("cat", "stack"):
-        return bool(depth) and _is_real(value.args[0], depth - 1)
+        return bool(depth) and _has_arbitrary_digits(value.args[0], depth - 1)
     return value.op in RANDOM or value.op == "parameter" or is_computed(value, depth)
 
 
@@ -68,7 +70,7 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     if value.op in _ALWAYS_ROUND or value.op == "forward":
         if value.args and value.op not in ("linalg", "fft") and literals(value.args[0]) == [0]:
             return False  # exp(0), or the softmax of zeros
-        return value.op != "forward" or any(_is_real(arg, depth - 1) for arg in value.args[1:])
+        return value.op != "forward" or any(_has_arbitrary_digits(arg, depth - 1) for arg in value.args[1:])
     if value.op not in COMBINES:
         return False
     tensors = [arg for arg in value.args if not _is_power_of_two(arg) and arg.dtype != BOOL]
@@ -81,10 +83,10 @@ def is_computed(value: Value, depth: int = 6) -> bool:
     if is_normalised and not is_whole(value.args[0]):
         return True
     if value.op in ("norm", "vector_norm") and len(value.args) == 1 and not {"p", "ord"} & {*value.kwargs}:
-        return data.op == "input" or isinstance(data, Obj) or _is_real(data, depth - 1)  # a square root
+        return data.op == "input" or isinstance(data, Obj) or _has_arbitrary_digits(data, depth - 1)  # a square root
     if value.op in ("sum", "cumsum", "mean") and data.op == "tensor" and data.dtype in FLOATS and not is_whole(data):
-        return literals(data) is None or _is_real(data, depth - 1)  # a total of a caller's numbers
-    return any(_is_real(arg, depth - 1) or _is_shares(arg) for arg in value.args)
+        return literals(data) is None or _has_arbitrary_digits(data, depth - 1)  # a total of a caller's numbers
+    return any(_has_arbitrary_digits(arg, depth - 1) or _is_shares(arg) for arg in value.args)
 
 
 def _is_shares(value: Value) -> bool:

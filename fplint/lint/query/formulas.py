@@ -102,10 +102,8 @@ def probability_behind(value: Value) -> Value | None:
 
 
 def is_in_a_forward(value: Value) -> bool:
-    call = value.context.call
-    while call and not (call.receiver and call.name in ("forward", "training_step", "compute_loss")):
-        call = call.caller
-    return call is not None
+    methods = ("forward", "training_step", "compute_loss")
+    return any(call.receiver and call.name in methods for call in value.context.stack())
 
 
 def requires_grad(value: Value) -> bool:

@@ -9,7 +9,7 @@ from fplint.lint.symbolic.values import Const, Number, Obj, Ref, Seq, Tensor, Va
 
 MOVES = SELECTIONS | {"cast", "buffer", "item"}  # each element of the result is one of the operand's
 _RESHAPES = (VIEWS - {"index", "select", "narrow"}) | {"cast", "clone"}
-_ALIKE = ("softmax", "sigmoid")  # what either side of a branch may compute in its own way
+_ALIKE = ("softmax", "sigmoid")  # if both sides of a branch compute one of these, the first stands for both
 _OPPOSITES = {"gt": "le", "ge": "lt", "lt": "ge", "le": "gt", "eq": "ne", "ne": "eq"}
 _MAX_VISITED = 200  # values that one search looks at
 
@@ -17,12 +17,10 @@ _MAX_VISITED = 200  # values that one search looks at
 def origin(value: Value, through: Container[str] = MOVES) -> Value:
     """Returns the operation that computed these numbers, before they were moved, reshaped, indexed or cast."""
     for _ in range(_MAX_VISITED):
-        if (value.op in through and value.args and not (value.op == "cast" and value.dtype in (INT, BOOL))) or (
-            value.op == "either" and value.args[0].op == value.args[1].op in _ALIKE
-        ):
-            value = value.args[0]
-        else:
+        is_moved = value.op in through and value.args and not (value.op == "cast" and value.dtype in (INT, BOOL))
+        if not is_moved and not (value.op == "either" and value.args[0].op == value.args[1].op in _ALIKE):
             break
+        value = value.args[0]
     return value
 
 
@@ -138,7 +136,7 @@ def _is_torch(program: Program, value: Value) -> bool:
 
 
 def may_be_double(program: Program, value: Value) -> bool:
-    """Returns whether float64 is anywhere in sight, for a value whose dtype is not proven to be narrower."""
+    """Returns whether a value of unproven dtype may be float64: it may be NumPy's, or the file or an operand is."""
     if value.precision and value.dtype not in (FLOAT64, FLOAT) and not value.precision.assumed:
         return False
     is_numpy = not _is_torch(program, value)

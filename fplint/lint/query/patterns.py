@@ -1,4 +1,4 @@
-"""Recognises the small shapes that the rules on half precision share: a scaling, a root and a Fourier transform."""
+"""Recognises small expressions that several rules look for, such as a scaling, a root or a Fourier transform."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,11 @@ def scaled(value: Value) -> tuple[Value, Value] | None:
     if is_factor(right) and not left.is_scalar:
         return left, right
     return (right, left) if value.op == "mul" and is_factor(left) else None
+
+
+def is_clamped_at_zero(value: Value) -> bool:
+    floor = value.argument(1, "min") if value.op == "clamp" else None
+    return floor is not None and floor.number == 0
 
 
 def square_roots(program: Program, *, inverse: bool = False) -> Iterator[Value]:

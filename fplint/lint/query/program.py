@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import TypeVar
 
-from fplint.lint.source import SourceFile, is_test
-from fplint.lint.symbolic.dtypes import FLOAT64
+from fplint.lint.source import SourceFile, is_notebook, is_test
+from fplint.lint.symbolic.dtypes import FLOAT64, DTypeInfo
 from fplint.lint.symbolic.events import DefaultDtypeSet, Event
 from fplint.lint.symbolic.values import Seq, Value
 
@@ -66,12 +66,16 @@ class Program:
 
     @property
     def is_notebook(self) -> bool:
-        return self._path.suffix == ".ipynb"
+        return is_notebook(self._path)
 
     @cached_property
     def defaults_to_double(self) -> bool:
         """Returns whether the file may make float64 the default dtype, so that float32 cannot be assumed."""
         return any(event.dtype in (None, FLOAT64) for event in self.find(DefaultDtypeSet))
+
+    def may_override(self, precision: DTypeInfo) -> bool:
+        """Returns whether the dtype is only torch's default, which this file may change to float64."""
+        return precision.assumed and self.defaults_to_double
 
     @cached_property
     def may_use_numpy(self) -> bool:

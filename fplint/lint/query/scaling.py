@@ -1,7 +1,7 @@
 """Orders the backward passes, scaler calls and steps around an event.
 
-A finding needs the events that cause it to be certain, given the one that it is reported at. An event that would
-excuse it only has to be possible.
+A rule reports an event only if the events that make it a bug are sure to run with it. It stays silent if an event that
+would make it right merely may run.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from fplint.lint.query.graph import ancestors, origin
 from fplint.lint.query.program import Program
 from fplint.lint.symbolic import events
-from fplint.lint.symbolic.values import Obj, Tensor, Value
+from fplint.lint.symbolic.values import Value
 
 E = TypeVar("E", bound=events.Event)
 
@@ -42,6 +42,7 @@ def first(sequence: Sequence[Value], *kinds: type[E]) -> E | None:
 
 
 def until(sequence: Sequence[Value], stop: Value | None) -> Sequence[Value]:
+    """Returns the events before `stop`, or all of them if it is None."""
     return sequence[: sequence.index(stop)] if stop else sequence
 
 
@@ -52,7 +53,8 @@ def has_unseen_code(sequence: Sequence[Value]) -> bool:
 
 
 def rescales_by_hand(program: Program, near: Value) -> bool:
-    in_place = (each for each in program.near(near, "div", "mul") if isinstance(each, Tensor) and each.in_place)
+    """Returns whether code near this event multiplies, divides or replaces gradients itself."""
+    in_place = (each for each in program.near(near, "div", "mul") if each.in_place)
     assigned = (each for each in program.near(near, events.GradAssigned) if each.args[0].op != "add")
     return any(assigned) or any(origin(each.args[0]).op == "grad" for each in in_place)
 
@@ -67,6 +69,6 @@ def may_be_scaled(program: Program, loss: Value) -> bool:
 
 
 def is_optimizer(program: Program, value: Value) -> bool:
-    if isinstance(value, Obj) and value.role == "optimizer":
+    if value.role == "optimizer":
         return True
     return first(program.users(value), events.ZeroGrad, events.ScalerStep, events.ScalerUnscale) is not None

@@ -12,7 +12,7 @@ _ON_INTEGERS = frozenset({"embedding", "one_hot", "bincount", "bitwise_and", "bi
 _INDEX_OPERAND = {"index": 1, "masked_fill": 1, "masked_select": 1, "gather": 2, "index_select": 2, "scatter": 2}
 
 
-def is_seeded_rightly(program: Program, precision: DTypeInfo | None) -> bool:
+def is_plausible_seed(program: Program, precision: DTypeInfo | None) -> bool:
     """Returns whether the dtype comes from the scenario, and not from an input that turns out to hold integers."""
     seed = precision and precision.seed
     if seed is None or seed.origin != "input":
@@ -39,6 +39,7 @@ def depends_on_format(program: Program) -> bool:
 
 
 def is_seeded(value: Value) -> bool:
+    """Returns whether its dtype is one that a scenario assumes."""
     return value.precision is not None and value.precision.seed is not None
 
 

@@ -41,6 +41,7 @@ class FlagAccess(NamedTuple):
         return {"ieee": False, "tf32": True}.get(self.value.value)
 
     def covers(self, other: "FlagAccess") -> bool:
+        """Returns whether this flag governs all that the other one does."""
         return self.scope == "all" or other.scope.startswith(self.scope)
 
     def __str__(self) -> str:

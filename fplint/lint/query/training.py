@@ -7,14 +7,14 @@ from fplint.lint.query.program import Program
 from fplint.lint.stubs.table import LOSSES
 from fplint.lint.stubs.tensors import reduces_all
 from fplint.lint.symbolic import events
-from fplint.lint.symbolic.values import Obj, Tensor, Value, items_of, storage
+from fplint.lint.symbolic.values import Obj, Value, items_of, storage
 
 
 def training_steps(program: Program) -> Iterator[Value]:
     """Yields each optimizer, clip, moving average and update of weights."""
     yield from program.find("optimizer", events.Clip, events.AverageKept)
     for update in program.find("add", "sub", "lerp", "copy_"):
-        if isinstance(update, Tensor) and update.in_place and origin(storage(update)).op == "parameter":
+        if update.in_place and origin(storage(update)).op == "parameter":
             yield update
 
 
@@ -25,7 +25,8 @@ def depends_on_caller(program: Program, step: Value) -> bool:
     pending = [step.argument(0, "params") or step]
     for value in pending:
         is_unbuilt = isinstance(value, Obj) and value.cls is not None and value.site is None
-        if is_unbuilt or value.option.endswith(")"):
+        is_parameter = value.option.endswith(")")  # those options are named "function(parameter)"
+        if is_unbuilt or is_parameter:
             return True
         sources = (getattr(value, name, None) for name in ("owner", "base", "parent", "maybe_module"))
         if len(pending) < 50:

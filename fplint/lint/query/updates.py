@@ -11,14 +11,14 @@ from fplint.lint.stubs.table import MATMULS
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import FLOAT32, DTypeInfo
 from fplint.lint.symbolic.events import BACKWARDS, HalfStore
-from fplint.lint.symbolic.values import Const, Tensor, Value, items_of, storage
+from fplint.lint.symbolic.values import Const, Tensor, Value, as_list, items_of, storage
 
 _COPIES = frozenset({"cast", "clone", "detach", "view", "index"})
 _LINEAR = frozenset({"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv"})
 INITIALISERS = frozenset({"zeros", "ones", "full", "tensor", "carried", "const"})
 
 
-class Update(NamedTuple):
+class HalfUpdate(NamedTuple):
     at: Value
     kind: Literal["step", "average", "total"]
     precision: DTypeInfo
@@ -26,31 +26,32 @@ class Update(NamedTuple):
     decay: float = math.nan
 
 
-def half_updates(program: Program) -> Iterator[Update]:
+def half_updates(program: Program) -> Iterator[HalfUpdate]:
     stores = program.events(HalfStore)
     runs = Counter(store.node for store in stores)
     compensated = {_place(store) for store in stores if _is_compensated(program, store)}
     first_stores = {store.new: store for store in reversed(stores)}
     for store in stores:
-        if _place(store) in compensated or first_stores[store.new] is not store:  # or only copied on
+        is_stored_again = first_stores[store.new] is not store
+        if _place(store) in compensated or is_stored_again:
             continue
         update = _decayed_first(program, store) or _classify(store, is_rerun=runs[store.node] > 1)
         if update and not _copies_a_master(store) and not _is_a_loss(program, store):
             yield update
 
 
-def _decayed_first(program: Program, store: HalfStore) -> Update | None:
+def _decayed_first(program: Program, store: HalfStore) -> HalfUpdate | None:
     """Returns the average of `weight.mul_(decay)`, followed by `weight.add_(new, alpha=1 - decay)`."""
     products = (each for each in program.users(store.old) if each.op == "mul" and storage(each) is storage(store.old))
     decay = next((_number(each.args[-1]) for each in products if each.order < store.order), math.nan)
     if store.precision and 0.9 < decay < 1 and math.isclose(decay + _number(store.new.kwargs.get("alpha")), 1):
-        return Update(store, "average", store.precision, initial_value(store.old), decay)
+        return HalfUpdate(store, "average", store.precision, initial_value(store.old), decay)
     return None
 
 
-def _classify(store: HalfStore, *, is_rerun: bool) -> Update | None:
+def _classify(store: HalfStore, *, is_rerun: bool) -> HalfUpdate | None:
     old, new = store.old, store.new
-    while isinstance(old, Tensor) and old.in_place and old.op == "mul":  # `ema.mul_(d).add_(...)`
+    while old.in_place and old.op == "mul":  # `ema.mul_(d).add_(...)`
         old = old.args[0]
     kept = _coefficient(new, old, 6)
     if store.precision is None or not kept or _is_old(new, old):
@@ -62,17 +63,14 @@ def _classify(store: HalfStore, *, is_rerun: bool) -> Update | None:
     if kept != 1 and not learns:
         is_stored = is_weight or store.outlives_call
         is_slow = is_stored and _is_blend(new) if math.isnan(kept) else 0.9 < kept < 1
-        return (
-            Update(store, "average", store.precision, start, kept)
-            if repeats and is_slow and not _is_a_slice(old)
-            else None
-        )
+        is_average = repeats and is_slow and not _is_a_slice(old)
+        return HalfUpdate(store, "average", store.precision, start, kept) if is_average else None
     if is_weight or (learns and _is_scaled(new, added) and start.op != "zeros"):
         perturbs = is_rerun and store.outlives_call and any(comes_from(term, "randn", "normal") for term in added)
         is_step = learns or perturbs or (repeats and _is_descent(new, added))
-        return Update(store, "step", store.precision, start) if is_step else None
+        return HalfUpdate(store, "step", store.precision, start) if is_step else None
     is_total = kept == 1 and repeats and start.op in INITIALISERS and not _is_short(store, start)
-    return Update(store, "total", store.precision, start) if is_total else None
+    return HalfUpdate(store, "total", store.precision, start) if is_total else None
 
 
 def _is_a_slice(old: Value) -> bool:
@@ -146,6 +144,7 @@ def _is_descent(new: Value, added: list[Value]) -> bool:
 
 
 def initial_value(old: Value) -> Value:
+    """Returns what made a tensor, before anything was added to it."""
     for _ in range(50):
         old = origin(storage(old))
         if not (isinstance(old, Tensor) and old.op in ("add", "sub", "setitem", "zero", "either")):
@@ -173,11 +172,12 @@ def _repeats(store: HalfStore, start: Value) -> bool:
 
 
 def _is_short(store: HalfStore, start: Value) -> bool:
+    """Returns whether each element of a total takes only a few terms."""
     loops = _loops_over(store, start)
     target = store.old
     # With a window that moves, as in tiling, each element is added to only a few times.
     index = target.args[-1] if target.op == "index" else target
-    slices = [part for part in getattr(index, "items", [index]) if part.op == "slice"]
+    slices = [part for part in as_list(index) if part.op == "slice"]
     is_tiled = any(not isinstance(bound, Const) for part in slices for bound in part.args)
     return (len(loops) == 1 and loops[0].short) or is_tiled
 
@@ -198,6 +198,7 @@ def _is_a_loss(program: Program, store: HalfStore) -> bool:
 
 
 def _place(value: Value) -> Hashable:
+    """Returns what the statements of one loop body, or of one call, have in common."""
     return value.context.call, value.context.loops[-1:]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs import tensors
+from fplint.lint.stubs.containers import items_or_unknown
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
 from fplint.lint.symbolic.values import Const, Map, Number, Obj, Ref, Seq, Tensor, Value
@@ -87,7 +88,7 @@ def _of_sequences(m: Machine, op: str, a: Value, b: Value) -> Value:
     if a.library or b.library:
         return m.unknown()
     sides = [side for side in (a, b) if op == "add" or isinstance(side, Seq)]
-    items = [item for side in sides for item in (side.items[:32] if isinstance(side, Seq) else [m.unknown()])]
+    items = [item for side in sides for item in items_or_unknown(m, side)[:32]]
     return Seq(items, exact=op == "add" and len(items) < 32 and all(isinstance(s, Seq) and s.exact for s in sides))
 
 

@@ -32,8 +32,13 @@ def contents(m: Machine, value: Value) -> Value:
     return (m.load(value.slots, CHILDREN) or value) if isinstance(value, Obj) else value
 
 
+def items_or_unknown(m: Machine, iterable: Value) -> list[Value]:
+    """Returns the items of a sequence. One unknown value stands for those of anything else."""
+    return iterable.items if isinstance(iterable, Seq) else [m.unknown()]
+
+
 def element_of(m: Machine, iterable: Value | None) -> Value:
-    """Returns what iterating gives."""
+    """Returns one value that stands for every item of a loop over the iterable."""
     iterable = contents(m, iterable) if iterable else None
     if isinstance(iterable, Seq):
         if iterable.op == "shape":
@@ -66,8 +71,11 @@ def note_lookup(m: Machine, mapping: Map, index: Value) -> None:
 
 def remove_entry(m: Machine, mapping: Map, key: Hashable) -> None:
     """Forgets what a removed entry held, or what every entry did if the key is not known."""
-    for each in list(mapping.slots) if key == OTHERS else mapping.slots.keys() & {key}:
-        m.store(mapping.slots, each, m.unknown())
+    if key == OTHERS:
+        for each in list(mapping.slots):
+            m.store(mapping.slots, each, m.unknown())
+    elif key in mapping.slots:
+        m.store(mapping.slots, key, m.unknown())
 
 
 def get_item(m: Machine, container: Value, index: Value, site: SourceNode | None) -> Value:

@@ -6,7 +6,7 @@ from fplint.lint.stubs.registry import FUNCTIONS, METHODS
 from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, DType, Map, Obj, Seq, Tensor, Value, is_opaque
+from fplint.lint.symbolic.values import Const, DType, Map, Obj, Role, Seq, Tensor, Value, is_opaque
 
 _TENSOR_NAMESPACES = {
     **dict.fromkeys(("torch", "torch.nn.functional", "torch.special", "torch.linalg", "torch.Tensor"), "torch"),
@@ -16,13 +16,18 @@ _TENSOR_NAMESPACES = {
 # Methods of strings, sets, loggers and so on too, which say nothing about an unknown receiver.
 _AMBIGUOUS = frozenset({"split", "index", "copy", "add", "sub", "sort", "select", "pad", "normalize", "embedding"})
 # NumPy's arrays have no such methods.
-_TORCH_ONLY = table.GROUPS[table.Result.FLOATING] - {"mean", "var", "std"}
+_TORCH_ONLY = table.GROUPS[table.DTypeRule.FLOATING] - {"mean", "var", "std"}
 _TORCH_ONLY |= {"pow", "square", "abs", "unsqueeze", "masked_fill", "clamp", "detach", "clone", "cpu", "gather", "eq"}
 _GAUSSIAN_PROCESSES = ("gpytorch", "botorch")
-_ROLES_OF_BASES = {"Module": "module", "Optimizer": "optimizer", "GradScaler": "scaler", "TestCase": "testcase"}
+_ROLES_OF_BASES: dict[str, Role] = {
+    "Module": "module",
+    "Optimizer": "optimizer",
+    "GradScaler": "scaler",
+    "TestCase": "testcase",
+}
 
 
-def role_of_base(name: str) -> str:
+def role_of_base(name: str) -> Role:
     """Returns the role of an instance of the library class with this dotted name."""
     last = name.rpartition(".")[2]
     if name.startswith("torch.nn.") and last not in ("Parameter", "Buffer"):
@@ -95,10 +100,7 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
         return _call_on_tensor(m, receiver, call)
     if call.op in ("append", "extend", "insert", "items", "values", "update"):
         receiver = contents(m, receiver)
-    if isinstance(receiver, Obj):
-        role = receiver.role or ("?" if is_opaque(receiver) else "")
-    else:
-        role = {Seq: "list", Map: "dict"}.get(type(receiver)) or ("str" if receiver.text is not None else "")
+    role = _receiver_key(receiver)
     if stub := METHODS.get((role, call.op)):
         return stub(m, receiver, call)
     if role == "?" and (call.op == "where" or (call.op == "view" and isinstance(call.argument(0, "dtype"), DType))):
@@ -106,6 +108,15 @@ def call_method(m: Machine, receiver: Value, call: Call) -> Value | None:
     if role == "?" and call.op not in _AMBIGUOUS and tensors.knows(call.op) and not (call.op == "log" and call.args):
         return _apply_method(m, receiver, call)
     return None
+
+
+def _receiver_key(receiver: Value) -> str:
+    """Returns the name under which `@method` registers the stubs for this receiver."""
+    if isinstance(receiver, Obj):
+        return receiver.role or ("?" if is_opaque(receiver) else "")
+    if receiver.text is not None:
+        return "str"
+    return {Seq: "list", Map: "dict"}.get(type(receiver), "")
 
 
 def _call_on_tensor(m: Machine, tensor: Tensor, call: Call) -> Value | None:

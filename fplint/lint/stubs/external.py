@@ -40,23 +40,30 @@ def call(m: Machine, callee: Value, request: Call) -> Value:
 
 
 def lose_track_of_weights(m: Machine, value: Value) -> None:
+    """Marks a model's weights, or those of each in a list, as ones that unseen code may have cast."""
     for each in items_of(value)[:16] or [value]:
-        each = m.resolve(each)
-        obj = (each.owner if isinstance(each, Tensor) else None) or modules.as_module(each)
+        obj = _object_behind(m.resolve(each))
         if obj and modules.weights_of(m, obj):
             m.store(obj.slots, ESCAPED, Const(True))
 
 
-def _escape(m: Machine, value: Value, result: Obj, depth: int = 1) -> None:
+def _object_behind(value: Value) -> Obj | None:
+    """Returns the object itself, or the module whose parameters a tensor stands for."""
+    return (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value)
+
+
+def _escape(m: Machine, value: Value, result: Obj, *, is_item: bool = False) -> None:
+    """Records that an argument, or one of its items, is passed to the call that gave `result`."""
     if isinstance(value, Seq | Map):
-        for item in items_of(value)[: 16 * depth]:
-            _escape(m, m.resolve(item), result, depth - 1)
-    elif obj := (value.owner if isinstance(value, Tensor) else None) or modules.as_module(value):
+        if not is_item:
+            for item in items_of(value)[:16]:
+                _escape(m, m.resolve(item), result, is_item=True)
+    elif obj := _object_behind(value):
         if obj.role in ("optimizer", "scaler"):
             m.emit(events.Escape(obj, result), result.site)
         elif modules.weights_of(m, obj) and isinstance(result.args[0], Ref | UserFunction):
             lose_track_of_weights(m, obj)
-        elif obj.cls and depth:
+        elif obj.cls and not is_item:
             for member in list(obj.slots.values()):
                 if isinstance(member, Obj) and member.role == "scaler":
                     m.emit(events.Escape(member, result), result.site)

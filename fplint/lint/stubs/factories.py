@@ -20,27 +20,29 @@ _NEW = "new_zeros new_ones new_empty new_full new_tensor"
 
 def _create(m: Machine, call: Call, implied: DTypeInfo | None, library: str) -> Tensor:
     given = call.kwargs.get("dtype")
-    precision = (None if call.is_open else implied) if is_none(given) else _requested(given, library)
+    precision = None if call.is_open else implied
+    if not is_none(given):
+        precision = casts.dtype_argument(given)
     if precision and (precision.site is None or not is_none(given)):
         precision = precision.at(call.site, "made in")
     casts.record_device(m, call.kwargs.get("device"), call)
     return make(m, call, precision, library)
 
 
-def _requested(dtype: Value | None, library: str) -> DTypeInfo | None:
-    return casts.dtype_argument(dtype) if library == "numpy" or not isinstance(dtype, DType) else named_dtype(dtype)
-
-
-def of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> DTypeInfo | None:
+def _dtype_of_data(m: Machine, data: Value | None, library: str, depth: int = 4) -> DTypeInfo | None:
     """Returns the dtype that is inferred from nested lists of numbers."""
     if isinstance(data, Seq) and data.items and depth:
-        found = [of_data(m, m.resolve(item), library, depth - 1) for item in data.items[:16]]
+        found = [_dtype_of_data(m, m.resolve(item), library, depth - 1) for item in data.items[:16]]
         floats = [each for each in found if each and each.dtype in FLOATS]
-        return floats[0] if floats else None if None in found else found[0]
+        if floats:
+            return floats[0]
+        return None if None in found else found[0]
     if isinstance(data, Const) and data.is_scalar:
         return {bool: BOOLEAN, int: INTEGER}.get(type(data.value)) or default_float(m, library)
     if isinstance(data, Number):
-        return INTEGER if data.integral else default_float(m, library) if data.op != "number" else None
+        if data.integral:
+            return INTEGER
+        return None if data.op == "number" else default_float(m, library)
     if data is not None and not data.library and data.dtype == dtypes.FLOAT:  # arithmetic on Python numbers
         return default_float(m, library)
     return data.precision if data is not None else None
@@ -53,7 +55,7 @@ def _sized(m: Machine, call: Call, library: str) -> Tensor:
             as_number(size)
     implied: DTypeInfo | None = default_float(m, library)
     if call.op == "full":
-        implied = of_data(m, call.argument(1, "fill_value"), library)
+        implied = _dtype_of_data(m, call.argument(1, "fill_value"), library)
     elif call.op in ("randint", "randperm") or (
         call.op == "arange" and not any(isinstance(arg.number, float) for arg in (*call.args, *call.kwargs.values()))
     ):
@@ -73,12 +75,14 @@ def _from_data(m: Machine, call: Call, library: str) -> Value | None:
         return None
     given = call.argument(1 if library == "numpy" or call.op == "as_tensor" else None, "dtype")
     if data.library:
-        precision = data.precision if is_none(given) else _requested(given, library)
+        precision = data.precision if is_none(given) else casts.dtype_argument(given)
         tensor = casts.convert(m, data, precision, call, copy_only=is_none(given))
         tensor.library = library
         return tensor
     kwargs = call.kwargs if given is None else {**call.kwargs, "dtype": given}
-    tensor = _create(m, Call("tensor", (data,), kwargs, call.site, call.is_open), of_data(m, data, library), library)
+    tensor = _create(
+        m, Call("tensor", (data,), kwargs, call.site, call.is_open), _dtype_of_data(m, data, library), library
+    )
     tensor.zero_dim = data.is_scalar
     return tensor
 

@@ -49,12 +49,12 @@ def _deterministic(m: Machine, call: Call) -> Value:
 @function("torch.backends torch.backends.cudnn", "flags set_flags")
 def _cudnn_flags(m: Machine, call: Call) -> Value:
     m.emit(events.CudnnConfigured(), call.site)
-    return scopes.manager(m, "harmless", call.site)
+    return scopes.manager(m, "no effect", call.site)
 
 
 @function("torch", "manual_seed")
 def _seed(m: Machine, call: Call) -> Value:
-    m.emit(events.Seed(call.argument(0)), call.site)
+    m.emit(events.ManualSeed(call.argument(0)), call.site)
     return m.unknown()
 
 

@@ -12,8 +12,9 @@ from fplint.lint.symbolic.conditions import truth
 from fplint.lint.symbolic.context import Loop
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, FLOAT64, DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import NONE, Const, Number, Obj, Seq, Value, is_none, items_of
+from fplint.lint.symbolic.values import NONE, Const, Number, Obj, Role, Seq, Value, is_none, items_of
 
+# The values of `precision` that cast the weights, and those that switch autocast on.
 _TRUE = {"16-true": FLOAT16, "bf16-true": BFLOAT16, "64-true": FLOAT64, "64": FLOAT64}
 _TRUE |= {"transformer-engine": BFLOAT16, "transformer-engine-float16": FLOAT16}
 _MIXED = {"16-mixed": FLOAT16, "16": FLOAT16, "fp16": FLOAT16, "bf16-mixed": BFLOAT16, "bf16": BFLOAT16}
@@ -35,11 +36,11 @@ _TRAINER_OPTIMIZERS = {
 }
 
 
-def _framework(m: Machine, role: str, call: Call) -> Obj:
+def _framework(m: Machine, role: Role, call: Call) -> Obj:
     chosen = [call.kwargs[key] for key in ("strategy", "plugins") if key in call.kwargs]
     if (
         call.is_open
-        or any(each.text is None and not _is_plain_strategy(each) for each in chosen)
+        or any(each.text is None and each.role != "strategy" for each in chosen)
         or any("deepspeed" in (each.text or "") for each in chosen)
         or any(key.startswith(_MASTER_WEIGHT_KEYWORDS) and not is_none(value) for key, value in call.kwargs.items())
     ):
@@ -47,23 +48,21 @@ def _framework(m: Machine, role: str, call: Call) -> Obj:
     return m.construct(role, call)
 
 
-def _is_plain_strategy(strategy: Value) -> bool:
-    """Returns whether it is one of Lightning's strategies that keep no master weights."""
-    return isinstance(strategy, Obj) and strategy.role == "strategy"
-
-
 @function("lightning", "DDPStrategy FSDPStrategy ModelParallelStrategy")
 def _strategy(m: Machine, call: Call) -> Value:
+    """Stubs those of Lightning's strategies that keep no master weights."""
     if call.is_open or not is_none(call.kwargs.get("mixed_precision")):
         m.emit(events.ReducedPrecision(), call.site)
     return m.construct("strategy", call)
 
 
 def _setting(m: Machine, framework: Obj, table: dict[str, str]) -> DTypeInfo | None:
+    """Returns the dtype that the framework's precision stands for, if it is one of this table's."""
     given = framework.kwargs.get("precision") or framework.kwargs.get("mixed_precision")
     name = str(given.value) if isinstance(given, Const) else ""
     for flag in ("fp16", "bf16"):
-        name = flag if truth(m, framework.kwargs.get(flag), absent=False) else name
+        if truth(m, framework.kwargs.get(flag), absent=False):
+            name = flag
     return DTypeInfo(table[name], framework.site, "precision set to") if name in table else None
 
 
@@ -105,10 +104,10 @@ def _record_gpu(m: Machine, framework: Obj, usual: bool) -> None:
 
 @function("lightning", "Trainer")
 def _lightning_trainer(m: Machine, call: Call) -> Value:
-    return _framework(m, "lightning", call)
+    return _framework(m, "lightning_trainer", call)
 
 
-@method("lightning", "fit")
+@method("lightning_trainer", "fit")
 def _fit(m: Machine, trainer: Obj, call: Call) -> Value:
     _record_gpu(m, trainer, usual=False)
     module = modules.as_module(call.argument(0, "model") or trainer)
@@ -137,8 +136,9 @@ def _fit(m: Machine, trainer: Obj, call: Call) -> Value:
 
 
 def _optimizers_in(m: Machine, value: Value, depth: int = 3) -> list[Value]:
-    nested = [each for item in items_of(value) if depth for each in _optimizers_in(m, m.resolve(item), depth - 1)]
-    return [value] if value.op == "optimizer" else nested
+    if value.op == "optimizer":
+        return [value]
+    return [each for item in items_of(value) for each in _optimizers_in(m, m.resolve(item), depth - 1)] if depth else []
 
 
 @method("module", "save_hyperparameters")
@@ -169,7 +169,9 @@ def _accelerator(m: Machine, call: Call) -> Value:
 def _prepare_all(m: Machine, framework: Obj, call: Call) -> Value:
     for obj in call.args:
         _prepare(m, framework, obj)
-    return m.unknown() if call.is_open else call.args[0] if len(call.args) == 1 else Seq(call.args)
+    if call.is_open:
+        return m.unknown()
+    return call.args[0] if len(call.args) == 1 else Seq(call.args)
 
 
 @method("accelerator", "unwrap_model")
@@ -184,7 +186,7 @@ def _autocast(m: Machine, framework: Obj, call: Call) -> Value | None:
 
 @method("accelerator", "accumulate no_sync no_backward_sync")
 def _accumulate(m: Machine, framework: Obj, call: Call) -> Value:
-    return scopes.manager(m, "harmless", call.site)
+    return scopes.manager(m, "no effect", call.site)
 
 
 @method("accelerator", "backward")
@@ -202,11 +204,11 @@ def _unscale(m: Machine, framework: Obj, call: Call) -> Value:
 def _training_arguments(m: Machine, call: Call) -> Value:
     if call.op == "SFTConfig" and is_none(call.kwargs.get("bf16")):  # TRL's default
         call.kwargs = {**call.kwargs, "bf16": Number("not", (call.kwargs.get("fp16", Const(False)),))}
-    return _framework(m, "arguments", call)
+    return _framework(m, "training_arguments", call)
 
 
 @function("transformers trl", " ".join(TRAINERS))
-def _hub_trainer(m: Machine, call: Call) -> Value:
+def _transformers_trainer(m: Machine, call: Call) -> Value:
     return m.construct("trainer", call)
 
 
@@ -217,7 +219,7 @@ def initialise_trainer(m: Machine, trainer: Obj, call: Call) -> None:
         trainer.kwargs = {"optimizers": m.unknown(), **call.kwargs}
     if trainer.site is None and _may_be_given(trainer.argument(3, "train_dataset")):
         trainer.site, settings = call.site, trainer.argument(1, "args")
-        _step_trainer(m, trainer, settings if _is_arguments(settings) else m.unknown("arguments"), call)
+        _step_trainer(m, trainer, settings if _is_arguments(settings) else m.unknown("training_arguments"), call)
 
 
 def _may_be_given(value: Value | None) -> bool:
@@ -225,7 +227,7 @@ def _may_be_given(value: Value | None) -> bool:
 
 
 def _is_arguments(settings: Value | None) -> TypeGuard[Obj]:
-    return isinstance(settings, Obj) and settings.role == "arguments"
+    return isinstance(settings, Obj) and settings.role == "training_arguments"
 
 
 @method("trainer", "train")
@@ -233,7 +235,7 @@ def _train(m: Machine, trainer: Obj, call: Call) -> Value:
     settings = trainer.argument(1, "args")
     m.emit(events.FrameworkBackward(None), call.site)
     if _is_arguments(settings):
-        if not any(truth(m, settings.kwargs.get(key), absent=False) is not False for key in ("use_cpu", "no_cuda")):
+        if all(truth(m, settings.kwargs.get(key), absent=False) is False for key in ("use_cpu", "no_cuda")):
             _record_gpu(m, settings, usual=True)
         _step_trainer(m, trainer, settings, call)
     return m.unknown()

@@ -13,7 +13,7 @@ from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.conditions import condition_of, truth
 from fplint.lint.symbolic.dtypes import DTypeInfo
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, Map, Number, Obj, Seq, Tensor, Value, items_of, named_dtype
+from fplint.lint.symbolic.values import Const, Map, Number, Obj, Seq, Tensor, Value, as_list, items_of, named_dtype
 
 _ADAMS = {"Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam", "RMSprop", "Adagrad"}
 # These divide by a second moment that they keep in the weights' dtype. bitsandbytes and torchao work it out in float32.
@@ -130,7 +130,7 @@ def step(m: Machine, optimizer: Value, site: SourceNode | None, scaler: Value | 
 def record_final_weights(m: Machine, start: int) -> None:
     """Records the weights of the optimizers that a root built, in case they are stepped in another file."""
     outer, result = m.context, m.context.root.result
-    returned = [m.resolve(each) for each in result.items] if isinstance(result, Seq) else [result]
+    returned = [m.resolve(each) for each in as_list(result)] if result else []
     for optimizer in m.trace[start:]:
         if optimizer.op == "optimizer" and isinstance(optimizer, Obj):
             m.context = optimizer.context
@@ -158,7 +158,7 @@ def _zero_grad(m: Machine, optimizer: Obj, call: Call) -> Value:
 def _step(m: Machine, optimizer: Obj, call: Call) -> Value | None:
     closure = call.argument(0, "closure")
     if closure is not None and optimizer.role != "optimizer":
-        return _scaler_step(m, optimizer, call) if isinstance(closure, Obj) and closure.role == "optimizer" else None
+        return _scaler_step(m, optimizer, call) if closure.role == "optimizer" else None
     if closure is not None:
         m.call(closure, Call("", (), {}, call.site))
     m.emit(events.OptimizerStep(optimizer), call.site)

@@ -4,7 +4,7 @@ from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import events
 from fplint.lint.symbolic.callables import Call, UserClass, UserFunction
 from fplint.lint.symbolic.machine import Machine
-from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, items_of
+from fplint.lint.symbolic.values import Const, DType, Number, Obj, Ref, Seq, Value, as_list, items_of
 
 _MAX_CASES = 4
 
@@ -109,14 +109,13 @@ def _from_command_line(m: Machine, call: Call) -> Value | None:
 
 @function("transformers trl", "HfArgumentParser TrlParser")
 def _dataclass_parser(m: Machine, call: Call) -> Value:
-    return m.construct("dataclasses", call)
+    return m.construct("dataclass_parser", call)
 
 
-@method("dataclasses", "parse_args_into_dataclasses parse_args_and_config")
+@method("dataclass_parser", "parse_args_into_dataclasses parse_args_and_config")
 def _parse_dataclasses(m: Machine, parser: Obj, call: Call) -> Value:
     m.emit(events.ScriptWork(), call.site)
-    classes = parser.argument(0) or m.unknown()
-    items = classes.items if isinstance(classes, Seq) else [classes]
+    items = as_list(parser.argument(0) or m.unknown())
     return Seq([m.call(each, Call("", (), {}, None)) if isinstance(each, UserClass) else m.unknown() for each in items])
 
 
@@ -131,7 +130,7 @@ def parametrized_arguments(test: UserFunction) -> list[dict[str, Value]]:
         if isinstance(decorator, Obj) and decorator.kind == "parametrize" and len(decorator.args) == 2:
             names, cases = decorator.args
             keys = [name.strip() for name in (names.text or "").split(",")]
-            rows = [row.items if isinstance(row, Seq) else [row] for row in getattr(cases, "items", ())]
+            rows = [as_list(row) for row in cases.items] if isinstance(cases, Seq) else []
             if any(isinstance(value, DType) for row in rows for value in row):
                 return [dict(zip(keys, row, strict=False)) for row in rows[:_MAX_CASES]]
     return [{}]

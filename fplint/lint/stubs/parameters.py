@@ -51,10 +51,14 @@ def _state_dict(m: Machine, module: Obj, call: Call) -> Value:
     return state
 
 
+def _any_part(m: Machine, module: Obj) -> Value:
+    return module.slots.get(DESCENDANT) or child_of(m, module, DESCENDANT)
+
+
 @method("module ?", "modules named_modules children named_children get_submodule")
 def _descendants(m: Machine, module: Obj, call: Call) -> Value:
     module.role = "module"
-    part = module.slots.get(DESCENDANT) or child_of(m, module, DESCENDANT)
+    part = _any_part(m, module)
     if call.op == "get_submodule":
         return part
     return Seq([Seq([m.unknown(), part]) if call.op.startswith("named") else part], exact=False)
@@ -71,21 +75,20 @@ def _mode(m: Machine, module: Obj, call: Call) -> Value | None:
 @method("module", "apply")
 def _apply(m: Machine, module: Obj, call: Call) -> Value:
     if call.args:
-        part = module.slots.get(DESCENDANT) or child_of(m, module, DESCENDANT)
-        m.call(call.args[0], Call("", (part,), {}, call.site))
+        m.call(call.args[0], Call("", (_any_part(m, module),), {}, call.site))
     return module
 
 
 @method("module ?", "add_adapter")
 def _add_adapter(m: Machine, module: Obj, call: Call) -> Value:
-    """Diffusers' and Transformers' adapters are trainable, and take their base's dtype."""
+    """Stubs the adapters of Diffusers and Transformers, which are trainable and take their base's dtype."""
     modules.set_trainable(m, module, m.unknown())
     return m.unknown()
 
 
 @function("peft", "get_peft_model inject_adapter_in_model")
 def _peft(m: Machine, call: Call) -> Value:
-    """`get_peft_model` keeps its adapters in float32 unless it is told not to."""
+    """Stubs PEFT's adapters. `get_peft_model` keeps them in float32 unless it is told not to."""
     wrapped, widen = m.unknown("module"), call.kwargs.get("autocast_adapter_dtype")
     base = modules.as_module(call.argument(0 if call.op == "get_peft_model" else 1, "model") or wrapped)
     if base and (call.op != "get_peft_model" or (isinstance(widen, Const) and not widen.value)):

@@ -7,7 +7,15 @@ import re
 import libcst as cst
 
 from fplint.lint.stubs import arithmetic, layers, modules, tensors
-from fplint.lint.stubs.containers import contents, element_of, entry_of, key_of, note_lookup, remove_entry
+from fplint.lint.stubs.containers import (
+    contents,
+    element_of,
+    entry_of,
+    items_or_unknown,
+    key_of,
+    note_lookup,
+    remove_entry,
+)
 from fplint.lint.stubs.registry import function, method
 from fplint.lint.symbolic import dtypes
 from fplint.lint.symbolic.callables import Call, Partial, Super
@@ -98,7 +106,9 @@ def _sum(m: Machine, call: Call) -> Value:
 
 def _is_declared_whole(m: Machine, items: Value) -> bool:
     """Returns whether this is a parameter of the running function that is annotated as holding flags or counts."""
-    for parameter in m.frame.function.definition.params.params if m.frame.function else ():
+    if m.frame.function is None:
+        return False
+    for parameter in m.frame.function.definition.params.params:
         if parameter.annotation and m.frame.scope.slots.get(parameter.name.value) is items:
             words = set(re.findall(r"\w+", cst.Module([]).code_for_node(parameter.annotation.annotation)))
             return "float" not in words and not words.isdisjoint(("bool", "int"))
@@ -175,7 +185,7 @@ def _zip(m: Machine, call: Call) -> Value | None:
 
 @function("itertools", "chain")
 def _chain(m: Machine, call: Call) -> Value:
-    items = [item for arg in call.args for item in (arg.items if isinstance(arg, Seq) else [m.unknown()])]
+    items = [item for arg in call.args for item in items_or_unknown(m, arg)]
     return Seq(items[:_MAX_LIST_LENGTH], exact=False, repeats=any(arg.repeats for arg in call.args))
 
 
@@ -199,7 +209,7 @@ def _dict(m: Machine, call: Call) -> Value:
     if isinstance(given, Map):
         mapping.slots.update(given.slots)
     elif given is not None:
-        for pair in given.items if isinstance(given, Seq) else [m.unknown()]:
+        for pair in items_or_unknown(m, given):
             key, value = pair.items if isinstance(pair, Seq) and len(pair.items) == 2 else (pair, m.unknown())
             mapping.slots[key_of(key)] = value
     mapping.slots.update(call.kwargs.items())

@@ -26,11 +26,11 @@ def function(packages: str, names: str) -> Callable[[F], F]:
     return register
 
 
-def method(roles: str, names: str) -> Callable[[M], M]:
-    """Registers a stub for these methods of objects with these roles. The role `?` is that of an unknown object."""
+def method(receivers: str, names: str) -> Callable[[M], M]:
+    """Registers a stub for methods of these receivers: a `Role`, "tensor", "list", "dict", "str" or "?" (unknown)."""
 
     def register(stub: M) -> M:
-        METHODS.update({(role, name): stub for role in roles.split() for name in names.split()})
+        METHODS.update({(receiver, name): stub for receiver in receivers.split() for name in names.split()})
         return stub
 
     return register

@@ -61,7 +61,7 @@ def _grad_mode(m: Machine, call: Call) -> Value:
 
 @function("torch", "custom_fwd")
 def _custom_forward(m: Machine, call: Call) -> Value:
-    return m.unknown() if "cast_inputs" in call.kwargs else manager(m, "harmless", call.site)
+    return m.unknown() if "cast_inputs" in call.kwargs else manager(m, "no effect", call.site)
 
 
 @function("torch", "is_autocast_enabled")
@@ -81,7 +81,7 @@ def _autocast_dtype(m: Machine, call: Call) -> Value:
 
 @function("torch", "set_autocast_dtype set_autocast_gpu_dtype")
 def _set_autocast_dtype(m: Machine, call: Call) -> Value:
-    m.store(m.process, _CHOSEN_DTYPE, call.kwargs.get("dtype") or (m.unknown(), *call.args)[-1])
+    m.store(m.process, _CHOSEN_DTYPE, call.kwargs.get("dtype") or (call.args[-1] if call.args else m.unknown()))
     return Const(None)
 
 
@@ -91,8 +91,8 @@ def _clear_cache(m: Machine, call: Call) -> Value:
 
 
 @function("contextlib", "nullcontext suppress closing redirect_stdout redirect_stderr")
-def _harmless(m: Machine, call: Call) -> Value:
-    return manager(m, "harmless", call.site)
+def _without_effect(m: Machine, call: Call) -> Value:
+    return manager(m, "no effect", call.site)
 
 
 @function("pytest", "raises warns")
@@ -111,6 +111,7 @@ def manager_yielding_in(m: Machine, contexts: Sequence[Context]) -> Value:
 
 
 def enter(m: Machine, entered: Value, site: SourceNode | None) -> Context:
+    """Returns the context inside a `with` block."""
     context = m.context
     kind = entered.kind if isinstance(entered, Obj) and entered.role == "manager" else None
     if kind == "autocast":
@@ -149,7 +150,7 @@ def decorate(m: Machine, decorator: Value) -> Context:
             return m.context
     if m.scenario and not _may_set_precision(decorator):
         return m.context
-    is_manager = decorator.op == "either" or (isinstance(decorator, Obj) and decorator.role == "manager")
+    is_manager = decorator.op == "either" or decorator.role == "manager"
     return enter(m, decorator, decorator.site) if is_manager or m.context.autocast is not OFF else m.context
 
 
@@ -162,6 +163,6 @@ def _may_set_precision(decorator: Value) -> bool:
 
 def may_cast_inputs(decorator: Value) -> bool:
     """Returns whether a decorator that cannot be followed may widen the function's arguments."""
-    if isinstance(decorator, Obj) and decorator.role == "manager":
+    if decorator.role == "manager":
         return False
     return not isinstance(decorator, UserFunction) and _may_set_precision(decorator)

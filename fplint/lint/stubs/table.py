@@ -3,7 +3,9 @@
 from enum import Enum, auto
 
 
-class Result(Enum):
+class DTypeRule(Enum):
+    """An operation's result gets its dtype in one of these ways."""
+
     KEEP = auto()  # the first operand's dtype
     FLOATING = auto()  # the same, but integers become floats
     SUM = auto()  # the same, but booleans become integers
@@ -41,39 +43,39 @@ FACTORISATIONS = _names(
     "cholesky cholesky_ex cholesky_solve cholesky_inverse solve solve_ex solve_triangular triangular_solve lstsq inv "
     "inv_ex inverse pinv pinverse lu lu_factor lu_solve ldl_factor qr svd eig eigh eigvalsh logdet slogdet"
 )
+COMPARISONS = _names("eq ne lt le gt ge")
 REDUCTIONS = _names("sum mean prod norm vector_norm var std amax amin max min logsumexp")
 
 GROUPS = {
-    Result.KEEP: SELECTIONS
+    DTypeRule.KEEP: SELECTIONS
     | MAX_POOLS
     | _names(
         "abs neg sign round floor ceil trunc relu relu6 leaky_relu hardtanh dropout pad tril triu "
         "masked_fill fill zero scatter scatter_add index_add index_fill nan_to_num amax amin unique setitem "
         "bitwise_not avg_pool1d avg_pool2d avg_pool3d"
     ),
-    Result.FLOATING: _names(
+    DTypeRule.FLOATING: _names(
         "exp expm1 exp2 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan asin acos atan sinh cosh tanh atanh erf "
         "sigmoid logit logsigmoid softplus softmax log_softmax logsumexp gelu silu elu mish mean var std norm "
         "vector_norm normalize layer_norm group_norm batch_norm instance_norm rms_norm interpolate "
         "adaptive_avg_pool1d adaptive_avg_pool2d"
     ),
-    Result.SUM: _names("sum nansum cumsum prod cumprod square clamp"),
-    Result.PROMOTE: _names(
+    DTypeRule.SUM: _names("sum nansum cumsum prod cumprod square clamp"),
+    DTypeRule.PROMOTE: _names(
         "add sub mul pow mod floor_divide maximum minimum outer where addcmul addcdiv lerp bitwise_and "
         "bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"
     ),
-    Result.DIVIDE: _names("div atan2 logaddexp cosine_similarity pairwise_distance mse_loss l1_loss"),
-    Result.MATCH: MATMULS
+    DTypeRule.DIVIDE: _names("div atan2 logaddexp cosine_similarity pairwise_distance mse_loss l1_loss"),
+    DTypeRule.MATCH: MATMULS
     | CONVOLUTIONS
     | (LOSSES - {"mse_loss", "l1_loss"})
     | _names("dot cdist embedding scaled_dot_product_attention binary_cross_entropy"),
-    Result.JOIN: _names("cat stack hstack vstack"),
-    Result.BOOL: _names(
-        "eq ne lt le gt ge isnan isinf isfinite isclose any all logical_and logical_or logical_not equal allclose"
-    ),
-    Result.INDEX: _names("argmax argmin argsort nonzero argwhere bincount count_nonzero multinomial one_hot"),
-    Result.PAIR: _names("max min sort topk median kthvalue cummax"),
-    Result.SPLIT: _names("chunk split unbind"),
+    DTypeRule.JOIN: _names("cat stack hstack vstack"),
+    DTypeRule.BOOL: COMPARISONS
+    | _names("isnan isinf isfinite isclose any all logical_and logical_or logical_not equal allclose"),
+    DTypeRule.INDEX: _names("argmax argmin argsort nonzero argwhere bincount count_nonzero multinomial one_hot"),
+    DTypeRule.PAIR: _names("max min sort topk median kthvalue cummax"),
+    DTypeRule.SPLIT: _names("chunk split unbind"),
 }
 RESULTS = {name: result for result, names in GROUPS.items() for name in names}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fplint.lint.source import SourceNode
 from fplint.lint.stubs import table
-from fplint.lint.stubs.table import Result
+from fplint.lint.stubs.table import DTypeRule
 from fplint.lint.symbolic import dtypes, events
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.dtypes import BOOL, BOOLEAN, FLOAT32, FLOAT64, FLOATS, INT, INTEGER, DTypeInfo, Seed
@@ -24,7 +24,7 @@ from fplint.lint.symbolic.values import (
 )
 
 DEFAULT_DTYPE = "<default dtype>"  # a slot of `Machine.process`
-_ELEMENTWISE = (Result.KEEP, Result.FLOATING, Result.SUM, Result.PROMOTE, Result.DIVIDE)
+_ELEMENTWISE = (DTypeRule.KEEP, DTypeRule.FLOATING, DTypeRule.SUM, DTypeRule.PROMOTE, DTypeRule.DIVIDE)
 _TAKE_CONSTANTS = frozenset({"masked_fill", "setitem", "fill", "clamp"})
 _ADDITIONS = frozenset({"add", "sub", "lerp", "addcmul", "addcdiv"})
 
@@ -98,36 +98,36 @@ def reduces_all(value: Value) -> bool:
     return is_none(value.argument(2 if "norm" in value.op else 1, "dim", "axis"))
 
 
-def _operands(m: Machine, tensor: Tensor, result: Result | None) -> Sequence[Value]:
+def _operands(m: Machine, tensor: Tensor, result: DTypeRule | None) -> Sequence[Value]:
     args = tensor.args
-    if result is Result.JOIN:
+    if result is DTypeRule.JOIN:
         return [m.resolve(item) for item in args[0].items[:16]] if isinstance(args[0], Seq) else args[:1]
     if tensor.op == "where":
         return args[1:]
-    if tensor.op == "lerp" or tensor.op in table.LOSSES or result is Result.DIVIDE:
+    if tensor.op == "lerp" or tensor.op in table.LOSSES or result is DTypeRule.DIVIDE:
         return args[:2]
-    if result is Result.MATCH:
+    if result is DTypeRule.MATCH:
         return [arg for arg in args if not isinstance(arg, Const | Number | Seq)]
-    return args if result in (Result.PROMOTE, Result.BOOL) else args[:1]
+    return args if result in (DTypeRule.PROMOTE, DTypeRule.BOOL) else args[:1]
 
 
-def _precision(m: Machine, tensor: Tensor, result: Result | None, operands: Sequence[Value]) -> DTypeInfo | None:
-    if result is Result.BOOL:
+def _precision(m: Machine, tensor: Tensor, result: DTypeRule | None, operands: Sequence[Value]) -> DTypeInfo | None:
+    if result is DTypeRule.BOOL:
         return BOOLEAN
-    if result is Result.INDEX:
+    if result is DTypeRule.INDEX:
         return INTEGER
     if result is None or not operands:
         return None
-    if result is Result.MATCH:
+    if result is DTypeRule.MATCH:
         floats = [each.precision for each in operands if each.precision and each.dtype in FLOATS]
         whole = operands[-1].precision if all(each.dtype in (INT, BOOL) for each in operands) else None
         if any(each.seed for each in floats):  # a scenario is wrong where the code says float32
             floats = [each for each in floats if dtypes.is_wide(each) and not each.assumed] or floats
         return min(floats, key=lambda each: (each.assumed, each.dtype == dtypes.FLOAT), default=whole)
     precision = _promote(m, operands, tensor.library)
-    if result is Result.SUM and precision and precision.dtype == BOOL:
+    if result is DTypeRule.SUM and precision and precision.dtype == BOOL:
         return INTEGER
-    if result in (Result.FLOATING, Result.DIVIDE) and "rounding_mode" not in tensor.kwargs:
+    if result in (DTypeRule.FLOATING, DTypeRule.DIVIDE) and "rounding_mode" not in tensor.kwargs:
         if precision is None:
             return dtypes.SOME_FLOAT
         return precision if precision.dtype in FLOATS else default_float(m, tensor.library)
@@ -167,11 +167,11 @@ def _autocast(m: Machine, tensor: Tensor) -> None:
         tensor.precision = tensor.precision and dtypes.SOME_FLOAT
 
 
-def _shaped(m: Machine, tensor: Tensor, result: Result | None) -> Value:
-    if result is Result.SPLIT:
+def _shaped(m: Machine, tensor: Tensor, result: DTypeRule | None) -> Value:
+    if result is DTypeRule.SPLIT:
         tensor.op = "split"
         return Seq([tensor], exact=False, repeats=True)
-    if result is not Result.PAIR or tensor.library == "numpy" or "axis" in tensor.kwargs:
+    if result is not DTypeRule.PAIR or tensor.library == "numpy" or "axis" in tensor.kwargs:
         return tensor
     if tensor.op in ("max", "min", "median") and reduces_all(tensor):
         return tensor

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import libcst as cst
 
 from fplint.lint.source import SourceFile, SourceNode
 from fplint.lint.symbolic.context import Root
 from fplint.lint.symbolic.values import Obj, Slots, Value
+
+Binding = Literal["", "staticmethod", "classmethod", "property"]
 
 
 @dataclass(eq=False)
@@ -36,8 +39,13 @@ class UserFunction(Value):
     scope: LexicalScope
     root: Root
     decorators: tuple[Value, ...] = ()
-    binding: str = ""  # "staticmethod", "classmethod" or "property"
+    binding: Binding = ""
     cls: UserClass | None = None
+
+    @property
+    def takes_receiver(self) -> bool:
+        """Returns whether its first parameter is `self` or `cls`."""
+        return self.cls is not None and self.binding != "staticmethod"
 
 
 @dataclass(eq=False)

@@ -82,7 +82,7 @@ def _condition_of_choice(m: Machine, choice: Choice) -> Condition:
 
 
 def truth(m: Machine, value: Value | None, absent: bool) -> bool | None:
-    """Returns whether an optional argument is true by default."""
+    """Returns whether an argument is true under the defaults, None if that is unknown, or `absent` if not given."""
     return absent if value is None else condition_of(m, value).outcome
 
 
@@ -165,7 +165,7 @@ def _may_change_dtypes(m: Machine, test: Condition) -> bool:
 
 
 def _implied_by_choice(m: Machine, choice: Choice, outcome: bool) -> list[Condition]:
-    """Returns what follows if the choice has this truth value: a constant that lacks it is not the side taken."""
+    """Returns what follows from this truth value of a choice, if it rules out a side that is a constant."""
     sides = ((choice.test, choice.then), (negation(choice.test), choice.otherwise))
     possible = [(test, side) for test, side in sides if not isinstance(side, Const) or bool(side.value) == outcome]
     if len(possible) != 1 or choice.test.outcome is not None:
@@ -193,7 +193,7 @@ def assume(m: Machine, test: Condition) -> None:
 
 
 def run_assuming(m: Machine, test: Condition, run: Callable[[], T]) -> tuple[T, Writes]:
-    """Runs as if `test` were true, and take the writes back."""
+    """Runs as if `test` were true, and returns the result with the writes, which are undone."""
 
     def assumed() -> T:
         assume(m, test)

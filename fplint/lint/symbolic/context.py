@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,7 @@ class Root:
     order: int = 0
     owner: Root | None = None  # the run that built the instance whose method this is
     entry: bool = False  # the module's body, or a function that it hands to a launcher
-    superseded: bool = False  # a real call turned up later, and a call site's values win
+    superseded: bool = False  # a real call of the function was found later, and its arguments count instead
     is_probe: bool = False  # its input is half precision only to see what would follow
     result: Value | None = None
 
@@ -33,7 +33,7 @@ class Root:
 @dataclass(eq=False)
 class Loop:
     order: int
-    repeats: bool  # over steps or data, as against over a model's parts or a short list
+    repeats: bool  # it is over steps or data, and not over a model's parts or a short list
     short: bool = False  # over a small literal range
 
 
@@ -49,11 +49,11 @@ class Invocation:
 
 
 class Condition(NamedTuple):
-    """Conditions with equal keys have the same outcome."""
+    """A condition is a test that a branch depends on. Those with equal keys have the same outcome."""
 
     key: Hashable
     positive: bool  # False if the condition is the negation of what `key` stands for
-    outcome: bool | None  # by default, unless `certain`
+    outcome: bool | None  # None if it is not known; unless `certain`, it holds only for the options' defaults
     certain: bool
     subject: Value
 
@@ -74,12 +74,10 @@ class Autocast(NamedTuple):
 OFF = Autocast(False)
 UNDECIDED = Autocast(None)
 
-Path = Mapping[Hashable, bool]
-
 
 class Context(NamedTuple):
     root: Root
-    path: Path  # the outcome of each test that leads here
+    path: Mapping[Hashable, bool]  # the outcome of each test that leads here
     loops: tuple[Loop, ...] = ()
     call: Invocation | None = None
     autocast: Autocast = OFF
@@ -88,6 +86,13 @@ class Context(NamedTuple):
     in_main: bool = False  # under `if __name__ == "__main__"`
     # The condition of a branch that may contradict the dtypes that were worked out before it.
     guard: object = None
+
+    def stack(self) -> Iterator[Invocation]:
+        """Yields the calls that lead here, innermost first."""
+        call = self.call
+        while call:
+            yield call
+            call = call.caller
 
     def may_accompany(self, other: Context) -> bool:
         """Returns whether one run can pass through both."""
@@ -98,7 +103,7 @@ class Context(NamedTuple):
         return all(self.path.get(test) == outcome for test, outcome in other.path.items())
 
     def nests_with(self, other: Context) -> bool:
-        """Returns whether the conditions of one are among the other's, so that nothing unknown keeps them apart."""
+        """Returns whether either implies the other, so that some run is sure to pass through both."""
         return self.implies(other) or other.implies(self)
 
 

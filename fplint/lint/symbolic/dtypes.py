@@ -42,24 +42,40 @@ _SPELLINGS = re.compile(
 )
 
 
+# How a dtype was decided. Each completes "... float16" in a finding's cause.
+How = Literal[
+    "made",
+    "made in",
+    "loaded in",
+    "computed in",
+    "cast to",
+    "promoted to",
+    "autocast to",
+    "precision set to",
+    "default dtype set to",
+]
+
+
 def spelled_half(text: str) -> str | None:
     """Returns the half dtype that an option's value stands for, such as "bf16" or "16-mixed"."""
     match = _SPELLINGS.fullmatch(text.lower())
-    return None if match is None else BFLOAT16 if match[1] else FLOAT16
+    if match is None:
+        return None
+    return BFLOAT16 if match[1] else FLOAT16
 
 
 @dataclass(eq=False)
 class Seed:
     """A seed marks a dtype that no line of code decides, and that a scenario assumes."""
 
-    origin: Literal["weights", "buffers", "input", "autocast", "guess"]  # the last is of a model that is not in sight
+    origin: Literal["weights", "buffers", "input", "autocast", "guess"]  # "guess": the output of an unknown model
     under_autocast: bool = False
 
 
 class DTypeInfo(NamedTuple):
     dtype: str
     site: SourceNode | None = None  # where it was decided
-    how: str = "made"  # completes "... float16", for a finding's cause
+    how: How = "made"
     assumed: bool = False  # only torch's default, which code elsewhere may change
     guard: object = None  # the `Context.guard` under which it was named
     seed: Seed | None = None
@@ -77,7 +93,12 @@ class DTypeInfo(NamedTuple):
         """Returns the limit up to which every whole number is representable."""
         return int(1 / self.format.roundoff)
 
-    def at(self, site: SourceNode | None, how: str) -> "DTypeInfo":
+    @property
+    def lost_fraction(self) -> str:
+        """Returns a fraction, such as "1/512". Adding less than that share of a value never changes it."""
+        return f"1/{2 * self.exact_integers}"
+
+    def at(self, site: SourceNode | None, how: How) -> "DTypeInfo":
         return DTypeInfo(self.dtype, site, how, self.assumed, self.guard, self.seed)
 
 
@@ -97,11 +118,13 @@ def promote(a: DTypeInfo | None, b: DTypeInfo | None) -> DTypeInfo | None:
         known = a or b
         if known is None or known.dtype not in FLOATS:
             return None
-        return known if known.dtype == FLOAT64 else WIDE_FLOAT if is_wide(known) else SOME_FLOAT
+        if known.dtype == FLOAT64:
+            return known
+        return WIDE_FLOAT if is_wide(known) else SOME_FLOAT
     if {a.dtype, b.dtype} == {FLOAT16, BFLOAT16}:
         return DTypeInfo(FLOAT32)
     if a.dtype == b.dtype and b.seed and b.seed.origin == "buffers":
-        return b  # which fewer scenarios make half
+        return b  # buffers are half precision in fewer cases than weights, and the result depends on both
     if FLOAT in (a.dtype, b.dtype) and FLOAT64 not in (a.dtype, b.dtype) and (is_wide(a) or is_wide(b)):
         return WIDE_FLOAT
     return b if _RANK[b.dtype] > _RANK[a.dtype] else a

@@ -75,7 +75,7 @@ class HalvesToldApart(Event):
 
 
 class AutocastEntered(Event):
-    caches_weights: bool  # for certain
+    caches_weights: bool  # False unless it is certain
 
 
 class DefaultDtypeSet(Event):
@@ -102,7 +102,9 @@ class FlagWrite(FlagEvent):
     value: Value
 
 
-class Seed(Event):
+class ManualSeed(Event):
+    """A random generator is seeded."""
+
     seed: Value | None
 
 
@@ -138,6 +140,8 @@ class GradAssigned(Event):
 
 
 class Backward(Event):
+    """A loss is backpropagated with no scaler or framework."""
+
     loss: Value
     gradient: Value | None  # one that is passed in, which may carry a scale
 
@@ -195,6 +199,8 @@ class ScalerUpdate(Event):
 
 
 class ScalerRestored(Event):
+    """A scaler's state is loaded."""
+
     scaler: Value
 
 

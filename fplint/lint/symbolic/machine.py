@@ -22,7 +22,7 @@ class Exit(Enum):
     RAISE = "raise"
 
 
-class Use(Enum):
+class ImportUse(Enum):
     """An imported name is used in one of these ways."""
 
     CALL = "called"
@@ -49,13 +49,13 @@ class Machine(SymbolicMemory, ABC):
         self.frame = Frame(self.globals)
         self.process = Slots(0)  # process-wide state: the default dtype, command-line options
         self.definitions: dict[cst.CSTNode, UserFunction | UserClass] = {}
-        self.callers: defaultdict[cst.CSTNode, set[Root]] = defaultdict(set)
+        self.callers: defaultdict[cst.CSTNode, set[Root]] = defaultdict(set)  # the roots that call each function
         self.trial_runs: dict[cst.CSTNode, Root] = {}  # of definitions, on made-up arguments
         self.first_runs: dict[Hashable, Root] = {}  # of modules in a scenario
-        self.launched: set[cst.CSTNode] = set()
-        self.active: list[cst.CSTNode] = []
+        self.launched: set[cst.CSTNode] = set()  # the functions that the script hands to a library to run
+        self.active: list[cst.CSTNode] = []  # the functions that are running
         self.call_counts: Counter[cst.CSTNode] = Counter()
-        self.tested: set[Hashable] = set()
+        self.tested: set[Hashable] = set()  # the keys of the conditions that have been branched on
         self.undo_after_root: list[tuple[Slots, Hashable, Value]] = []
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Machine(SymbolicMemory, ABC):
     def assign(self, target: cst.BaseExpression, value: Value, site: SourceNode | None = None) -> None: ...
 
     @abstractmethod
-    def follow(self, imported: Ref, use: Use, args: Sequence[Value] = ()) -> Value | None:
+    def follow(self, imported: Ref, use: ImportUse, args: Sequence[Value] = ()) -> Value | None:
         """Returns what another first-party file defines under this name, if that may matter for such a use."""
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Machine(SymbolicMemory, ABC):
 
     def operand(self, value: Value) -> Value:
         """Returns the number that an imported constant stands for, and anything else as it is."""
-        return (self.follow(value, Use.NUMBER) or value) if type(value) is Ref else value
+        return (self.follow(value, ImportUse.NUMBER) or value) if type(value) is Ref else value
 
     def option(self, name: str, usual: Value) -> Value:
         """Returns the value that this run gives an option, or else the usual one, marked as the option's."""
@@ -104,6 +104,7 @@ class Machine(SymbolicMemory, ABC):
         return value
 
     def value(self, node: cst.BaseExpression) -> Value:
+        """Returns what `evaluate` does, with a choice resolved."""
         value = self.evaluate(node)
         return self.resolve(value) if type(value) is Choice else value
 

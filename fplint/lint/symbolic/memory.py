@@ -8,7 +8,7 @@ from fplint.lint.source import SourceNode
 from fplint.lint.symbolic import dtypes, switches
 from fplint.lint.symbolic.callables import Call
 from fplint.lint.symbolic.context import Condition, Context, Root
-from fplint.lint.symbolic.values import UNSET, Choice, Const, DType, Number, Obj, Ref, Seq, Slots, Tensor, Value
+from fplint.lint.symbolic.values import UNSET, Choice, Const, DType, Number, Obj, Ref, Role, Seq, Slots, Tensor, Value
 
 V = TypeVar("V", bound=Value)
 T = TypeVar("T")
@@ -49,13 +49,13 @@ class SymbolicMemory:
         """Records an event, as a user of the values in its fields."""
         return self.record(event, "", tuple(each for each in vars(event).values() if isinstance(each, Value)), site)
 
-    def unknown(self, role: str = "", kind: str = "") -> Obj:
+    def unknown(self, role: Role = "", kind: str = "") -> Obj:
         self.clock += 1
         obj = Obj(self.clock)
         obj.role, obj.kind, obj.context = role, kind, self.context
         return obj
 
-    def construct(self, role: str, call: Call) -> Obj:
+    def construct(self, role: Role, call: Call) -> Obj:
         """Returns an instance of a library's class, which remembers the arguments that it was built with."""
         obj = self.unknown(role, call.op)
         obj.site, obj.args, obj.kwargs = call.site, call.args, call.kwargs
@@ -85,10 +85,12 @@ class SymbolicMemory:
         return result, writes
 
     def commit(self, writes: Writes) -> None:
+        """Makes again the writes that `isolated` undid."""
         for (_, key), (slots, value) in writes.items():
             self.store(slots, key, value)
 
     def join(self, test: Condition, then: Writes, otherwise: Writes) -> None:
+        """Stores a choice in each slot that either side of a branch wrote."""
         for place, (slots, _) in (then | otherwise).items():
             old = (slots, slots.get(place[1], UNSET))
             self.store(slots, place[1], self.choose(test, then.get(place, old)[1], otherwise.get(place, old)[1]))
@@ -108,6 +110,7 @@ class SymbolicMemory:
         return choice.then if assumed == choice.test.positive else choice.otherwise
 
     def resolve(self, value: Value) -> Value:
+        """Returns one value for a choice: the side that the path or the defaults take, or else what holds for both."""
         while type(value) is Choice:
             if (side := self.side(value)) is not None:
                 value = side
@@ -123,7 +126,7 @@ class SymbolicMemory:
         return self.unknown() if merged is UNSET else merged
 
     def merge(self, a: Value, b: Value) -> Value:
-        """Returns what holds for both. Using a value shows that it is set, and using an object that it is not None."""
+        """Returns what holds for both. A side that is unset or None is dropped, since code that uses it would fail."""
         if a is b or b is UNSET:
             return a
         if a is UNSET:
@@ -141,7 +144,7 @@ class SymbolicMemory:
         if isinstance(a, Ref) and isinstance(b, Ref) and a.name == b.name:
             return a
         if isinstance(a, Obj) and isinstance(b, Obj) and a.cls and a.cls is b.cls and not a.role:
-            return a  # a helper that is built in either of two ways, of which this is one that can happen
+            return a  # two instances of one class: either can happen, so one of them stands for both
         if a.is_scalar and b.is_scalar:
             return Number("either", (a, b))
         if isinstance(a, DType) or isinstance(b, DType):
@@ -152,7 +155,7 @@ class SymbolicMemory:
             return Seq((a.items + b.items)[:_MAX_CHOICE_SIZE], exact=False, repeats=a.repeats or b.repeats)
         if isinstance(a, Tensor) or isinstance(b, Tensor):
             return self._merge_tensors(a, b)
-        merged = self.unknown(a.role if isinstance(a, Obj) and isinstance(b, Obj) and a.role == b.role else "")
+        merged = self.unknown(a.role if a.role == b.role else "")
         merged.op, merged.args, merged.mixed = "either", (a, b), a.mixed and b.mixed
         return merged
 

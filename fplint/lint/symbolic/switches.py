@@ -8,16 +8,18 @@ Switch = tuple[tuple[str, object], ...]  # each option's name and value
 
 
 class Switches(dict[Switch, SourceNode | None]):
-    """Each switch is kept with a place that shows what it does."""
+    """This maps each switch to a place in the code that shows what it does."""
 
     def note_choice(self, choice: Choice) -> None:
+        """Notes the options that would take a choice's half-precision side, unless the defaults take it already."""
         then, otherwise = half_site(choice.then), half_site(choice.otherwise)
         test, wanted = choice.test, then is not None
-        if (then or otherwise) and test.outcome is not wanted and not (then and otherwise and test.outcome is None):
+        is_half_anyway = then and otherwise and test.outcome is None
+        if (then or otherwise) and test.outcome is not wanted and not is_half_anyway:
             self.note_test(test.subject, wanted == test.positive, then or otherwise)
 
     def note_test(self, test: Value, outcome: bool, site: SourceNode | None) -> None:
-        if switch := _settle(test, outcome):
+        if switch := _options_for(test, outcome):
             self.setdefault(switch, site)
 
     def note_value(self, option: str, value: Value) -> None:
@@ -34,15 +36,15 @@ def half_site(value: Value) -> SourceNode | None:
     return precision.site if precision and precision.is_half else None
 
 
-def _settle(test: Value, outcome: bool) -> Switch:
+def _options_for(test: Value, outcome: bool) -> Switch:
     """Returns values of options that give the test this outcome, as far as options decide it."""
     if test.option:
         is_flag = not isinstance(test, Const) or test.value is None or isinstance(test.value, int)
         return ((test.option, outcome),) if is_flag else ()
     if test.op == "not":
-        return _settle(test.args[0], not outcome)
+        return _options_for(test.args[0], not outcome)
     if test.op in ("and", "or"):
-        parts = [part for arg in test.args if (part := _settle(arg, outcome))]
+        parts = [part for arg in test.args if (part := _options_for(arg, outcome))]
         return sum(parts if (test.op == "and") == outcome else parts[:1], ())
     if test.op == "eq" and outcome and test.args[0].option and isinstance(test.args[1], Const):
         return ((test.args[0].option, test.args[1].value),)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import libcst as cst
 
@@ -14,6 +14,23 @@ from fplint.lint.symbolic.dtypes import DTypeInfo
 
 if TYPE_CHECKING:
     from fplint.lint.symbolic.callables import UserClass
+
+# What an object is for, which decides the stubs of its methods. "" is for one whose role is not known.
+Role = Literal[
+    "",
+    "module",
+    "optimizer",
+    "scaler",
+    "manager",  # a context manager or a decorator
+    "testcase",
+    "parser",
+    "dataclass_parser",
+    "accelerator",  # Accelerate's Accelerator or Lightning's Fabric
+    "lightning_trainer",
+    "strategy",  # of Lightning
+    "trainer",  # of Transformers
+    "training_arguments",
+]
 
 
 class Slots(dict[Hashable, "Value"]):
@@ -34,16 +51,18 @@ class Slots(dict[Hashable, "Value"]):
 class Value:
     """A value is something that the program computes, or an `Event` that it causes."""
 
-    op = ""
+    op = ""  # the operation that made it, such as "add"
     args: tuple[Value, ...] = ()
     kwargs: Mapping[str, Value] = MappingProxyType({})
     site: SourceNode | None = None
     context: Context = NOWHERE
-    order = 0
+    order = 0  # when it was made
     precision: DTypeInfo | None = None
     library = ""  # "torch" or "numpy", once it is certain to be a tensor or an array
     mixed: DTypeInfo | None = None  # the autocast dtype of a forward pass that it comes from
     is_scalar = False  # a Python number
+    in_place = False  # a tensor whose operation overwrote its first operand
+    role: Role = ""  # of an `Obj`
     number: float | None = None  # these two are set on constants only
     text: str | None = None
     repeats = True  # whether a loop over it is over steps or data: see `Loop`
@@ -62,6 +81,7 @@ class Value:
         return self.precision if self.precision and self.precision.is_half else None
 
     def as_default(self) -> Value:
+        """Returns the value as one that holds only by default. See `Const`."""
         return self
 
     def argument(self, index: int | None, *names: str) -> Value | None:
@@ -86,11 +106,11 @@ class Const(Value):
         self.text = value if isinstance(value, str) else None
 
     def as_default(self) -> Const:
-        softened = Const(self.value, self.site, default=True)
-        softened.option = self.option
+        usual = Const(self.value, self.site, default=True)
+        usual.option = self.option
         if self.is_scalar:
-            softened.op, softened.args = self.op, self.args
-        return softened
+            usual.op, usual.args = self.op, self.args
+        return usual
 
 
 class Number(Value):
@@ -148,7 +168,6 @@ class Tensor(Value):
     """This is the result of a tensor operation or of arithmetic. Without a `library` it may be a plain number."""
 
     zero_dim = False
-    in_place = False
     is_stored = False  # in an attribute or an entry, which outlives the call
     base: Value | None = None  # the tensor whose memory it shares
     maybe_module: Obj | None = None  # the unknown object that it is a cast of, which may turn out to be a module
@@ -161,8 +180,7 @@ class Obj(Value):
     """An object is an instance of a class of this file (`cls`), of a known library class (`kind`), or unknown."""
 
     cls: UserClass | None = None
-    kind = ""
-    role = ""  # "module", "optimizer", "scaler" and so on: the key of its methods in `stubs/`
+    kind = ""  # the name of the library's class, or of a context manager's effect, such as "autocast"
     parent: Obj | None = None  # the unknown object that it is an attribute or an item of
     name = ""  # of that attribute or item; for a known optimizer, its package and class
     is_discarded = False  # the result of a call that is a statement of its own
@@ -188,10 +206,12 @@ OTHERS = "<others>"
 
 
 def is_none(value: Value | None) -> bool:
+    """Returns whether an argument is `None` or was left out."""
     return value is None or (isinstance(value, Const) and value.value is None)
 
 
 def is_opaque(value: Value) -> bool:
+    """Returns whether it is an object whose class is not known."""
     return isinstance(value, Obj) and value.cls is None and not value.kind
 
 
@@ -205,6 +225,11 @@ def items_of(value: Value | None) -> list[Value]:
     if isinstance(value, Map):
         return list(value.slots.values())
     return value.items if isinstance(value, Seq) else []
+
+
+def as_list(value: Value) -> list[Value]:
+    """Returns the items of a sequence, and anything else as the only item."""
+    return value.items if isinstance(value, Seq) else [value]
 
 
 def callee_of(value: Value) -> Value | None:
