@@ -114,7 +114,9 @@ def command(**arguments: Any) -> None:
         findings = []
     elif results or not problems:
         _show(results, fixed, findings, options)
-    sys.exit(2 if problems else 1 if findings else 0)
+    if problems:
+        sys.exit(2)
+    sys.exit(1 if findings else 0)
 
 
 def _refuse_conflicts(options: _CheckOptions) -> None:

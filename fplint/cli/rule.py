@@ -7,16 +7,14 @@ import click
 
 from fplint.cli.output import emit
 from fplint.domain.errors import FplintError
-from fplint.domain.hazards import HAZARDS
-from fplint.report.findings.sarif import Documented
-from fplint.workspace.rules import catalogue
+from fplint.workspace.rules import catalogue, documented
 
 
 @click.command()
 @click.argument("code", required=False)
 def command(code: str | None) -> None:
     """Explain a rule, given by code or name, or list them all."""
-    entries: dict[str, Documented] = {**catalogue(), **HAZARDS}
+    entries = documented()
     off = {key for key, entry in catalogue().items() if not entry.default}
     wanted = (code or "").upper()
     chosen = {key: entry for key, entry in entries.items() if key.startswith(wanted) or entry.name.upper() == wanted}

@@ -17,7 +17,7 @@ from fplint.workspace.baseline import BaselineEntry
 from fplint.workspace.checking import CheckResult, Job
 from fplint.workspace.discovery import is_excluded
 from fplint.workspace.imports import INSTALLED
-from fplint.workspace.index import Entry
+from fplint.workspace.index import IndexEntry
 from fplint.workspace.measurements import Store
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.rules import default_codes
@@ -55,7 +55,7 @@ class Analysis:
 
 
 class BackgroundLinter:
-    """It lints in one worker process, so that the server answers meanwhile and outlives a crash of the parser."""
+    """The linter runs in one worker process, so that the server stays responsive and outlives a parser's crash."""
 
     def __init__(self, complain: Callable[[str], None]) -> None:
         self._complain = complain
@@ -63,7 +63,7 @@ class BackgroundLinter:
         self._thread = ThreadPoolExecutor(1)
         self._store = Store()
         self._last_good: dict[Path, FileSettings] = {}
-        self._outlines: dict[Path, dict[str, Entry]] = {}
+        self._outlines: dict[Path, dict[str, IndexEntry]] = {}
         self._problems: dict[Path, str] = {}
 
     def close(self) -> None:

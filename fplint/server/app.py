@@ -147,7 +147,7 @@ def serve() -> None:
 def _take_standard_input() -> BinaryIO:
     """Returns the editor's pipe, and leaves the null device in its place for workers to inherit.
 
-    On Windows, a new Python hangs at start-up while its parent is reading the same pipe (python/cpython#78961).
+    On Windows, a new Python hangs at start-up while its parent is reading the same pipe.
     """
     pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     with Path(os.devnull).open("rb") as null:

@@ -16,14 +16,14 @@ from fplint.workspace.text import line_at, split_lines
 
 
 def follow(runs: Sequence[Measurements], path: Path, text: str) -> tuple[list[Finding], list[Hint]]:
-    """Returns the findings and hints that still hold. Where runs say the same, the first one counts."""
+    """Returns the findings and hints that still hold. Where two runs report the same, the first counts."""
     findings: dict[object, Finding] = {}
     hints: dict[int, Hint] = {}
     for run in runs:
         moved = _MovedRun(run, path, text)
         for finding in moved.findings():
-            signed = replace(finding, message=f"{plain(finding.message)}\n{moved.origin}")
-            findings.setdefault((finding.start, finding.code, finding.message), signed)
+            with_origin = replace(finding, message=f"{plain(finding.message)}\n{moved.origin}")
+            findings.setdefault((finding.start, finding.code, finding.message), with_origin)
         for hint in run.hints:
             if row := moved.row(hint.row):
                 hints.setdefault(row, replace(hint, row=row, detail=f"{hint.detail}\n\n{moved.origin}"))
@@ -47,7 +47,7 @@ class _MovedRun:
                 yield Finding(finding.code, finding.message, *self._span(row), advice, causes)
 
     def row(self, then: int) -> int | None:
-        """Returns where a row is now. A line that has no twin is found even if it was cut and pasted."""
+        """Returns where a row is now. A line that is unique is found even if it was cut and pasted."""
         if not 0 < then <= len(self._run.lines):
             return None
         line = self._run.lines[then - 1]

@@ -10,13 +10,13 @@ from lsprotocol import types
 from pygls.workspace import PositionCodec
 
 from fplint.domain.findings import Cause, Edit, Finding, Position
-from fplint.domain.hazards import ERROR_SOURCE, HAZARDS
-from fplint.report.findings.sarif import Documented
+from fplint.domain.hazards import ERROR_SOURCE
+from fplint.lint.source import with_line_feeds
 from fplint.server.analysis import Analysis
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notebooks import Notebook
 from fplint.workspace.notices import UNCHECKED, UNUSED_SUPPRESSION, Uncheckable
-from fplint.workspace.rules import catalogue
+from fplint.workspace.rules import documented
 from fplint.workspace.sources import Script, Source
 from fplint.workspace.text import line_at, split_lines
 
@@ -31,8 +31,8 @@ _SEVERITIES = {
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A part is one of the editor's texts: a whole file, or a cell."""
+class _EditorText:
+    """This is the part of what was linted that one URI names: a whole file, or a cell."""
 
     uri: str
     first_row: int  # in the text that was linted
@@ -50,7 +50,8 @@ class LspView:
         self._lines = split_lines(self._source.text)
         rows = [cell.first_row for cell in self._source.cells] or [1]
         self._parts = [
-            _Part(uri, row, split_lines(text)) for (uri, text), row in zip(self._texts.items(), rows, strict=False)
+            _EditorText(uri, row, split_lines(text))
+            for (uri, text), row in zip(self._texts.items(), rows, strict=False)
         ]
         self.fix_all_kind = FIX_NOTEBOOK if isinstance(self._source, Notebook) else FIX_ALL
 
@@ -83,8 +84,7 @@ class LspView:
             for match in re.finditer(r"\bFP\d{3}\b", line_at(self._lines, row))
         ]
         codes = {code for code, start, end in spans if self._position(start) <= at <= self._position(end)}
-        documented: dict[str, Documented] = {**catalogue(), **HAZARDS}
-        pages = [f"# {code} {rule.name}\n\n{rule.page}" for code, rule in documented.items() if code in codes]
+        pages = [f"# {code} {rule.name}\n\n{rule.page}" for code, rule in documented().items() if code in codes]
         return types.Hover(types.MarkupContent(types.MarkupKind.Markdown, "\n\n".join(pages))) if pages else None
 
     def inlay_hints(self, shown: types.Range) -> list[types.InlayHint]:
@@ -141,13 +141,13 @@ class LspView:
         for part, text in zip(self._parts, texts, strict=True):
             old = self._texts[part.uri]
             if text != old.removeprefix("\ufeff"):
-                *above, last = re.split(r"\r\n|\r|\n", old)
+                *above, last = with_line_feeds(old).split("\n")
                 start = types.Position(0, self._codec.client_num_units(_bom(old)))
                 end = types.Position(len(above), self._codec.client_num_units(last))
                 changes[part.uri] = [types.TextEdit(types.Range(start, end), text)]
         return types.WorkspaceEdit(changes=changes)
 
-    def _part_at(self, position: Position) -> _Part:
+    def _part_at(self, position: Position) -> _EditorText:
         return next(part for part in reversed(self._parts) if part.first_row <= position.row)
 
     def _line_end(self, row: int) -> types.Position:

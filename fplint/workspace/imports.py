@@ -1,11 +1,12 @@
 """Finds the files that a folder's first-party imports stand for, without running anything."""
 
 import os
-import sys
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+
+from fplint.lint.project.definitions import NOT_FIRST_PARTY
 
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 INSTALLED = ("site-packages", "dist-packages")
@@ -45,7 +46,7 @@ class Imports:
     def _candidates(self, name: str) -> Iterable[str]:
         parts = [part for part in name.split(".") if part]
         for root in self._roots_for(name):
-            base = os.sep.join((str(root).rstrip(os.sep), *parts))  # noqa: PTH118  (a Path costs more than the look)
+            base = os.sep.join((str(root).rstrip(os.sep), *parts))  # noqa: PTH118  (building a Path costs more than the stat)
             yield f"{base}{os.sep}__init__.py"
             if parts:
                 yield f"{base}.py"
@@ -55,7 +56,7 @@ class Imports:
             return [self._folder, *self._folder.parents][level - 1 : level]
         top = name.partition(".")[0]
         # A package's own `logging.py` is not what `import logging` means, and other installed packages are not ours.
-        shadowing = top in sys.stdlib_module_names or top in ("torch", "numpy")
+        shadowing = top in NOT_FIRST_PARTY
         return (
             root
             for root in self._search_path

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fplint.lint.project import configs
-from fplint.lint.project.graph import Graph, Summary, summary
+from fplint.lint.project.evidence import EvidenceFinder
+from fplint.lint.project.graph import ReferenceGraph, Summary, summary
 from fplint.lint.project.names import Names
 from fplint.lint.project.outline import Outline
-from fplint.lint.project.reach import Reach
 from fplint.lint.project.uses import outline_python
 from fplint.lint.source import is_test, without_gc
 from fplint.workspace.discovery import project_files
@@ -29,15 +29,15 @@ _TEST_FOLDERS = frozenset({"test", "tests"})
 _MAY_BE_EVIDENCE = re.compile(rb"(?:float|f|fp)16|16-|half|autocast|(?<![a-z])amp|(?<!matmul_)precision")
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     digest: str  # of the file's contents
-    words: str
+    words: str  # these two are its `Summary`
     has_evidence: bool
     may_bring_half: bool  # to a model or to a function of another file
     outline: str  # as JSON, which is opened only if it is needed
 
 
-def entry_for(file: tuple[str, bytes]) -> Entry:
+def entry_for(file: tuple[str, bytes]) -> IndexEntry:
     """Returns an empty outline for a file that cannot be decoded or parsed."""
     name, data = file
     try:
@@ -50,7 +50,7 @@ def entry_for(file: tuple[str, bytes]) -> Entry:
         outline = Outline()
     may_bring_half = bool(outline.settings) or any(use.dtypes for use in outline.uses)
     may_bring_half |= any(each.mentions_half and each.references for each in outline.definitions.values())
-    return Entry(_digest(data), *summary(outline), may_bring_half, json.dumps(outline, separators=(",", ":")))
+    return IndexEntry(_digest(data), *summary(outline), may_bring_half, json.dumps(outline, separators=(",", ":")))
 
 
 def _digest(data: bytes) -> str:
@@ -58,15 +58,15 @@ def _digest(data: bytes) -> str:
 
 
 class Index:
-    """An index sees the files as they are when it first needs them. `entries` holds what earlier ones made."""
+    """An index sees the files as they are when it first needs them. It reuses `entries`, and updates them."""
 
     def __init__(
         self,
         root: Path,
         finder: SettingsFinder,
-        entries: dict[str, Entry],
+        entries: dict[str, IndexEntry],
         unsaved: Mapping[str, bytes],
-        outline_all: Callable[[list[tuple[str, bytes]]], Iterable[tuple[str, Entry]]],
+        outline_all: Callable[[list[tuple[str, bytes]]], Iterable[tuple[str, IndexEntry]]],
         module: Callable[[str, str], str | None],
     ) -> None:
         self.entries = entries
@@ -76,21 +76,21 @@ class Index:
 
     @cached_property
     def may_have_evidence(self) -> bool:
-        """Outlines only the files that speak of precision, so that a project in float32 pays next to nothing."""
+        """Returns whether any file may bring half precision. Only those that mention it are outlined, for speed."""
         names, stale = self._listing
         self._update([name for name, data in stale.items() if _MAY_BE_EVIDENCE.search(data.lower())])
         return any(self.entries[name].may_bring_half for name in names if name not in stale)
 
     @cached_property
-    def reach(self) -> Reach:
-        return Reach(self.graph)
+    def evidence_finder(self) -> EvidenceFinder:
+        return EvidenceFinder(self.graph)
 
     @cached_property
-    def graph(self) -> Graph:
+    def graph(self) -> ReferenceGraph:
         names, stale = self._listing
         self._update(list(stale))
-        summaries = {name: Summary(*self.entries[name][1:3]) for name in names}
-        return Graph(summaries, Names(self._module, cache(self._outline)))
+        summaries = {name: Summary(self.entries[name].words, self.entries[name].has_evidence) for name in names}
+        return ReferenceGraph(summaries, Names(self._module, cache(self._outline)))
 
     def _outline(self, name: str) -> Outline:
         return Outline.from_json(json.loads(self.entries[name].outline)) if name in self.entries else Outline()
@@ -113,7 +113,7 @@ class Index:
         return sorted(names), stale
 
     def _contents(self) -> Iterator[tuple[str, bytes]]:
-        left = {True: MAX_SOURCES, False: MAX_CONFIGS}
+        left = {True: MAX_SOURCES, False: MAX_CONFIGS}  # by `is_source`
         for path in project_files(self._root, self._finder, (".py", *configs.SUFFIXES), _TEST_FOLDERS):
             name, is_source = str(path), path.suffix == ".py"
             if left[is_source] and not is_test(path):
@@ -123,6 +123,6 @@ class Index:
                 except Uncheckable:
                     continue
                 left[is_source] -= 1
-        for name, data in self._unsaved.items():  # a file that is on disk counts only if its saved contents would
+        for name, data in self._unsaved.items():  # the files that are not on disk at all
             if name.endswith(".py") and not is_test(Path(name)) and not os.path.lexists(name):
                 yield name, data

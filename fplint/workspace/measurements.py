@@ -39,7 +39,7 @@ def checksums(text: str) -> tuple[int, ...]:
 
 
 class Recorder:
-    """Make a recorder before the run starts: a measurement belongs to the text that ran, not to later edits."""
+    """A recorder has to be made before the run starts, so that it sees the text that ran and not later edits."""
 
     def __init__(self, command: str, *targets: str) -> None:
         self._command, self._started = shlex.join(["fplint", command, *targets]), time.time()

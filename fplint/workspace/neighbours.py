@@ -6,6 +6,7 @@ which builds one index for all workers, and only when the first such question co
 
 import hashlib
 from collections.abc import Callable, Sequence
+from enum import StrEnum
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,19 @@ from fplint.workspace.imports import Imports
 from fplint.workspace.notices import Uncheckable
 from fplint.workspace.sources import decode, read
 
-Question = tuple[str, ...]  # its kind, and then its arguments
+Question = tuple[str, ...]  # its `Topic`, and then its arguments
 Ask = Callable[[Question], Any]
 Lookups = tuple[tuple[Question, str], ...]  # each with a digest of its answer
 
-MODULE, TEXT, MAY_HAVE_EVIDENCE, EVIDENCE, CALLERS = "module", "text", "may have evidence", "evidence", "callers"
+
+class Topic(StrEnum):
+    """A question is for one of the methods of `Neighbours`."""
+
+    MODULE = "module"
+    TEXT = "text"
+    MAY_HAVE_EVIDENCE = "may have evidence"
+    EVIDENCE = "evidence"
+    CALLERS = "callers"
 
 
 def digest(answer: object) -> str:
@@ -44,6 +53,8 @@ class Files:
 
 
 class RecordingNeighbours:
+    """These are the neighbours of a file that a worker checks. They remember each question and its answer."""
+
     def __init__(self, file: Path, ask: Ask) -> None:
         self._file = str(file)
         self._ask = ask
@@ -52,7 +63,8 @@ class RecordingNeighbours:
 
     @property
     def lookups(self) -> Lookups:
-        # Looking for findings is never wrong, so only the answer that prevents it has to stay true.
+        """Returns the answers that must still hold for the result to be reused."""
+        # `may_have_evidence` only saves work, so a result does not depend on its being True.
         answers = self._answers.items()
         return tuple((question, digest(answer)) for question, answer in answers if answer is not True)
 
@@ -66,18 +78,18 @@ class RecordingNeighbours:
         return path and self.text(path)
 
     def module(self, importer: str, name: str) -> str | None:
-        path: str | None = self._answer((MODULE, importer, name), lambda: self._files.module(importer, name))
+        path: str | None = self._answer((Topic.MODULE, importer, name), lambda: self._files.module(importer, name))
         return path
 
     def text(self, path: str) -> str | None:
-        text: str | None = self._answer((TEXT, path), lambda: self._files.text(path))
+        text: str | None = self._answer((Topic.TEXT, path), lambda: self._files.text(path))
         return text
 
     def may_have_evidence(self) -> bool:
-        return bool(self._answer((MAY_HAVE_EVIDENCE, self._file)))
+        return bool(self._answer((Topic.MAY_HAVE_EVIDENCE, self._file)))
 
     def evidence(self, cls: Symbol) -> Sequence[Evidence]:
-        return list(self._answer((EVIDENCE, self._file, *cls)))
+        return list(self._answer((Topic.EVIDENCE, self._file, *cls)))
 
     def callers(self, callee: Symbol) -> Sequence[Caller]:
-        return list(self._answer((CALLERS, self._file, *callee)))
+        return list(self._answer((Topic.CALLERS, self._file, *callee)))

@@ -16,7 +16,7 @@ _DIRECTIVE = re.compile(
     rf"#\s*(?P<file>fplint\s*:\s*)?noqa\b(?P<colon>\s*:\s*(?P<codes>{_CODE.pattern}(?:[,\s]+{_CODE.pattern})*\b)?)?",
     re.IGNORECASE,
 )
-_OURS = re.compile(r"FP[0-8][0-9]{2}")  # FP9xx are the profiler's, which `check` cannot judge
+_OURS = re.compile(r"FP[0-8][0-9]{2}")  # FP9xx come from runs, so `check` cannot tell whether they are used
 _MENTION = re.compile(r"noqa.*FP[0-9]", re.IGNORECASE)
 
 

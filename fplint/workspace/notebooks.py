@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from fplint.domain.findings import Edit, Position
 from fplint.domain.located import Cell
+from fplint.lint.source import with_line_feeds
 from fplint.workspace.magics import is_cell_magic, mask
 from fplint.workspace.notices import UNREADABLE, Uncheckable
 from fplint.workspace.text import apply_edits, split_lines
@@ -95,7 +96,7 @@ def _code_cells(document: str) -> Iterator[_CodeCell]:
         if cell["cell_type"] != "code":
             continue
         source = "".join(cell["source"])
-        lines = tuple(re.split(r"\r\n|\r|\n", source))
+        lines = tuple(with_line_feeds(source).split("\n"))
         span = _member(document, cell_span.start, "source")
         file_row, counted = file_row + document.count("\n", counted, span.start), span.start
         height = document.count("\n", span.start, span.stop)

@@ -99,7 +99,7 @@ UNUSED_SUPPRESSION = Notice(
 
     ## Why it matters
 
-    A stale suppression hides the next real bug on its line. Each code is judged by running its rule,
+    A stale suppression hides the next real bug on its line. Each code's rule is run to find out,
     selected or not, so `fplint check --select FP005` lists just the unused ones. A bare `# noqa` and
     other tools' codes are never reported.
 
@@ -109,7 +109,7 @@ UNUSED_SUPPRESSION = Notice(
     steps = 1000  # noqa: E501, FP201
     ```
 
-    ## Instead
+    ## Use instead
 
     ```python
     steps = 1000  # noqa: E501

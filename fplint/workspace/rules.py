@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fplint.domain.errors import FplintError
-from fplint.domain.hazards import HAZARDS
+from fplint.domain.hazards import HAZARDS, HazardKind
 from fplint.lint import Rule
 from fplint.workspace.notices import NOTICES, Notice
 
@@ -33,6 +33,12 @@ def catalogue() -> dict[str, Rule | Notice]:
     return {entry.code: entry for entry in entries}
 
 
+@cache
+def documented() -> dict[str, Rule | Notice | HazardKind]:
+    """Returns everything that has a code and a page: what `check` reports, and what runs measure."""
+    return {**catalogue(), **HAZARDS}
+
+
 def default_codes() -> frozenset[str]:
     return frozenset(code for code, entry in catalogue().items() if entry.default).union(HAZARDS)
 
@@ -40,7 +46,7 @@ def default_codes() -> frozenset[str]:
 def codes_of(selector: str) -> frozenset[str]:
     """Returns the codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
     prefix = _prefix(selector)
-    codes = frozenset(code for code in (*catalogue(), *HAZARDS) if code.startswith(prefix))
+    codes = frozenset(code for code in documented() if code.startswith(prefix))
     if not codes or not prefix.startswith("FP"):
         raise FplintError(f"no rule matches {selector!r}: `fplint rule` lists the codes")
     return codes
@@ -55,7 +61,6 @@ def apply_selectors(enabled: frozenset[str], select: Iterable[str], ignore: Iter
 
 
 def _prefix(selector: str) -> str:
-    aliases = {entry.name.upper(): entry.code for entry in HAZARDS.values()} | {"ALL": "FP"}
-    aliases |= {entry.name.upper(): code for code, entry in catalogue().items()}
+    aliases = {entry.name.upper(): code for code, entry in documented().items()} | {"ALL": "FP"}
     word = selector.strip().upper()
     return aliases.get(word, word)

@@ -8,12 +8,12 @@ from pathlib import Path
 from fplint.domain.errors import FplintError
 from fplint.domain.files import display_path
 from fplint.domain.located import Located
-from fplint.workspace.answers import Answers
+from fplint.workspace.answers import ProjectAnswers
 from fplint.workspace.baseline import Baseline, BaselineEntry, new_findings
 from fplint.workspace.cache import Cache
 from fplint.workspace.checking import CheckResult, Job, check, crashed, unchecked
 from fplint.workspace.fixing import applicable, fix_file
-from fplint.workspace.index import Entry
+from fplint.workspace.index import IndexEntry
 from fplint.workspace.neighbours import Ask
 from fplint.workspace.notices import UNCHECKED, Uncheckable
 from fplint.workspace.settings import SettingsFinder
@@ -24,7 +24,7 @@ from fplint.workspace.workers import Workers
 @dataclass(frozen=True)
 class FileResult:
     job: Job
-    known: tuple[BaselineEntry, ...]  # to the baseline
+    known: tuple[BaselineEntry, ...]  # the baseline's entries for the file
     outcome: CheckResult
 
     @property
@@ -33,6 +33,7 @@ class FileResult:
 
     @property
     def codes_run(self) -> frozenset[str]:
+        """Returns the codes whose findings are all here, so that a baseline's entries for them can be replaced."""
         return self.job.codes if self.outcome.checked else UNCHECKED
 
 
@@ -51,20 +52,22 @@ class Run:
     cache: Cache | None = None
     baseline: Path | None = None  # in place of the settings' own
     use_baseline: bool = True
-    outlines: dict[Path, dict[str, Entry]] = field(default_factory=dict)  # of each project; a later run may reuse them
+    outlines: dict[Path, dict[str, IndexEntry]] = field(
+        default_factory=dict
+    )  # of each project; a later run may reuse them
     _load_baseline: Callable[[Path], Baseline] = field(init=False, default_factory=lambda: cache(Baseline.load))
 
     def job(self, path: Path, data: bytes = b"") -> tuple[Job, tuple[BaselineEntry, ...]]:
-        """Returns what the settings make of a file, and what the baseline knows of it."""
+        """Returns the job that checks a file under its settings, and the baseline's entries for it."""
         settings = self.finder.for_folder(path.parent)
         file = self.use_baseline and (self.baseline or settings.baseline)
         known = self._load_baseline(file).known_in(path) if file else ()
         return Job(path, display_path(path), data, settings.codes_for(path), assume=settings.assume), known
 
-    def _answers(self, jobs: Sequence[Job]) -> Answers:
-        """Returns answers that take these jobs' contents for those of their files."""
+    def _answers(self, jobs: Sequence[Job]) -> ProjectAnswers:
+        """Returns answers that read these jobs' contents in place of their files on disk."""
         unsaved = {str(job.path): job.data for job in jobs}
-        return Answers(self.finder, self.workers, self.cache, self.outlines, len(jobs), unsaved)
+        return ProjectAnswers(self.finder, self.workers, self.cache, self.outlines, len(jobs), unsaved)
 
     def check_text(self, job: Job, known: tuple[BaselineEntry, ...]) -> FileResult:
         """Checks contents that are not on disk."""
@@ -77,7 +80,7 @@ class Run:
         """Checks the files, and returns the results in the order given."""
         results: dict[Path, FileResult] = {}
         known: dict[Path, tuple[BaselineEntry, ...]] = {}
-        answers = Answers(self.finder, self.workers, self.cache, self.outlines, len(paths), {})
+        answers = ProjectAnswers(self.finder, self.workers, self.cache, self.outlines, len(paths), {})
 
         def uncached() -> Iterator[tuple[Callable[[Job, Ask], CheckResult], Job]]:
             for path in paths:

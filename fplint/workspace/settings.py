@@ -26,6 +26,7 @@ class Selection:
     assume: tuple[str, ...] | None = None
 
     def assumed_over(self, dtypes: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the dtypes that this layer assumes, or else the given ones, from the layer below."""
         for name in self.assume or ():
             if name not in _HALF_DTYPES:
                 raise FplintError(f"cannot assume {name!r}: choose from {', '.join(_HALF_DTYPES)}")

@@ -34,7 +34,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
 
 
 def scope_at(lines: Sequence[str], row: int) -> str:
-    """Returns the definitions around a row, judged by indentation alone: it only tells equal lines apart."""
+    """Returns the definitions around a row, going by indentation alone, which is enough to tell equal lines apart."""
     names: list[str] = []
     depth = None
     for line in reversed(lines[:row]):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from fplint.workspace.answers import Answers
+from fplint.workspace.answers import ProjectAnswers
 from fplint.workspace.checking import check
 from fplint.workspace.run import Run
 from fplint.workspace.settings import Selection, SettingsFinder
@@ -53,7 +53,7 @@ def findings(paths):
     """Checks the files as a worker does, but in this process."""
     finder = SettingsFinder(Selection(ignore=("FP101", "FP107")))
     run = Run(finder, Workers(1), pytest.fail)
-    answers = Answers(finder, run.workers, None, {}, len(paths), {})
+    answers = ProjectAnswers(finder, run.workers, None, {}, len(paths), {})
     jobs = (replace(run.job(path)[0], data=path.read_bytes()) for path in paths)
     return [(job.name, at.finding.start.row, at.finding.code) for job in jobs for at in check(job, answers).findings]
 

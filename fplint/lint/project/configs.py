@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from fplint.lint.project.neighbours import Mode, Span
+from fplint.lint.project.neighbours import FlatSpan, Mode
 from fplint.lint.project.outline import Definition, Outline
 from fplint.lint.project.settings import Setting, setting
 from fplint.lint.source import with_line_feeds
@@ -27,7 +27,7 @@ _MAX_NESTING = 100
 _MAX_VALUE = 200  # characters
 _MAX_PROGRAMS = 4  # in one command
 
-_Entry = tuple[tuple[str, ...], str, Span]  # the keys from the top, the value, and where it is
+_Item = tuple[tuple[str, ...], str, FlatSpan]  # the keys from the top, the value, and where it is
 
 
 @dataclass
@@ -55,7 +55,7 @@ def outline_config(name: str, text: str) -> Outline:
     return Outline(definitions, settings=tuple(settings))
 
 
-def _setting(keys: tuple[str, ...], value: str, span: Span) -> Setting | None:
+def _setting(keys: tuple[str, ...], value: str, span: FlatSpan) -> Setting | None:
     if len(value) > _MAX_VALUE or (len(keys) > 1 and _NOT_OF_MODELS.fullmatch(keys[-2])):
         return None
     if len(keys) > 1 and keys[-1] == "enabled":  # as in DeepSpeed, which casts the model
@@ -69,25 +69,24 @@ def _programs_by_row(script: str) -> Iterator[tuple[str, ...]]:
         yield from [tuple(_PROGRAM.findall(command)[:_MAX_PROGRAMS])] * (command.count("\n") + 1)
 
 
-def _entries(suffix: str, text: str) -> Iterator[_Entry]:
+def _entries(suffix: str, text: str) -> Iterator[_Item]:
     if suffix == ".json":
         json.loads(text)
-        return _of_yaml(text.replace("\t", " "))  # which JSON is a subset of, but for tabs
+        return _of_yaml(text.replace("\t", " "))  # JSON without tabs is YAML, whose parser gives positions
     if suffix == ".toml":
         tomllib.loads(text)
     return _of_yaml(text) if suffix in (".yaml", ".yml") else _of_lines(text)
 
 
-def _of_lines(text: str) -> Iterator[_Entry]:
+def _of_lines(text: str) -> Iterator[_Item]:
     for row, line in enumerate(text.split("\n"), start=1):
         for match in _ARGUMENT.finditer(_NOT_RUN.split(line, 1)[0]):
-            if value := match[2] or (
-                "true" if match[1].startswith("--") and "$" not in line[match.end() :][:3] else ""
-            ):
-                yield (match[1],), value, (row, match.start() + 1, row, match.end() + 1)
+            is_flag = match[1].startswith("--") and "$" not in line[match.end() :][:3]  # unlike `--key $VALUE`
+            if match[2] or is_flag:
+                yield (match[1],), match[2] or "true", (row, match.start() + 1, row, match.end() + 1)
 
 
-def _of_yaml(text: str) -> Iterator[_Entry]:
+def _of_yaml(text: str) -> Iterator[_Item]:
     """Reads the parser's events, so that no tag is constructed and only an alias of a scalar is expanded."""
     import yaml  # slow to import, and most runs read no config
 

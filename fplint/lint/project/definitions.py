@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from fplint.lint.project.neighbours import Span
+from fplint.lint.project.neighbours import FlatSpan
 from fplint.lint.project.outline import BODY, BUILT_BY_NAME, Definition, Outline
 from fplint.lint.project.settings import HALF_WORDS
 from fplint.lint.source import code_only, with_line_feeds
@@ -36,6 +36,12 @@ def dotted(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def assigned_targets(statement: ast.AST) -> list[ast.expr]:
+    if isinstance(statement, ast.AnnAssign):
+        return [statement.target]
+    return statement.targets if isinstance(statement, ast.Assign) else []
+
+
 def inner_statements(statement: ast.AST) -> list[ast.AST]:
     if not hasattr(statement, "body"):
         return getattr(statement, "cases", [])
@@ -52,7 +58,8 @@ class PythonFile:
         self.lines = self.text.split("\n")
         self.imports: dict[str, str] = {}
         self.stars: list[str] = []
-        self.bindings: defaultdict[str, list[tuple[ast.stmt, ast.AST]]] = defaultdict(list)  # top-level, and inner
+        # Each binding is a top-level statement, and the statement in it that binds the name.
+        self.bindings: defaultdict[str, list[tuple[ast.stmt, ast.AST]]] = defaultdict(list)
         for statement in self.tree.body:
             self._bind(statement, statement, is_top=True)
 
@@ -89,15 +96,12 @@ class PythonFile:
         call = node.value.func if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else None
         if isinstance(call, ast.Attribute) and re.match("regist|update$|append$", call.attr):
             yield from {dotted(call.value)} & self.bindings.keys()
-        targets = (
-            node.targets if isinstance(node, ast.Assign) else [node.target] if isinstance(node, ast.AnnAssign) else []
-        )
-        for target in targets:
+        for target in assigned_targets(node):
             for each in getattr(target, "elts", [target]):
                 if isinstance(variable := each.value if isinstance(each, ast.Subscript) else each, ast.Name):
                     yield variable.id
 
-    def span(self, node: ast.expr | ast.stmt) -> Span:
+    def span(self, node: ast.expr | ast.stmt) -> FlatSpan:
         def column(row: int, offset: int) -> int:
             return len(self.lines[row - 1].encode(errors="replace")[:offset].decode(errors="ignore")) + 1
 

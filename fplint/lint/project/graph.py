@@ -34,7 +34,7 @@ def _words(reference: str) -> list[str]:
 
 
 class _Mentions:
-    """A file's references, with the definitions that make them, and its imports' aliases, by the words in them."""
+    """This indexes a file's references and import aliases by word. Each reference lists the definitions with it."""
 
     def __init__(self, outline: Outline) -> None:
         self.references: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
@@ -47,7 +47,7 @@ class _Mentions:
             self.aliases[target.rpartition(".")[2]].append(alias)
 
 
-class Graph:
+class ReferenceGraph:
     def __init__(self, summaries: Mapping[str, Summary], names: Names) -> None:
         self.summaries = summaries
         self.outline, self.definition = names.outline, names.definition
@@ -59,6 +59,7 @@ class Graph:
         self._mentions = cache(lambda file: _Mentions(self.outline(file)))
 
     def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
+        """Yields the definitions that a file's references stand for."""
         for reference in references:
             whole, _, attribute = reference.partition(PART)
             if (target := self._target(file, whole)) and attribute:
@@ -80,7 +81,8 @@ class Graph:
             definitions = self.outline(symbol.file).definitions.items()
             return [Symbol(symbol.file, name) for name, each in definitions if BUILT_BY_NAME in each.references]
         path = PurePath(symbol.file)
-        word = symbol.name if symbol.name != EVERYTHING else path.parent.name if path.stem == "__init__" else path.stem
+        module = path.parent.name if path.stem == "__init__" else path.stem
+        word = module if symbol.name == EVERYTHING else symbol.name
         # A file may import it under another name.
         aliases = (each for file in self._files_by_word.get(word, ()) for each in self._mentions(file).aliases[word])
         found = (
@@ -99,9 +101,8 @@ class Graph:
         if reference == BUILT_BY_NAME:
             return Symbol(file, BUILT_BY_NAME)
         resolved = self._names.resolve(file, reference.removesuffix("+"))
-        return resolved and resolved.symbol._replace(
-            name=resolved.symbol.name + reference[len(reference.rstrip("+")) :]
-        )
+        subclasses = reference[len(reference.rstrip("+")) :]
+        return resolved and resolved.symbol._replace(name=resolved.symbol.name + subclasses)
 
     def _find_holders(self, symbol: Symbol) -> list[Symbol]:
         """Returns what may build or contain an instance, so that evidence for it is evidence for this too."""

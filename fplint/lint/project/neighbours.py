@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-Span = tuple[int, int, int, int]  # the first row and column, and the last
+FlatSpan = tuple[int, int, int, int]  # the first row and column, and the last
 
 
 class Mode(StrEnum):
@@ -26,9 +26,11 @@ ANY_MODEL = Symbol("", "<any>")  # has the evidence of all models, a library's i
 
 
 class Clue(NamedTuple):
+    """A clue is one place in the project, which a finding shows as a cause."""
+
     message: str
     file: str
-    span: Span
+    span: FlatSpan
 
 
 class Evidence(NamedTuple):
@@ -38,6 +40,10 @@ class Evidence(NamedTuple):
     dtype: str
     is_for_training: bool
     clues: tuple[Clue, ...]
+
+    @property
+    def kind(self) -> tuple[Mode, str, bool]:
+        return self.mode, self.dtype, self.is_for_training
 
 
 class Caller(NamedTuple):

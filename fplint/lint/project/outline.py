@@ -1,14 +1,18 @@
 """Defines the outline of a file: all that is kept of it while other files are checked.
 
-A reference is a dotted name. One that is imported is written out, as `pkg.models.Net` or `..models.Net`, and one of the
-file's own starts with `@`. `?Net` is a class that a string names, and a final `+` takes in a class's subclasses.
-`Net:encoder` is whatever the class keeps in that attribute.
+A reference is a string, so that an outline can be stored as JSON:
+
+    pkg.models.Net, ..models.Net    an imported name, written out
+    @Net                            a name that the file itself defines
+    ?Net                            any class of that name, which a string gives
+    @Net+                           the class and its subclasses
+    @Net:encoder                    whatever the class keeps in that attribute
 """
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fplint.lint.project.neighbours import Mode, Span
+from fplint.lint.project.neighbours import FlatSpan, Mode
 from fplint.lint.project.settings import Setting
 
 BODY = "<module>"  # the definition that holds a script's own statements
@@ -45,7 +49,7 @@ class Use(NamedTuple):
     models: References
     parameters: tuple[str, ...]  # the variables whose model comes from a caller
     within: tuple[str, ...]  # the top-level definition, and the method
-    span: Span
+    span: FlatSpan
     is_framework: bool  # the setting decides the mode, if it names one
     is_for_training: bool  # as far as the code around it shows
     is_in_script: bool  # a file that is run, and not imported

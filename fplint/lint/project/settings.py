@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from fplint.lint.project.neighbours import Mode, Span
+from fplint.lint.project.neighbours import FlatSpan, Mode
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
 
 # Code that has none of these says nothing about half precision or loss scaling.
@@ -24,13 +24,13 @@ class Setting(NamedTuple):
     key: str
     dtype: str
     mode: Mode | None  # None if the code that reads the option decides
-    span: Span
+    span: FlatSpan
     is_local: bool = False  # the code only tests for it, which says nothing of other files
     programs: tuple[str, ...] = ()  # the Python files that a launch script names in the same command
     is_of_script: bool = False  # its own option, which reaches only the code that it imports
 
 
-def setting(key: str, value: object, span: Span) -> Setting | None:
+def setting(key: str, value: object, span: FlatSpan) -> Setting | None:
     """Returns what `key = value` asks for, as in `precision: bf16-mixed` or `--fp16`."""
     key, text = key.lower().replace("-", "_").lstrip("_+").rpartition(".")[2], str(value).lower()
     if _NOT_FOR_MODELS.search(key):
@@ -45,6 +45,6 @@ def setting(key: str, value: object, span: Span) -> Setting | None:
     if dtype is None:
         return None
     is_cast = text.endswith("-true") or text.startswith("pure") or key.startswith(("full_", "pure_"))
-    return Setting(
-        key, dtype, Mode.CAST if is_cast else Mode.AUTOCAST if _MIXED.search(f"{key} {text}") else None, span
-    )
+    if is_cast:
+        return Setting(key, dtype, Mode.CAST, span)
+    return Setting(key, dtype, Mode.AUTOCAST if _MIXED.search(f"{key} {text}") else None, span)

@@ -1,4 +1,4 @@
-"""Finds where a Python file puts models into half precision, and the options that it offers for that."""
+"""Finds where a Python file puts models into half precision, and completes its outline with that."""
 
 import ast
 import re
@@ -8,9 +8,10 @@ from functools import cached_property
 
 from fplint.lint.project.definitions import FUNCTIONS, PythonFile, dotted
 from fplint.lint.project.neighbours import Mode
-from fplint.lint.project.outline import ANY_OPTION, BODY, PART, Outline, Use
-from fplint.lint.project.settings import Setting, setting
-from fplint.lint.project.variables import LOADERS, Models, Scope, Variables, arguments, main_call
+from fplint.lint.project.options import FRAMEWORK_OPTIONS, OptionFinder, constants, keyword_value, last_name
+from fplint.lint.project.outline import ANY_OPTION, BODY, PART, Outline, References, Use
+from fplint.lint.project.settings import setting
+from fplint.lint.project.variables import LOADERS, ModelSources, Scope, Variables, arguments, main_call
 from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16, spelled_half
 
 # Only statements that match are walked, since walking all costs more than parsing.
@@ -18,8 +19,6 @@ _MAY_MATTER = re.compile(
     r"16|half|amp\b|autocast|precision|dtype|\.(?:to|type|fit|prepare|setup|initialize)(?:_mod\w+)?\(|Trainer|Lightning"
     r"|\.float\(\)$"
 )
-_FRAMEWORK_OPTIONS = ("precision", "mixed_precision", "fp16", "bf16")
-_FRAMEWORKS = ("Trainer", "Fabric", "Accelerator")
 _MODULE_METHODS = r"\.(?:(?:named_)?(?:parameters|modules)|eval|train|(?:load_)?state_dict|generate|forward)\("
 _TENSOR_METHODS = r"\.(?:shape\b|ndim\b|(?:size|dim|view|reshape|unsqueeze)\()"
 _SHORTHANDS = {"half": FLOAT16, "bfloat16": BFLOAT16}
@@ -30,66 +29,54 @@ def outline_python(text: str, *, with_uses: bool = True) -> Outline:
     """Returns an empty outline for a file that does not parse."""
     try:
         file = PythonFile(text)
-        return _Finder(file).complete(file.outline()) if with_uses else file.outline()
+        return _UseFinder(file).complete(file.outline()) if with_uses else file.outline()
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return Outline()
 
 
-def _keyword(call: ast.Call, *names: str) -> ast.expr | None:
-    return next((each.value for each in call.keywords if each.arg in names), None)
-
-
-def _constants(node: ast.expr | None) -> list[ast.Constant]:
-    """Returns a constant, or those of a list, of `a if c else b` or of `Literal[...]`."""
-    node = node.slice if isinstance(node, ast.Subscript) else node
-    options = [node.body, node.orelse] if isinstance(node, ast.IfExp) else getattr(node, "elts", [node])
-    return [each for each in options if isinstance(each, ast.Constant)]
-
-
-def _option_name(node: ast.AST) -> str:
-    """Returns the last name of `args.precision`, `config["precision"]` or `config.get("precision")`."""
-    if isinstance(node, ast.Subscript | ast.Call):
-        keys = _constants(node.slice if isinstance(node, ast.Subscript) else next(iter(node.args), None))
-        return str(keys[0].value) if keys else ""
-    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
-
-
-class _Finder:
+class _UseFinder:
     def __init__(self, file: PythonFile) -> None:
         self.file = file
         self.variables = Variables(file)
+        self.options = OptionFinder(file)
         self.uses: list[Use] = []
-        self.settings: list[Setting] = []
-        self._is_pinned = False
-        self._dead_rows: set[int] = set()
+        self._dead_rows: set[int] = set()  # under an `if` that is always false
 
     def complete(self, outline: Outline) -> Outline:
-        passed: defaultdict[str, Models] = defaultdict(Models)
         for scope in self.variables.scopes:
             for statement in scope.statements:
                 self._statement(statement, scope)
-                if (call := main_call(statement)) and self._is_first_party(call.func, scope):
-                    for slot, argument in arguments(call):
-                        models = self.variables.models(argument, scope)
-                        for key in (slot, _option_name(call.func)):
-                            passed[key].references |= models.references
-        built: defaultdict[str, Models] = defaultdict(Models)
+        uses = (each._replace(is_pinned=each.is_framework and self.options.is_pinned) for each in self.uses[:_MAX_USES])
+        return outline._replace(
+            uses=tuple(uses),
+            settings=self.options.settings(),
+            built=_references(self._built()),
+            passed=_references(self._passed()),
+        )
+
+    def _built(self) -> dict[str, ModelSources]:
+        """Returns what may have built each attribute of `self`, and each variable that holds a module."""
+        built: defaultdict[str, ModelSources] = defaultdict(ModelSources)
         for scope in self.variables.scopes:
             for name, values in scope.values.items():
                 for value, at in values:
                     if isinstance(value, ast.Call) and (name.startswith("self.") or self._is_a_module(name)):
                         self.variables.models(value, at, built[name.removeprefix("self.")])
-        settings = [each._replace(is_of_script="__main__" in self.file.text) for each in self.settings]
-        return outline._replace(
-            uses=tuple(
-                each._replace(is_pinned=each.is_framework and self._is_pinned) for each in self.uses[:_MAX_USES]
-            ),
-            settings=tuple({(*each[:3], each.is_local): each for each in reversed(settings)}.values())[::-1],
-            built={name: tuple(each.references) for name, each in built.items() if each.references},
-            passed={name: tuple(each.references) for name, each in passed.items() if each.references},
-        )
+        return built
 
-    def _is_first_party(self, callee: ast.expr, scope: Scope) -> bool:
+    def _passed(self) -> dict[str, ModelSources]:
+        """Returns what may have built the arguments of each call into another file."""
+        passed: defaultdict[str, ModelSources] = defaultdict(ModelSources)
+        for scope in self.variables.scopes:
+            for call in filter(None, map(main_call, scope.statements)):
+                if self._is_first_party(call.func):
+                    for slot, argument in arguments(call):
+                        references = self.variables.models(argument, scope).references
+                        for key in (slot, last_name(call.func)):
+                            passed[key].references |= references
+        return passed
+
+    def _is_first_party(self, callee: ast.expr) -> bool:
         """Returns whether a function, or a method of an object, may be another file's."""
         owner = dotted(callee).partition(".")[0]
         if owner in self.file.imports or (self.file.stars and isinstance(callee, ast.Name)):
@@ -106,14 +93,7 @@ class _Finder:
             for decorator in statement.decorator_list:
                 self._region(decorator, statement.body, scope.methods[statement.name])
                 self._expression(decorator, scope)
-            for parameter in (*statement.args.args, *statement.args.kwonlyargs):
-                self._offer(parameter.arg, _constants(parameter.annotation))
-        elif isinstance(statement, ast.Assign | ast.AnnAssign) and (scope.cls is scope or not scope.parent):
-            target = getattr(statement, "target", None) or getattr(statement, "targets", [statement])[0]
-            for part in ("value", "annotation"):
-                self._offer(_option_name(target), _constants(getattr(statement, part, None)))
-        elif isinstance(statement, ast.Assign) and not isinstance(target := statement.targets[0], ast.Name):
-            self._offer(_option_name(target), _constants(statement.value))  # as in `config.dtype = "float16"`
+        self.options.statement(statement, scope)
         if expression := getattr(statement, "value", None) or getattr(statement, "test", None):
             self._expression(expression, scope, is_statement=isinstance(statement, ast.Expr))
 
@@ -121,48 +101,31 @@ class _Finder:
         if not _MAY_MATTER.search("".join(self.file.lines[expression.lineno - 1 : expression.end_lineno])):
             return
         for node in ast.walk(expression):
-            if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.In):
-                tested = [each for each in _constants(node.comparators[0]) if each.value is not True]
-                self._offer(_option_name(node.left), tested, is_local=True)
+            if isinstance(node, ast.Compare):
+                self.options.comparison(node)
             elif isinstance(node, ast.Call):
-                self._options(node)
+                self.options.call(node)
                 self._call(node, scope, is_statement and node is expression)
 
-    def _offer(self, key: str, values: Iterable[ast.Constant], is_local: bool = False) -> None:
-        found = filter(None, (setting(key, each.value, self.file.span(each)) for each in values))
-        self.settings += (each._replace(is_local=is_local) for each in found)
-
-    def _options(self, call: ast.Call) -> None:
-        flags = [each for argument in call.args for each in _constants(argument) if str(each.value).startswith("--")]
-        if flags:  # of a command line
-            key, action = str(flags[0].value), _constants(_keyword(call, "action"))
-            self._offer(key, _constants(_keyword(call, "default")) + _constants(_keyword(call, "choices")))
-            if _keyword(call, "is_flag") or (action and action[0].value == "store_true"):
-                self.settings += filter(None, [setting(key, True, self.file.span(flags[0]))])
-        for each in call.keywords:
-            if each.arg in _FRAMEWORK_OPTIONS:
-                self._offer(each.arg, _constants(each.value))
-            if each.arg in ("precision", "mixed_precision") and _option_name(call.func) in _FRAMEWORKS:
-                self._is_pinned |= isinstance(each.value, ast.Constant) and each.value.value is not None
-
     def _call(self, call: ast.Call, scope: Scope, is_statement: bool) -> None:
-        name = _option_name(call.func)
+        """Notes a call that loads a model in a dtype, casts it or a part of it, or hands it to a framework."""
+        name = last_name(call.func)
         receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
-        dtype = _keyword(call, "dtype", "torch_dtype")
+        dtype = keyword_value(call, "dtype", "torch_dtype")
         if dtype and (name in LOADERS or (name[:1].isupper() and self.file.reference(dotted(call.func)))):
             self._add(Mode.LOAD, *self._dtypes([dtype], scope), self.variables.models(call, scope), call, scope)
         elif receiver and (name == "float" or (name == "to" and any(map(self._is_float32, (dtype, *call.args))))):
             parts = self.variables.models(receiver, scope).references if is_statement else ()
-            self._spare(Mode.CAST, Models({each: None for each in parts if PART in each}), call, scope)
+            self._exempt(Mode.CAST, ModelSources({each: None for each in parts if PART in each}), call, scope)
         elif receiver and name in (*_SHORTHANDS, "to", "type"):
             given = [dtype] if dtype else [each for each in call.args if "device" not in dotted(each)][-1:]
             dtypes, options = ((_SHORTHANDS[name],), ()) if name in _SHORTHANDS else self._dtypes(given, scope)
-            models = self.variables.models(receiver, scope) if dtypes or options else Models()
+            models = self.variables.models(receiver, scope) if dtypes or options else ModelSources()
             is_class = any(re.search(r"(^|[.@])[A-Z]\w*\+?$", each) for each in models.references)
             if is_statement or self._is_a_module(dotted(receiver)) or (is_class and not self._is_a_tensor(receiver)):
                 self._add(Mode.CAST, dtypes, options, models, call, scope)
         elif framework := self._framework(call, name, receiver):
-            first = _keyword(call, "model", "model_class") or next(iter(call.args), call)
+            first = keyword_value(call, "model", "model_class") or next(iter(call.args), call)
             given = [first, *(each for each in call.args[1:] if self._is_a_module(dotted(each)))]
             models = self.variables.models(ast.Tuple(given), scope)
             self._add(framework[0], (), framework[1], models, call, scope, is_framework=True)
@@ -172,14 +135,14 @@ class _Finder:
         if name == "initialize" and receiver and self.file.imports.get(dotted(receiver)) == "deepspeed":
             return Mode.CAST, ("fp16", "bf16")
         is_hugging_face = self.file.imports.get(name, "").startswith(("transformers.", "trl."))
-        if name.endswith("Trainer") and (_keyword(call, "model") or (call.args and is_hugging_face)):
-            return Mode.AUTOCAST, _FRAMEWORK_OPTIONS
+        if name.endswith("Trainer") and (keyword_value(call, "model") or (call.args and is_hugging_face)):
+            return Mode.AUTOCAST, FRAMEWORK_OPTIONS
         if receiver and name in ("prepare", "prepare_model") and "accelerat" in self.file.text:
             return Mode.AUTOCAST, ("mixed_precision", "fp16", "bf16")
         is_lightning = (receiver and name in ("fit", "setup", "setup_module")) or name == "LightningCLI"
-        return (
-            (Mode.AUTOCAST, ("precision",)) if is_lightning and re.search("ightning|fabric", self.file.text) else None
-        )
+        if is_lightning and re.search("ightning|fabric", self.file.text):
+            return Mode.AUTOCAST, ("precision",)
+        return None
 
     def _is_a_module(self, name: str) -> bool:
         """Returns whether the file uses the variable as only a module is used."""
@@ -197,6 +160,7 @@ class _Finder:
         return self._followed_by(_TENSOR_METHODS)
 
     def _followed_by(self, pattern: str) -> set[str]:
+        """Returns the dotted names that the pattern follows, anywhere in the file."""
         lines = filter(re.compile(pattern).search, self.file.lines)
         return {name for line in lines for name in re.findall(rf"(?<![\w.])([\w.]+){pattern}", line)}
 
@@ -206,7 +170,7 @@ class _Finder:
         literals = [each.attr for each in parts if isinstance(each, ast.Attribute) and self._is_torch(each.value)]
         literals += [each.value for each in parts if isinstance(each, ast.Constant) and isinstance(each.value, str)]
         read = (each for each in parts if not (isinstance(each, ast.Attribute) and self._is_a_tensor(each.value)))
-        names = [_option_name(each).lstrip("_").lower() for each in read]
+        names = [last_name(each).lstrip("_").lower() for each in read]
         options = [name for name in names if setting(name, "bf16", (0, 0, 0, 0))]
         return tuple(dict.fromkeys(filter(None, map(spelled_half, literals)))), tuple(dict.fromkeys(options))
 
@@ -217,11 +181,13 @@ class _Finder:
         return isinstance(node, ast.Attribute) and node.attr in ("float", "float32") and self._is_torch(node.value)
 
     def _is_off(self, manager: ast.expr, scope: Scope) -> bool:
-        if not isinstance(manager, ast.Call) or "autocast" not in _option_name(manager.func):
+        """Returns whether it is `autocast(enabled=False)`."""
+        if not isinstance(manager, ast.Call) or "autocast" not in last_name(manager.func):
             return False
-        return any(self.variables.is_false(each, scope) for each in (_keyword(manager, "enabled"), *manager.args))
+        return any(self.variables.is_false(each, scope) for each in (keyword_value(manager, "enabled"), *manager.args))
 
     def _region(self, manager: ast.expr, body: list[ast.stmt], scope: Scope) -> None:
+        """Notes the models that run under a context manager or a decorator, if it is an autocast."""
         parts = list(self.variables.parts(manager, scope)) if "utocast" in self.file.text else []
         named = [each for each in parts if isinstance(each, ast.Attribute | ast.Name) and self._is_autocast(each)]
         if not named:
@@ -230,14 +196,14 @@ class _Finder:
         calls = [each for each in parts if isinstance(each, ast.Call) and {each.func, *each.args[:1]} & {*named}]
         call = max(calls, key=lambda each: len(each.args) + len(each.keywords), default=ast.Call(manager, [], []))
         if self._is_off(call, scope):
-            self._spare(Mode.AUTOCAST, self._called(body, scope), manager, scope)
+            self._exempt(Mode.AUTOCAST, self._called(body, scope), manager, scope)
             return
-        options_given = (*call.args, _keyword(call, "enabled"), _keyword(call, "device_type"))
-        flags = [each.value for given in options_given for each in _constants(given)]
+        options_given = (*call.args, keyword_value(call, "enabled"), keyword_value(call, "device_type"))
+        flags = [each.value for given in options_given for each in constants(given)]
         if False in flags:
             return
         is_torch = self.file.imports.get(dotted(named[-1]).partition(".")[0], "").startswith("torch")
-        given = [each for each in (_keyword(call, "dtype"), *call.args[1:2]) if each and each not in named][:1]
+        given = [each for each in (keyword_value(call, "dtype"), *call.args[1:2]) if each and each not in named][:1]
         dtypes: tuple[str, ...]
         options: tuple[str, ...]
         if is_torch and not given and not any(each.arg is None for each in call.keywords):
@@ -250,12 +216,14 @@ class _Finder:
 
     def _is_autocast(self, node: ast.Attribute | ast.Name) -> bool:
         """Returns whether it is torch's autocast, or a wrapper that is named after it and does not switch it off."""
-        name = _option_name(node).lower()
+        name = last_name(node).lower()
         return "autocast" in name and not re.search("disabl|no_|without|off|exclude|dtype|enable|maybe", name)
 
-    def _called(self, body: Iterable[ast.AST], scope: Scope, found: Models | None = None, depth: int = 3) -> Models:
+    def _called(
+        self, body: Iterable[ast.AST], scope: Scope, found: ModelSources | None = None, depth: int = 3
+    ) -> ModelSources:
         """Returns the models that these statements run."""
-        found = found or Models()
+        found = found or ModelSources()
         for call in _calls(body, lambda manager: self._is_off(manager, scope)):
             callee, name = call.func, dotted(call.func)
             owner = callee.value if isinstance(callee, ast.Attribute) else callee
@@ -275,16 +243,15 @@ class _Finder:
         return found
 
     def _is_built(self, owner: ast.expr, scope: Scope) -> bool:
-        return dotted(owner).partition(".")[0] not in self.file.imports and bool(
-            self.variables.models(owner, scope).references
-        )
+        is_imported = dotted(owner).partition(".")[0] in self.file.imports
+        return not is_imported and bool(self.variables.models(owner, scope).references)
 
     def _add(
         self,
         mode: Mode,
         dtypes: tuple[str, ...],
         options: tuple[str, ...],
-        models: Models,
+        models: ModelSources,
         at: ast.expr,
         scope: Scope,
         is_framework: bool = False,
@@ -292,7 +259,8 @@ class _Finder:
         if (dtypes or options) and (models.references or models.parameters):
             self._keep(self._use(mode, models, at, scope, is_framework)._replace(dtypes=dtypes, options=options))
 
-    def _spare(self, mode: Mode, models: Models, at: ast.expr, scope: Scope) -> None:
+    def _exempt(self, mode: Mode, models: ModelSources, at: ast.expr, scope: Scope) -> None:
+        """Notes that these models are kept in float32."""
         if models.references:
             self._keep(self._use(mode, models, at, scope, is_framework=False))
 
@@ -300,7 +268,7 @@ class _Finder:
         if use.span[0] not in self._dead_rows:
             self.uses.append(use)
 
-    def _use(self, mode: Mode, models: Models, at: ast.expr, scope: Scope, is_framework: bool) -> Use:
+    def _use(self, mode: Mode, models: ModelSources, at: ast.expr, scope: Scope, is_framework: bool) -> Use:
         targets = tuple(models.references), tuple(models.parameters)
         trains = is_framework or self._trains
         is_in_script = scope.within[0] == BODY or "__main__" in self.file.text
@@ -309,6 +277,10 @@ class _Finder:
     @cached_property
     def _trains(self) -> bool:
         return any(each in self.file.text for each in ("backward(", "optimizer", "Trainer", "loss"))
+
+
+def _references(models: dict[str, ModelSources]) -> dict[str, References]:
+    return {name: tuple(each.references) for name, each in models.items() if each.references}
 
 
 def _calls(statements: Iterable[ast.AST], is_off: Callable[[ast.expr], bool]) -> Iterator[ast.Call]:

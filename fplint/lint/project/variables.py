@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from fplint.lint.project.definitions import FUNCTIONS, PythonFile, dotted, inner_statements
+from fplint.lint.project.definitions import FUNCTIONS, PythonFile, assigned_targets, dotted, inner_statements
 from fplint.lint.project.outline import BODY, PART
 
 LOADERS = ("from_pretrained", "from_config", "from_single_file", "load_from_checkpoint")
@@ -21,7 +21,7 @@ _MAX_TRACED = 60  # expressions, for one variable
 class Scope:
     """A scope is the file's body, a function, or a class, which holds the attributes of `self`."""
 
-    within: tuple[str, ...]
+    within: tuple[str, ...]  # the names of the definitions around it, and its own
     parent: "Scope | None" = None
     cls: "Scope | None" = None
     values: defaultdict[str, list[tuple[ast.expr, "Scope"]]] = field(default_factory=lambda: defaultdict(list))
@@ -44,13 +44,14 @@ def arguments(call: ast.Call) -> Iterator[tuple[str, ast.expr]]:
 
 
 def main_call(statement: ast.AST) -> ast.Call | None:
+    """Returns the call that a statement makes, assigns, returns or enters."""
     call = statement.items[0].context_expr if isinstance(statement, ast.With) else getattr(statement, "value", None)
     return call if isinstance(call, ast.Call) else None
 
 
 @dataclass
-class Models:
-    """These may have built a value. `parameters` are the variables on the way whose value a caller gives."""
+class ModelSources:
+    """These are the classes and functions that may have built a value, and the parameters that may have brought it."""
 
     references: dict[str, None] = field(default_factory=dict)
     parameters: dict[str, None] = field(default_factory=dict)  # by name, and by slot
@@ -77,7 +78,7 @@ class Variables:
         if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
             scope = self._enter(node, scope)
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            for target in assigned_targets(node):
                 self._assign(target, node.value, scope)
         elif isinstance(node, ast.Return) and node.value:
             scope.values["<result>"].append((node.value, scope))
@@ -120,9 +121,10 @@ class Variables:
         values = owner.values.get(name, []) if owner else []
         if owner and name not in owner.parameters:
             return values, False
-        given = [each for slot in (owner.slots(name) if owner else ()) for each in self._given.get(slot, ())]
-        if given or (owner and owner.within[-1] in self._called):
-            return values + given, True
+        if owner:
+            given = [each for slot in owner.slots(name) for each in self._given.get(slot, ())]
+            if given or owner.within[-1] in self._called:
+                return values + given, True
         # People pass a model on under the name that it has.
         others = [each for each in self._anywhere.get(name.removeprefix("self."), ()) if each[1] is not owner]
         return values + others, True
@@ -157,12 +159,15 @@ class Variables:
     def function(self, callee: ast.expr, scope: Scope) -> Scope | None:
         """Returns the method or function of this file that is called by this name."""
         owner, _, name = dotted(callee).rpartition(".")
-        home = scope.cls if owner == "self" else None if owner else self.scopes[0]
+        home = {"self": scope.cls, "": self.scopes[0]}.get(owner)
         found = home.methods.get(name) if home else None
         return found if found and found.cls is not found else None
 
-    def models(self, expression: ast.expr, scope: Scope, found: Models | None = None, depth: int = 1) -> Models:
-        found = found or Models()
+    def models(
+        self, expression: ast.expr, scope: Scope, found: ModelSources | None = None, depth: int = 1
+    ) -> ModelSources:
+        """Returns what may have built the expression's value, added to `found` if that is given."""
+        found = found or ModelSources()
         pending, seen = [(expression, scope)], set[ast.expr]()
         while pending and len(seen) < _MAX_TRACED:
             node, scope = pending.pop()
@@ -172,7 +177,7 @@ class Variables:
         found.references.pop("", None)
         return found
 
-    def _step(self, node: ast.expr, scope: Scope, found: Models, depth: int) -> list[tuple[ast.expr, Scope]]:
+    def _step(self, node: ast.expr, scope: Scope, found: ModelSources, depth: int) -> list[tuple[ast.expr, Scope]]:
         """Notes what built the value, or returns the expressions to go on with."""
         if isinstance(node, ast.Call):
             return self._call(node, scope, found)
@@ -189,7 +194,8 @@ class Variables:
         values, is_given = self.values_of(name, scope)
         owner = _owner(name, scope)
         if is_given:
-            found.parameters.update(dict.fromkeys([name.removeprefix("self."), *(owner.slots(name) if owner else ())]))
+            slots = owner.slots(name) if owner else []
+            found.parameters.update(dict.fromkeys([name.removeprefix("self."), *slots]))
             found.references[self.file.reference(dotted(scope.parameters.get(name) or node))] = None
         elif not values and isinstance(node, ast.Attribute) and self.values_of(dotted(node.value), scope)[0]:
             wholes = self.models(node.value, scope, depth=depth - 1).references if depth else ()
@@ -198,7 +204,7 @@ class Variables:
             found.references[self.file.reference(name)] = None
         return values
 
-    def _call(self, call: ast.Call, scope: Scope, found: Models) -> list[tuple[ast.expr, Scope]]:
+    def _call(self, call: ast.Call, scope: Scope, found: ModelSources) -> list[tuple[ast.expr, Scope]]:
         callee = call.func
         if isinstance(callee, ast.Attribute) and callee.attr in _RETURN_SELF:
             return [(callee.value, scope)]
@@ -239,6 +245,7 @@ def _wraps(call: ast.Call) -> bool:
 
 
 def _looks_up(value: ast.expr) -> bool:
+    """Returns whether the expression may give a class, and not an instance."""
     if not isinstance(value, ast.Call):
         return True
     return re.search(r"^get(attr)?$|class|cls|entrypoint", dotted(value.func).rpartition(".")[2]) is not None

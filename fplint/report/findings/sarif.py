@@ -16,7 +16,7 @@ from fplint.report.plain import plain
 
 
 class Documented(Protocol):
-    """Has a name and a page, as a rule and a hazard do."""
+    """This is anything with a name and a page, such as a rule or a kind of hazard."""
 
     @property
     def name(self) -> str: ...

@@ -6,9 +6,9 @@ from functools import cache, cached_property
 from itertools import product
 from pathlib import PurePath
 
-from fplint.lint.project.graph import Graph
+from fplint.lint.project.graph import ReferenceGraph
 from fplint.lint.project.names import EVERYTHING
-from fplint.lint.project.neighbours import ANY_MODEL, Clue, Evidence, Mode, Span, Symbol
+from fplint.lint.project.neighbours import ANY_MODEL, Clue, Evidence, FlatSpan, Mode, Symbol
 from fplint.lint.project.outline import ANY_OPTION, PART, Outline, Use
 from fplint.lint.project.settings import Setting
 
@@ -24,13 +24,13 @@ _VERBS = {
 _Holder = tuple[Symbol, frozenset[Mode]]  # with the modes that pass from it to the class
 
 
-def _clue(message: str, file: str, span: Span) -> Clue:
+def _clue(message: str, file: str, span: FlatSpan) -> Clue:
     first_row, first_column, last_row, last_column = span  # a list, if it was stored as JSON
     return Clue(message, file, (first_row, first_column, last_row, last_column))
 
 
-class Reach:
-    def __init__(self, graph: Graph) -> None:
+class EvidenceFinder:
+    def __init__(self, graph: ReferenceGraph) -> None:
         self._graph = graph
         self._settings_for = cache(self._find_settings)
         self._imported = cache(self._find_imported)
@@ -44,7 +44,7 @@ class Reach:
         for holder in pending:
             own, holders = self._step(*holder)
             for each in own:
-                found.setdefault(each[:3], each)
+                found.setdefault(each.kind, each)
             if fresh := holders.keys() - seen:
                 seen |= fresh
                 pending += sorted(fresh, key=holders.__getitem__)
@@ -55,8 +55,8 @@ class Reach:
         own: dict[tuple[Mode, str, bool], Evidence] = {}
         for each in self._attached.get(symbol, ()):
             if each.mode in modes:
-                own.setdefault(each[:3], each)
-        holders = ((each, modes - self._spared.get((symbol, each.file), set())) for each in self._graph.holders(symbol))
+                own.setdefault(each.kind, each)
+        holders = ((each, modes - self._exempt.get((symbol, each.file), set())) for each in self._graph.holders(symbol))
         return list(own.values()), {holder: place for place, holder in enumerate(holders)}
 
     @cached_property
@@ -65,6 +65,7 @@ class Reach:
 
     @cached_property
     def _attached(self) -> dict[Symbol, list[Evidence]]:
+        """Returns the evidence for each class or function that a use names directly."""
         attached: defaultdict[Symbol, list[Evidence]] = defaultdict(list)
         for file, outline in self._outlines.items():
             for use in outline.uses:
@@ -74,18 +75,17 @@ class Reach:
         return attached
 
     @cached_property
-    def _spared(self) -> dict[tuple[Symbol, str], set[Mode]]:
+    def _exempt(self) -> dict[tuple[Symbol, str], set[Mode]]:
         """Returns the modes that a part is kept out of, by the part and the file of the model that holds it."""
-        spared: defaultdict[tuple[Symbol, str], set[Mode]] = defaultdict(set)
+        exempt: defaultdict[tuple[Symbol, str], set[Mode]] = defaultdict(set)
         for file, outline in self._outlines.items():
             for use in (each for each in outline.uses if not each.dtypes and not each.options):
                 wholes = self._graph.targets(file, (each.partition(PART)[0] for each in use.models if PART in each))
-                for home, part in product(
-                    {each.file for each in wholes} or [file], self._graph.targets(file, use.models)
-                ):
+                homes = {each.file for each in wholes} or {file}
+                for home, part in product(homes, self._graph.targets(file, use.models)):
                     if part.file != home:  # within a file, the interpreter tells the instances apart
-                        spared[part, home] |= {use.mode} if use.mode is Mode.AUTOCAST else {Mode.CAST, Mode.LOAD}
-        return spared
+                        exempt[part, home] |= {use.mode} if use.mode is Mode.AUTOCAST else {Mode.CAST, Mode.LOAD}
+        return exempt
 
     def _given(self, file: str, use: Use) -> list[Symbol]:
         """Returns the models that the nearest callers give for the use's parameters."""
@@ -110,13 +110,10 @@ class Reach:
         return []
 
     def _evidence_of(self, file: str, use: Use) -> list[Evidence]:
-        found: dict[tuple[Mode, str], tuple[Clue, ...]]
-        found = {
-            (use.mode, dtype): (
-                _clue(f"{_VERBS[use.mode]} {'to' if use.mode is Mode.CAST else 'in'} {dtype}", file, use.span),
-            )
-            for dtype in use.dtypes
-        }
+        found: dict[tuple[Mode, str], tuple[Clue, ...]] = {}
+        for dtype in use.dtypes:
+            message = f"{_VERBS[use.mode]} {'to' if use.mode is Mode.CAST else 'in'} {dtype}"
+            found[use.mode, dtype] = (_clue(message, file, use.span),)
         for source, setting in self._settings_for(file, tuple(use.options), use.is_in_script):
             if use.is_pinned and source != file:
                 continue
@@ -133,14 +130,19 @@ class Reach:
             found = (each for key in keys for each in self._settings.get(key, ()) if self._applies(*each, file))
             return [each for each in found if not (is_script and self._is_for_another_script(*each, file))]
 
-        named = with_keys(options) or with_keys(self._settings if ANY_OPTION in options else ())
+        named = with_keys(options)
+        if not named and ANY_OPTION in options:
+            named = with_keys(self._settings)
         return sorted(
             named, key=lambda each: (each[0] != file, -len(self._graph.folders(file) & self._graph.folders(each[0])))
         )
 
     def _applies(self, source: str, setting: Setting, file: str) -> bool:
-        if source == file or setting.is_local or not self._graph.governs(source, file):
-            return source == file
+        """Returns whether a setting in `source` may reach an option that `file` reads."""
+        if source == file:
+            return True
+        if setting.is_local or not self._graph.governs(source, file):
+            return False
         return not setting.is_of_script or file in self._imported(source) or source in self._imported(file)
 
     def _find_imported(self, file: str) -> set[str]:
@@ -160,8 +162,8 @@ class Reach:
     def _is_for_another_script(self, source: str, setting: Setting, script: str) -> bool:
         if setting.programs:
             return PurePath(script).name not in setting.programs
-        is_rival = source != script and any(each.is_in_script for each in self._outlines[source].uses)
-        return is_rival and source not in self._imports(script)
+        is_another_script = source != script and any(each.is_in_script for each in self._outlines[source].uses)
+        return is_another_script and source not in self._imports(script)
 
     @cached_property
     def _settings(self) -> dict[str, list[tuple[str, Setting]]]:
