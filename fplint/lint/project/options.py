@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable
 
-from fplint.lint.project.definitions import FUNCTIONS, PythonFile, assigned_targets
+from fplint.lint.project.definitions import PythonFile, assigned_targets
 from fplint.lint.project.settings import Setting, setting
 from fplint.lint.project.variables import Scope
 
@@ -44,16 +44,16 @@ class OptionFinder:
         is_script = "__main__" in self._file.text
         return tuple(each._replace(is_of_script=is_script) for each in reversed(distinct.values()))
 
-    def statement(self, statement: ast.AST, scope: Scope) -> None:
-        if isinstance(statement, FUNCTIONS):
-            for parameter in (*statement.args.args, *statement.args.kwonlyargs):
-                self._offer(parameter.arg, constants(parameter.annotation))
-        elif isinstance(statement, ast.Assign | ast.AnnAssign) and (scope.cls is scope or not scope.parent):
-            target = assigned_targets(statement)[0]
-            for part in (statement.value, getattr(statement, "annotation", None)):
-                self._offer(last_name(target), constants(part))
-        elif isinstance(statement, ast.Assign) and not isinstance(target := statement.targets[0], ast.Name):
-            self._offer(last_name(target), constants(statement.value))  # as in `config.dtype = "float16"`
+    def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        for parameter in (*node.args.args, *node.args.kwonlyargs):
+            self._offer(parameter.arg, constants(parameter.annotation))
+
+    def assignment(self, node: ast.Assign | ast.AnnAssign, scope: Scope) -> None:
+        target = assigned_targets(node)[0]
+        if scope.cls is scope or not scope.parent:  # a field or a global
+            self._offer(last_name(target), constants(node.value) + constants(getattr(node, "annotation", None)))
+        elif isinstance(node, ast.Assign) and not isinstance(target, ast.Name):  # as in `config.dtype = "float16"`
+            self._offer(last_name(target), constants(node.value))
 
     def comparison(self, node: ast.Compare) -> None:
         if isinstance(node.ops[0], ast.Eq | ast.In):
@@ -74,5 +74,6 @@ class OptionFinder:
                 self.is_pinned |= isinstance(each.value, ast.Constant) and each.value.value is not None
 
     def _offer(self, key: str, values: Iterable[ast.Constant], is_local: bool = False) -> None:
-        found = filter(None, (setting(key, each.value, self._file.span(each)) for each in values))
-        self._found += (each._replace(is_local=is_local) for each in found)
+        for value in values:
+            if found := setting(key, value.value, self._file.span(value)):
+                self._found.append(found._replace(is_local=is_local))

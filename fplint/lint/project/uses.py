@@ -93,7 +93,9 @@ class _UseFinder:
             for decorator in statement.decorator_list:
                 self._region(decorator, statement.body, scope.methods[statement.name])
                 self._expression(decorator, scope)
-        self.options.statement(statement, scope)
+            self.options.function(statement)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            self.options.assignment(statement, scope)
         if expression := getattr(statement, "value", None) or getattr(statement, "test", None):
             self._expression(expression, scope, is_statement=isinstance(statement, ast.Expr))
 
