@@ -11,7 +11,8 @@ HEAD = """\
 <!-- Generated from the docstrings in rules/ by docs/generate_rules.py. -->
 
 `fplint rule FP201` prints one page. A rule marked *off* runs only when it is selected. "Half" means float16 or
-bfloat16, as far as the source proves it: a fact that cannot be worked out keeps a rule silent.
+bfloat16. A dtype's "spacing" is the gap between neighbouring values, which grows with their size: at 1 it is 0.008 in
+bfloat16 and 0.001 in float16. A rule reports nothing where the source does not show a fact that it needs.
 
 | Code | Name | Finds |
 |---|---|---|

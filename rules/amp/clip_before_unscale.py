@@ -3,9 +3,9 @@
 ## What it does
 
 Finds `clip_grad_norm_` or `clip_grad_value_` between a scaled backward pass and `scaler.step`, with no `unscale_`
-before it. The backward pass may be in a branch, or in a caller if the file never calls `unscale_`: `scaler.step` shows
-that the gradients are scaled. A threshold that is multiplied by `get_scale()`, and a framework's own clipping, are left
-alone.
+before it. Since `scaler.step` shows that the gradients are scaled, the backward pass may also be in a branch or, if the
+file never calls `unscale_`, in a caller. A threshold that is multiplied by `get_scale()`, and a framework's own
+clipping, are left alone.
 
 ## Why it matters
 

@@ -3,8 +3,8 @@
 ## What it does
 
 Finds a plain `backward()` on a loss whose forward pass ran under float16 autocast, the default on CUDA, MPS and XPU.
-bfloat16, a dtype that is not known, manual scaling, frameworks that scale for you, and features that no gradient
-returns to are left alone.
+bfloat16, a dtype that is not known, manual scaling, frameworks that scale for you, and features that are detached or
+frozen are left alone.
 
 ## Why it matters
 

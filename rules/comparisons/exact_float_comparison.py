@@ -2,12 +2,17 @@
 
 ## What it does
 
-Finds `==`, `!=`, `torch.equal`, `array_equal` and `assertEqual` between a computed float and a non-zero literal or a
-different computation, or any value when the match is used as an index; `.item()` against a literal that float32
-cannot hold; a check that Python's `sum` of some shares is exactly 1; and any comparison with NaN.
+Finds `==`, `!=`, `torch.equal`, `array_equal` and `assertEqual` on:
+
+- a computed float and a non-zero literal, or a different computation;
+- a computed float and any value, if the match is used as an index;
+- `.item()` and a literal that float32 cannot hold;
+- Python's `sum` of some shares, and 1;
+- anything and NaN.
 
 Masks, labels, counts, settings, zero, infinities, `x != x`, a value against its own maximum, and tests that run the
-same computation twice are left alone. So is a module from elsewhere against a formula, which may be the module's own.
+same computation twice are left alone. So is an imported module's output against a formula, since the module may use
+that very formula.
 
 ## Why it matters
 

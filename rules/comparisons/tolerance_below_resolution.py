@@ -3,8 +3,8 @@
 ## What it does
 
 Finds `allclose`, `isclose`, `assert_close` and `assert_allclose` whose relative and absolute tolerances are both
-under the spacing of the dtype at 1, which includes the defaults of `allclose` on half precision. `rtol=0, atol=0`,
-the defaults of `assert_close`, whole numbers and the same computation run twice are left alone.
+under the gap between 1 and the dtype's next value, as the defaults of `allclose` are on half precision.
+`rtol=0, atol=0`, the defaults of `assert_close`, whole numbers and the same computation run twice are left alone.
 
 ## Why it matters
 

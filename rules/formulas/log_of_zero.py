@@ -3,9 +3,9 @@
 ## What it does
 
 Finds `log` of a square, of a sum or mean of squares, of a spectrum's magnitude, or of a value that was cut off at 0 by
-`relu` or `clamp`, with no `eps` added. It leaves alone a result that is clamped or masked, the squares of what has a
-floor or is computed from parameters, and those of a difference, whose logarithm is rightly infinite for equal inputs,
-as a PSNR is.
+`relu` or `clamp`, with no `eps` added. A result that is clamped or masked is left alone, and so is the square of a
+value that has a floor or is computed from parameters. So is a squared difference: its logarithm is meant to be infinite
+for equal inputs, as in a PSNR.
 
 ## Why it matters
 

@@ -5,8 +5,8 @@
 Finds `torch.where` whose condition keeps a tensor away from a `log`, `sqrt`, `exp` or division in one of its
 branches. Clamped operands and a second, inner `where` are left alone. So is code that nothing differentiates: under
 `no_grad`, on tensors that need no gradient, with a result that is only detached, compared or used to pick an index, or
-with NaN as the other branch, which is how a metric says "undefined". Outside a module's `forward`, a file of over
-60 lines must show that it has gradients or defines a loss.
+with NaN as the other branch, which is how a metric says "undefined". In a file of 60 lines or more, code outside
+a module's `forward` is reported only if the file mentions gradients or defines a loss.
 
 ## Why it matters
 

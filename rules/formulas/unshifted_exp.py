@@ -4,8 +4,8 @@
 
 Finds `log(sum(exp(x)))`, `exp(x) / sum(exp(x))`, `log(1 + exp(x))` and `1 / (1 + exp(-x))` on tensors and float32
 arrays. Inputs that have had their maximum subtracted, or that are bounded, as cosine similarities are, are left
-alone. So are float64 and a product of parameters. Two kinds of score from a caller are taken for cosines: `x @ x.T`
-times a gain, and whatever is divided by a temperature of at most 0.1.
+alone. So are float64 and a product of parameters. Two kinds of score that a function is given are assumed to be cosine
+similarities: `x @ x.T` times a factor, and whatever is divided by a temperature of at most 0.1.
 
 ## Why it matters
 

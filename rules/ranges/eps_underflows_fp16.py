@@ -1,4 +1,4 @@
-"""A guard against zero is itself zero in float16.
+"""An `eps` that should keep a value off zero is itself zero in float16.
 
 ## What it does
 

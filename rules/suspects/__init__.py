@@ -1,1 +1,1 @@
-"""The FP7xx rules find suspects: patterns that are common, and that only the values can convict."""
+"""The FP7xx rules find suspects: common patterns that are bugs only for some values."""

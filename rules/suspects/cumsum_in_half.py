@@ -10,7 +10,7 @@ is a sum that FP205 or FP409 reports.
 Each partial sum is rounded to the spacing of its own size: in bfloat16, to 2 from 256 on. Code that takes differences
 of partial sums, as chunked recurrences do, gets 0 or several times the true step.
 
-Only the values can settle it. This gives each layer's error, for sequences as long as the batch's:
+Whether that matters depends on the values. This gives each layer's error, for sequences as long as the batch's:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --formats bf16,fp16

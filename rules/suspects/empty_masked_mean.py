@@ -10,7 +10,7 @@ a batch is seldom empty.
 A sample can have no valid element, as when truncation cuts off every label. Its mean is then NaN in any precision, and
 one NaN spreads to the loss and all the weights.
 
-Only the data can settle it. This names the line at which a batch turns to NaN, even in FP64:
+Whether that happens depends on the data. This names the line at which a batch turns to NaN, even in FP64:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train

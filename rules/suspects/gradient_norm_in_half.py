@@ -9,7 +9,7 @@ Finds `norm` of a float16 `.grad`, as hand-written gradient clipping has it, wit
 The result is rounded to float16, and is infinite above 65,504. Gradients that are still multiplied by the loss scale
 have such a norm while each of them is finite. The step is then skipped as an overflow, or clipped to nothing.
 
-Only the values can settle it. This reports the gradients' range, and the loss scales that fit:
+Whether that happens depends on the values. This reports the gradients' range, and the loss scales that fit:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats fp16

@@ -10,7 +10,7 @@ FP501's. A result that is clamped or masked is left alone.
 A class that every part of the mix rules out has probability exactly 0: in float32 once its logit is 104 below the
 largest, and in float16 once it is 18 below. Its logarithm is `-inf`, and an entropy or a divergence is then NaN.
 
-Only the values can settle it. This reports an underflow, if there is one:
+Whether that happens depends on the values. This reports an underflow, if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats fp16,bf16

@@ -11,7 +11,7 @@ causes. What autocast runs in float32 is left alone.
 bfloat16 spaces the numbers between 8 and 16 by 0.06, so a log-probability there can be off by 3% of the probability. A
 KL divergence or a preference loss is a small difference of such terms, and is then mostly rounding.
 
-Only the values can settle it. This gives the error of the gradient:
+Whether that matters depends on the values. This gives the error of the gradient:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats bf16,fp16

@@ -11,7 +11,7 @@ In float16 a variance is infinite once the values spread by more than 255, and t
 of its root can overflow when the variance is tiny. In bfloat16 each step keeps under 3 digits. torch's own norms work
 in float32 inside.
 
-Only the values can settle it. This gives each layer's error, and reports an overflow if there is one:
+Whether that matters depends on the values. This gives each layer's error, and reports an overflow if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats fp16,bf16

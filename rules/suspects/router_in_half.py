@@ -10,7 +10,7 @@ whose winners are then normalised. Sampling, and picking many candidates out of 
 bfloat16 spaces the numbers between 0.5 and 1 by 0.004. Experts whose scores are closer than that tie, and the token
 goes to whichever `topk` meets first. That changes the whole output of the layer, and not only its last digits.
 
-Only the values can settle it. This reports the choices that flip:
+Whether that happens depends on the values. This reports the choices that flip:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --formats bf16,fp16

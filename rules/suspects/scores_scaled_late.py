@@ -10,7 +10,7 @@ queries and keys, and a product with weights are left alone.
 The product is rounded to float16 before the scale shrinks it. With 64 channels, a score of 8,200 is already infinite,
 and the softmax of that row is NaN. Most models never get there; some do late in training.
 
-Only the values can settle it. This reports an overflow on the line, if there is one:
+Whether that happens depends on the values. This reports an overflow on the line, if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --formats fp16

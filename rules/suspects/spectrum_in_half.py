@@ -10,7 +10,7 @@ that a cast or autocast runs in half precision on a spectrum's magnitude or powe
 A power spectrum spans more than float16 does: loud bins overflow and quiet ones become 0, whose logarithm is `-inf`.
 The transforms themselves refuse bfloat16, and take float16 only on a GPU and in sizes that are powers of two.
 
-Only the values can settle it. This reports an overflow or an underflow on the line, if there is one:
+Whether that happens depends on the values. This reports an overflow or an underflow on the line, if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --formats fp16,bf16

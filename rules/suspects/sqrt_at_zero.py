@@ -12,7 +12,8 @@ infinities.
 The derivative of `sqrt` is infinite at 0, and the chain rule multiplies that by 0. Padding, silence, a flat patch or a
 pair of equal points is enough, and one NaN reaches every weight in a step.
 
-Only the values can settle it. Run this on a batch that has such zeros, and see whether the gradient is finite:
+Whether that happens depends on the values. Run this on a batch that has such zeros, and see whether the gradient is
+finite:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train

@@ -10,7 +10,7 @@ logarithm, such as a state-space layer's decay rate.
 `exp` is infinite above 88.7 in float32, and above 11.1 in float16. One token that a policy has come to rule out gives
 such a log-ratio, and a mask does not remove it: infinity times 0 is NaN.
 
-Only the values can settle it. This reports an overflow on the line, if there is one:
+Whether that happens depends on the values. This reports an overflow on the line, if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats fp16,bf16

@@ -1,10 +1,10 @@
-"""A TF32 setting that torch does not have.
+"""A TF32 flag or value is set that torch does not have.
 
 ## What it does
 
 Finds a literal that a precision flag does not accept, a TF32 flag set on the wrong object, and an assignment to
-`torch.set_float32_matmul_precision` in place of a call. A placeholder that a test keeps from the flag, such as
-`""` behind `if mode:`, is left alone.
+`torch.set_float32_matmul_precision` in place of a call. A default that a condition keeps from reaching the flag, such
+as `""` behind `if mode:`, is left alone.
 
 ## Why it matters
 
@@ -31,7 +31,7 @@ result = torch.get_float32_matmul_precision()
 
 ## Fix safety
 
-Unsafe: the setting starts to take effect. Offered where the intent is plain.
+Unsafe: the setting starts to take effect. Offered where it is clear which flag or value was meant.
 """
 
 from collections.abc import Iterator

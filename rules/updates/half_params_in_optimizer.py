@@ -13,7 +13,7 @@ settings.
 
 Master copies, frozen weights, optimizers from elsewhere (which may compensate), DeepSpeed, FSDP through Accelerate or
 Transformers (which upcast first under mixed precision), autocast alone and a cast after training are left alone.
-So is an optimizer that the file never steps, if what imported code makes of it may be a wrapper.
+So is an optimizer that the file never steps and passes to imported code, which may wrap it and keep master weights.
 
 ## Why it matters
 

@@ -1,4 +1,4 @@
-"""Stochastic rounding that cannot do its job.
+"""Stochastic rounding is biased, or has nothing left to round.
 
 ## What it does
 
