@@ -11,10 +11,10 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from fplint import __version__
+from fplint.lint.source import is_notebook
 from fplint.server.analysis import Analysis, BackgroundLinter
 from fplint.server.protocol import Protocol
 from fplint.server.view import FIX_ALL, FIX_NOTEBOOK, LspView
-from fplint.workspace.sources import is_notebook
 
 # Many editors cannot watch files for a server, so it looks at the settings and the measurements itself.
 _POLL_SECONDS = 2
@@ -147,7 +147,7 @@ def serve() -> None:
 def _take_standard_input() -> BinaryIO:
     """Returns the editor's pipe, and leaves the null device in its place for workers to inherit.
 
-    On Windows, a new Python hangs at start-up while its parent is reading the same pipe (python/cpython#78961).
+    On Windows, a new Python hangs at start-up while its parent is reading the same pipe.
     """
     pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     with Path(os.devnull).open("rb") as null:

@@ -3,8 +3,8 @@
 ## What it does
 
 Finds `allclose`, `isclose`, `assert_close` and `assert_allclose` whose relative and absolute tolerances are both
-under the spacing of the dtype at 1, which includes the defaults of `allclose` on half precision. `rtol=0, atol=0`,
-the defaults of `assert_close`, whole numbers and the same computation run twice are left alone.
+under the gap between 1 and the dtype's next value, as the defaults of `allclose` are on half precision.
+`rtol=0, atol=0`, the defaults of `assert_close`, whole numbers and the same computation run twice are left alone.
 
 ## Why it matters
 
@@ -84,8 +84,9 @@ def _tolerances(program: Program) -> Iterator[tuple[Value, Sequence[Value], floa
         limit = comparison.args[-1].number
         if error.op != "abs" or limit is None or (difference := origin(error.args[0])).op != "sub":
             continue
-        if any(isinstance(user, Assertion) for user in consumers(program, comparison, {"all", "item"})):
-            yield comparison, difference.args[:2], 0, limit
+        is_asserted = any(isinstance(user, Assertion) for user in consumers(program, comparison, {"all", "item"}))
+        if is_asserted and (other := difference.argument(1, "other")):
+            yield comparison, (difference.args[0], other), 0, limit
 
 
 def _resolution(program: Program, *sides: Value) -> DTypeInfo | None:
@@ -94,11 +95,7 @@ def _resolution(program: Program, *sides: Value) -> DTypeInfo | None:
     for side in sides:
         for step in ancestors(side, MOVES):
             precision = step.precision
-            if (
-                precision
-                and precision.dtype in FLOATS - {FLOAT}
-                and not (precision.assumed and program.defaults_to_double)
-            ):
+            if precision and precision.dtype in FLOATS - {FLOAT} and not program.may_override(precision):
                 found.append(precision)
     return max(found, key=lambda each: each.format.epsilon, default=None)
 

@@ -5,8 +5,8 @@
 Finds `torch.where` whose condition keeps a tensor away from a `log`, `sqrt`, `exp` or division in one of its
 branches. Clamped operands and a second, inner `where` are left alone. So is code that nothing differentiates: under
 `no_grad`, on tensors that need no gradient, with a result that is only detached, compared or used to pick an index, or
-with NaN as the other branch, which is how a metric says "undefined". Outside a module's `forward`, a file of over
-60 lines must show that it has gradients or defines a loss.
+with NaN as the other branch, which is how a metric says "undefined". In a file of 60 lines or more, code outside
+a module's `forward` is reported only if the file mentions gradients or defines a loss.
 
 ## Why it matters
 
@@ -46,11 +46,11 @@ from fplint.lint import Program, Rule, Value, Violation
 from fplint.lint.query.bounds import bounds
 from fplint.lint.query.formulas import ARITHMETIC, is_in_a_forward, largest_exponent, needs_gradient, without_guard
 from fplint.lint.query.graph import MOVES, ancestors, constant_of, origin, same_value, squared, unshaped
+from fplint.lint.stubs.table import COMPARISONS
 from fplint.lint.symbolic.dtypes import BOOL, INT
 from fplint.lint.symbolic.values import Tensor, items_of
 
 _SINGULAR = ("div", "reciprocal", "log", "log2", "log10", "sqrt", "rsqrt", "exp", "expm1", "acos", "asin")
-_ORDERINGS = ("gt", "ge", "lt", "le", "eq", "ne")
 _MAX_USES = 100
 _SHORT_FILE = 60  # lines, too few to tell what the code is for
 _OF_GRADIENTS = re.compile(r"(?i)requires_grad|differentia|backward\(|def \w*(loss|log_prob)|class \w*loss")
@@ -99,7 +99,7 @@ def _guarded_singularity(where: Value) -> Value | None:
     if len(where.args) != 3:
         return None
     joins = {"bitwise_and", "bitwise_or", "bitwise_not", "logical_and", "logical_or", "logical_not"} | MOVES
-    tests = [each for each in ancestors(where.args[0], joins) if each.op in _ORDERINGS]
+    tests = [each for each in ancestors(where.args[0], joins) if each.op in COMPARISONS]
     subjects = [arg for test in tests for arg in test.args if constant_of(arg) is None and not arg.is_scalar]
     subjects += [unshaped(each).args[0] for each in subjects if unshaped(each).op == "abs"]
     subjects = [each for each in subjects if needs_gradient(each)]

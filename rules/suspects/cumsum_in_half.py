@@ -10,7 +10,7 @@ is a sum that FP205 or FP409 reports.
 Each partial sum is rounded to the spacing of its own size: in bfloat16, to 2 from 256 on. Code that takes differences
 of partial sums, as chunked recurrences do, gets 0 or several times the true step.
 
-Only the values can settle it. This gives each layer's error, for sequences as long as the batch's:
+Whether that matters depends on the values. This gives each layer's error, for sequences as long as the batch's:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --formats bf16,fp16
@@ -53,7 +53,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 cumsum,
                 f"this running sum is in {precision.dtype}: "
-                f"a step under 1/{2 * precision.exact_integers} of the sum so far does not show",
+                f"a step under {precision.lost_fraction} of the sum so far does not show",
                 "use cumsum(dim, dtype=torch.float32)",
                 because=precision,
             )

@@ -10,7 +10,7 @@ a batch is seldom empty.
 A sample can have no valid element, as when truncation cuts off every label. Its mean is then NaN in any precision, and
 one NaN spreads to the loss and all the weights.
 
-Only the data can settle it. This names the line at which a batch turns to NaN, even in FP64:
+Whether that happens depends on the data. This names the line at which a batch turns to NaN, even in FP64:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train
@@ -68,7 +68,7 @@ def check(program: Program) -> Iterator[Violation]:
 
 def _may_be_a_mask(value: Value) -> bool:
     """Returns whether it is boolean or a caller's tensor, and not weights that were computed here."""
-    return value.dtype == BOOL or (isinstance(value, Obj) and not value.op.startswith("call"))
+    return value.dtype == BOOL or (isinstance(value, Obj) and value.op != "call")
 
 
 def _is_masked_by(terms: Value, mask: Value) -> bool:

@@ -10,7 +10,7 @@ FP501's. A result that is clamped or masked is left alone.
 A class that every part of the mix rules out has probability exactly 0: in float32 once its logit is 104 below the
 largest, and in float16 once it is 18 below. Its logarithm is `-inf`, and an entropy or a divergence is then NaN.
 
-Only the values can settle it. This reports an underflow, if there is one:
+Whether that happens depends on the values. This reports an underflow, if there is one:
 
 ```console
 $ fplint profile model.py --weights model.pt --inputs batch.pt --train --formats fp16,bf16
@@ -65,7 +65,9 @@ def check(program: Program) -> Iterator[Violation]:
 def _parts(value: Value, depth: int = 5) -> list[Value] | None:
     """Returns the probabilities that are mixed, or None if anything else is added in."""
     value = origin(value, MOVES | {"sum", "mean"})
-    if part := value if value.op == "one_hot" else probability_behind(value):
+    if value.op == "one_hot":
+        return [value]
+    if part := probability_behind(value):
         return [part]
     if not depth:
         return None

@@ -13,7 +13,7 @@ settings.
 
 Master copies, frozen weights, optimizers from elsewhere (which may compensate), DeepSpeed, FSDP through Accelerate or
 Transformers (which upcast first under mixed precision), autocast alone and a cast after training are left alone.
-So is an optimizer that the file never steps, if what imported code makes of it may be a wrapper.
+So is an optimizer that the file never steps and passes to imported code, which may wrap it and keep master weights.
 
 ## Why it matters
 
@@ -69,7 +69,7 @@ def check(program: Program) -> Iterator[Violation]:
             yield Violation(
                 training.optimizer,
                 f"{training.optimizer.kind} updates {precision.dtype} weights: "
-                f"a step under 1/{2 * precision.exact_integers} of a weight is always lost",
+                f"a step under {precision.lost_fraction} of a weight is always lost",
                 "keep the weights in float32 and run the forward pass under torch.autocast",
                 because=precision,
             )

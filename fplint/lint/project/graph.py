@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fplint.lint.project.configs import CLASSES
 from fplint.lint.project.names import EVERYTHING, Names
 from fplint.lint.project.neighbours import Symbol
-from fplint.lint.project.outline import BUILT_BY_NAME, PART, Definition, Outline
+from fplint.lint.project.outline import BUILT_BY_NAME, PART, Outline
 
 
 class Summary(NamedTuple):
@@ -34,7 +34,7 @@ def _words(reference: str) -> list[str]:
 
 
 class _Mentions:
-    """A file's references, with the definitions that make them, and its imports' aliases, by the words in them."""
+    """This indexes a file's references and import aliases by word. Each reference lists the definitions with it."""
 
     def __init__(self, outline: Outline) -> None:
         self.references: defaultdict[str, dict[str, list[str]]] = defaultdict(dict)
@@ -47,10 +47,10 @@ class _Mentions:
             self.aliases[target.rpartition(".")[2]].append(alias)
 
 
-class Graph:
+class ReferenceGraph:
     def __init__(self, summaries: Mapping[str, Summary], names: Names) -> None:
         self.summaries = summaries
-        self.outline = names.outline
+        self.outline, self.definition = names.outline, names.definition
         self._names = names
         self.referrers = cache(self._find_referrers)
         self.holders = cache(self._find_holders)
@@ -59,6 +59,7 @@ class Graph:
         self._mentions = cache(lambda file: _Mentions(self.outline(file)))
 
     def targets(self, file: str, references: Iterable[str]) -> Iterator[Symbol]:
+        """Yields the definitions that a file's references stand for."""
         for reference in references:
             whole, _, attribute = reference.partition(PART)
             if (target := self._target(file, whole)) and attribute:
@@ -66,9 +67,6 @@ class Graph:
                 yield from self.targets(target.file, (each for each in built if PART not in each))
             elif target:
                 yield target
-
-    def definition(self, symbol: Symbol) -> Definition:
-        return self.outline(symbol.file).definitions.get(symbol.name) or Definition()
 
     @cached_property
     def _files_by_word(self) -> dict[str, list[str]]:
@@ -83,7 +81,8 @@ class Graph:
             definitions = self.outline(symbol.file).definitions.items()
             return [Symbol(symbol.file, name) for name, each in definitions if BUILT_BY_NAME in each.references]
         path = PurePath(symbol.file)
-        word = symbol.name if symbol.name != EVERYTHING else path.parent.name if path.stem == "__init__" else path.stem
+        module = path.parent.name if path.stem == "__init__" else path.stem
+        word = module if symbol.name == EVERYTHING else symbol.name
         # A file may import it under another name.
         aliases = (each for file in self._files_by_word.get(word, ()) for each in self._mentions(file).aliases[word])
         found = (
@@ -102,9 +101,8 @@ class Graph:
         if reference == BUILT_BY_NAME:
             return Symbol(file, BUILT_BY_NAME)
         resolved = self._names.resolve(file, reference.removesuffix("+"))
-        return resolved and resolved.symbol._replace(
-            name=resolved.symbol.name + reference[len(reference.rstrip("+")) :]
-        )
+        subclasses = reference[len(reference.rstrip("+")) :]
+        return resolved and resolved.symbol._replace(name=resolved.symbol.name + subclasses)
 
     def _find_holders(self, symbol: Symbol) -> list[Symbol]:
         """Returns what may build or contain an instance, so that evidence for it is evidence for this too."""

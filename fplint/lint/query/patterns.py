@@ -1,10 +1,10 @@
-"""Recognises the small shapes that the rules on half precision share: a scaling, a root and a Fourier transform."""
+"""Recognises small expressions that several rules look for, such as a scaling, a root or a Fourier transform."""
 
 from collections.abc import Iterator
 
 from fplint.lint.query.graph import is_hyperparameter
 from fplint.lint.query.program import Program
-from fplint.lint.symbolic.values import Ref, Value
+from fplint.lint.symbolic.values import Ref, Value, callee_of
 
 
 def is_factor(value: Value) -> bool:
@@ -24,6 +24,11 @@ def scaled(value: Value) -> tuple[Value, Value] | None:
     return (right, left) if value.op == "mul" and is_factor(left) else None
 
 
+def is_clamped_at_zero(value: Value) -> bool:
+    floor = value.argument(1, "min") if value.op == "clamp" else None
+    return floor is not None and floor.number == 0
+
+
 def square_roots(program: Program, *, inverse: bool = False) -> Iterator[Value]:
     """Yields each `sqrt(x)` and `x ** 0.5`. With `inverse`, it yields `rsqrt(x)` and `x ** -0.5` too."""
     names, exponents = (("sqrt", "rsqrt"), (0.5, -0.5)) if inverse else (("sqrt",), (0.5,))
@@ -34,7 +39,7 @@ def square_roots(program: Program, *, inverse: bool = False) -> Iterator[Value]:
 
 def library_function(value: Value) -> str:
     """Returns the dotted name of the function that made this value, if it is imported and has no stub."""
-    callee = value.argument(0) if value.op == "call" else None
+    callee = callee_of(value)
     return callee.name if isinstance(callee, Ref) else ""
 
 

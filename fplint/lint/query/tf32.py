@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fplint.lint.query.patterns import library_function
 from fplint.lint.query.program import Program
 from fplint.lint.stubs.flags import CUDNN_TF32, MATMUL_TF32, PRECISION
 from fplint.lint.stubs.table import CONVOLUTIONS, MATMULS
@@ -40,6 +41,7 @@ class FlagAccess(NamedTuple):
         return {"ieee": False, "tf32": True}.get(self.value.value)
 
     def covers(self, other: "FlagAccess") -> bool:
+        """Returns whether this flag governs all that the other one does."""
         return self.scope == "all" or other.scope.startswith(self.scope)
 
     def __str__(self) -> str:
@@ -84,7 +86,7 @@ def computes_between(program: Program, first: FlagAccess, second: FlagAccess) ->
 
 
 def _is_bookkeeping(step: Value) -> bool:
-    name = getattr(step.args[0], "name", "") if step.op == "call" else ""
+    name = library_function(step)
     return name.startswith(("torch.cuda.", "torch.distributed.", "os.", "random.", "numpy.random.", "logging."))
 
 
