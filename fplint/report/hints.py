@@ -8,8 +8,9 @@ from fplint.domain.measurements import Hint
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import Layer, Profile
 from fplint.domain.schemes import IN_BF16, IN_FP32, IN_TF32
+from fplint.domain.wording import some
 from fplint.report.plain import plain
-from fplint.report.profile.words import percent, some
+from fplint.report.profile.words import percent
 
 _NAMES = {IN_FP32.name: "float32", IN_TF32.name: "TF32"}
 _RECIPES = {"flag": "without autocast, in", "autocast": "under autocast to", "cast": "with its weights cast to"}
@@ -46,7 +47,7 @@ def _label(layers: Sequence[Layer], profile: Profile) -> str:
 def _detail(layers: Sequence[Layer], profile: Profile) -> Iterator[str]:
     """Yield the paragraphs that explain the advice."""
     for name, each in _by_format(layers).items():
-        yield f"The plan for {plain(profile.model)} runs {_listed(each)} in {_name(name)}."
+        yield f"The plan for {plain(profile.model)} runs {_layer_names(each)} in {_name(name)}."
     recipe = RECIPES[profile.plan.recipe]
     yield f"Where the plan makes no exception, the model runs {_RECIPES[recipe.kind]} {_name(recipe.scheme.name)}."
     errors = _worst_errors(layers)
@@ -78,7 +79,7 @@ def _worst_errors(layers: Sequence[Layer]) -> dict[str, float]:
     return {name: max(layer.sensitivity.get(name, 0) for layer in layers) for name in names}
 
 
-def _listed(layers: Sequence[Layer]) -> str:
+def _layer_names(layers: Sequence[Layer]) -> str:
     names = [f"layer {layer.name}" if layer.name.isdigit() else plain(layer.name) or "this line" for layer in layers]
     return some(names, _LAYERS_NAMED)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
+from fplint.domain.wording import some
 from fplint.ops.files import load_tensors
 from fplint.profiler.usercode import user_code
 
@@ -34,7 +35,7 @@ def load_weights(model: nn.Module, path: Path, train: bool = False) -> tuple[str
     if narrow:
         notes.append(widened(str(path), min(map(str, narrow))))
     if unused:
-        notes.append(f"The model has no use for {len(unused)} of the tensors in {path}: {listed(unused)}.")
+        notes.append(f"The model has no use for {len(unused)} of the tensors in {path}: {some(unused, 6)}.")
     if train and (groups := next(_optimizer_groups(contents), None)):
         rate = max((float(group.get("lr") or 0) for group in groups if isinstance(group, Mapping)), default=0.0)
         notes.append(
@@ -104,9 +105,5 @@ def _check(path: Path, own: dict[str, Any], state: dict[str, torch.Tensor], unus
     lines = [f"{path} does not fit this model:"]
     for label, names in (("missing keys", missing), ("other shapes", misfits), ("keys that the model lacks", unused)):
         if names:
-            lines.append(f"  {label} ({len(names)}): {listed(names)}")
+            lines.append(f"  {label} ({len(names)}): {some(names, 6)}")
     raise FplintError("\n".join([*lines, "Build the model as it was trained, as in 'model.py:Net(width=512)'."]))
-
-
-def listed(names: Collection[str], most: int = 6) -> str:
-    return ", ".join(list(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fplint.compare.implementations.runs import GRADIENT, INPUT, Result
 from fplint.compare.implementations.weights import Group, Weights
+from fplint.domain.wording import some
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,7 @@ class Pairing:
             keys = [[key for key in own if key in side.gradients] for own, side in zip(group.keys, (a, b), strict=True)]
             sizes = [[side.gradients[key].numel() for key in own] for own, side in zip(keys, (a, b), strict=True)]
             if all(keys) and (sum(sizes[0]) == sum(sizes[1]) or _is_tied(sizes)):
-                name = weights.sides[1].stored[keys[1][0]].name + (
-                    f" and {len(keys[1]) - 1} more" if keys[1][1:] else ""
-                )
+                name = some((weights.sides[1].stored[key].name for key in keys[1]), 1)
                 taken = sum(pair.name.startswith(f"gradient of {name}") for pair in self.pairs if " " in name)
                 self.pairs.append(
                     Pair(f"gradient of {name}{f' ({taken + 1})' if taken else ''}", (keys[0], keys[1]), group)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fplint.domain.errors import FplintError
+from fplint.domain.wording import some
 from fplint.numerics.tensors import dense
 from fplint.ops.containers import named_leaves
 
@@ -54,12 +55,10 @@ def _paired(a: Mapping[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _mismatch(what: str, a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> FplintError:
-    def listed(side: Mapping[str, Tensor]) -> str:
-        parts = [f"{name} of shape {tuple(value.shape)}" for name, value in side.items()]
-        more = f" and {len(parts) - _MOST_LISTED} more" if len(parts) > _MOST_LISTED else ""
-        return ", ".join(parts[:_MOST_LISTED]) + more
+    def described(side: Mapping[str, Tensor]) -> str:
+        return some((f"{name} of shape {tuple(value.shape)}" for name, value in side.items()), _MOST_LISTED)
 
     return FplintError(
-        f"the outputs differ in {what}.\n  A returns {listed(a)}\n  B returns {listed(b)}\n"
+        f"the outputs differ in {what}.\n  A returns {described(a)}\n  B returns {described(b)}\n"
         "Wrap a side in a function that returns the same tensors as the other."
     )

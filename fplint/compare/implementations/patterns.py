@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
+from fplint.domain.wording import some
 from fplint.ops.table import MASK_VALUE
 
 _SAMPLE = 256
@@ -119,7 +120,5 @@ def _region(differs: Tensor) -> str:
     for axis in range(differs.dim()):
         agreeing = (~differs.movedim(axis, 0).reshape(differs.size(axis), -1).any(1)).nonzero().flatten().tolist()
         if 0 < len(agreeing) < differs.size(axis):
-            more = f" and {len(agreeing) - 3} more" if len(agreeing) > 3 else ""
-            where = f"{', '.join(map(str, agreeing[:3]))}{more} of axis {axis} (shape {tuple(differs.shape)})"
-            return f", but agree at index {where}"
+            return f", but agree at index {some(map(str, agreeing))} of axis {axis} (shape {tuple(differs.shape)})"
     return ""

@@ -35,6 +35,7 @@ from fplint.domain.comparisons import (
 )
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP32, FP64, Format
+from fplint.domain.wording import some
 from fplint.ops.containers import tensors_in
 from fplint.ops.sites import Site
 
@@ -265,11 +266,11 @@ class _Comparer:
         a, b = self._eager_runs
         notes = self._notes
         if others := [*a.result.others, *b.result.others]:
-            notes.append(f"These outputs hold no plain tensor, and were not compared: {_some(others)}.")
+            notes.append(f"These outputs hold no plain tensor, and were not compared: {some(others)}.")
         if a.padding is not None and any(without_padding(y, a.padding) is not y for y in a.result.outputs.values()):
             notes.append("Positions that attention_mask marks as padding were left out.")
         if self._case.pairing.unpaired:
-            unpaired = _some(self._case.pairing.unpaired)
+            unpaired = some(self._case.pairing.unpaired)
             self._warnings.append(f"The other side has no gradient to compare with that of {unpaired}.")
         for label, holdings in zip("AB", self._case.weights.sides, strict=True):
             if count := len(holdings.rounded) + len(holdings.replaced):
@@ -326,7 +327,3 @@ def _is_within(layer: str, others: Sequence[str] | dict[str, str]) -> bool:
 
 def _one_sided(index: int, where: Place, pattern: str) -> Divergence:
     return Divergence(Place(""), where, pattern) if index else Divergence(where, Place(""), pattern)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fplint.domain.wording import listed
 from fplint.ops.sites import Site
 from fplint.profiler.blame.lines import kind_of
 from fplint.profiler.measure.region import Region
@@ -24,14 +25,14 @@ def edit_for(region: Region, *, under_autocast: bool = False) -> str:
             files[site.file].append(site.line)
     clauses = [_in_file(file, lines, dtype) for file, lines in files.items()]
     if layers := sorted(f"layer `{site.layer}`" for site in region.lines if not site.file and site.layer):
-        clauses.append(f"run {_listed(layers)} in {dtype}")
+        clauses.append(f"run {listed(layers, most=_NAMED)} in {dtype}")
     if clauses and under_autocast:
         clauses[-1] += ", with autocast off"
     stored = sorted({_stored(name) for name in region.tensors if not name.startswith(INPUT)})
     if Site("") in region.lines or any(name.startswith(INPUT) for name in region.tensors):
         stored.append("the inputs" if clauses else "the whole model")
     if stored:
-        clauses.append(f"leave {_listed(stored, 2 * _NAMED)} in {dtype}")
+        clauses.append(f"leave {listed(stored, most=2 * _NAMED)} in {dtype}")
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}."
 
@@ -48,12 +49,13 @@ def _in_file(file: str, lines: Sequence[int], dtype: str) -> str:
     names = [f"`{name}`" for name in _carried(statements, looped)]
     between = (each for each in every if lines[0] <= each.lineno <= lines[-1] and each not in statements)
     is_unbroken = not any(isinstance(each, ast.Assign | ast.AugAssign | ast.Expr | ast.Return) for each in between)
-    where = f"line{'s' if lines[1:] else ''} {_listed(list(map(str, lines)), len(lines))} of {Path(file).name}"
+    where = f"line{'s' if lines[1:] else ''} {listed(map(str, lines))} of {Path(file).name}"
     if not names:
         return f"compute {where} in {dtype}"
+    kept = listed(names, most=_NAMED)
     if lines[2:] and is_unbroken:
-        return f"keep {_listed(names)} in {dtype} from line {lines[0]} to line {lines[-1]} of {Path(file).name}"
-    return f"keep {_listed(names)} in {dtype} on {where}"
+        return f"keep {kept} in {dtype} from line {lines[0]} to line {lines[-1]} of {Path(file).name}"
+    return f"keep {kept} in {dtype} on {where}"
 
 
 def _statements(file: str) -> list[ast.stmt]:
@@ -84,8 +86,3 @@ def _carried(statements: Collection[ast.stmt], looped: Collection[ast.AST]) -> l
 def _variables(statement: ast.stmt) -> Iterator[ast.Name | ast.Attribute]:
     nodes = (node for node in ast.walk(statement) if isinstance(node, ast.Name | ast.Attribute))
     return (node for node in nodes if node.lineno in _own_lines(statement))
-
-
-def _listed(items: Sequence[str], most: int = _NAMED) -> str:
-    *first, last = items if len(items) <= most else [*items[: most - 1], f"{len(items) - most + 1} more"]
-    return f"{', '.join(first)} and {last}" if first else last

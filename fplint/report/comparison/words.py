@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from fplint.domain.comparisons import (
 )
 from fplint.domain.files import display_path
 from fplint.domain.formats import FP64
+from fplint.domain.wording import some
 from fplint.report.profile.words import folded
 
 _WEIGHTS_SHOWN = 5
@@ -133,12 +134,11 @@ def _weight_rows(details: Implementations) -> Iterator[Row]:
     lines = [f"A's {each.a} differs from B's {each.b}: {each.pattern}" for each in pairs[:_WEIGHTS_SHOWN]]
     if len(pairs) > _WEIGHTS_SHOWN:
         lines.append(f"and {len(pairs) - _WEIGHTS_SHOWN:,} more differ. Do both sides load the same checkpoint?")
-    for label, names in (
-        ("A", [w.a for w in details.weights if not w.b]),
-        ("B", [w.b for w in details.weights if not w.a]),
-    ):
+    only_a = [each.a for each in details.weights if each.a and not each.b]
+    only_b = [each.b for each in details.weights if each.b and not each.a]
+    for label, names in (("A", only_a), ("B", only_b)):
         if names:
-            lines.append(f"only {label} has the values of {_some(list(map(str, names)))}")
+            lines.append(f"only {label} has the values of {some(folded(names))}")
     return (Row("" if place else "weights", line) for place, line in enumerate(lines))
 
 
@@ -162,12 +162,8 @@ def _coverage_rows(comparison: Comparison, details: Implementations) -> Iterator
     for part in details.judged:
         layers.setdefault((part.side, part.why), []).append(part.layer)
     for place, ((side, why), names) in enumerate(layers.items()):
-        yield Row("" if place else "judged", f"{side if '' in names else f'in {side}, ' + _some(names)}: {why}")
-
-
-def _some(names: Sequence[str]) -> str:
-    names = folded(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        part_of_side = side if "" in names else f"in {side}, {some(folded(names))}"
+        yield Row("" if place else "judged", f"{part_of_side}: {why}")
 
 
 def _dtype_rows(entries: tuple[PairResult, ...]) -> list[Row]:
@@ -180,7 +176,7 @@ def _dtype_rows(entries: tuple[PairResult, ...]) -> list[Row]:
     for (a, b), names in changes.items():
         text = f"changes from {a} in A to {b} in B"
         if len(entries) > 1:
-            text += f": {', '.join(names[:3])}" + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+            text += f": {some(names)}"
         rows.append(Row("dtype", text))
     return rows
 

@@ -16,6 +16,7 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Outcome, Profile, Verdict
 from fplint.domain.schemes import SCHEMES
 from fplint.domain.training import Curve
+from fplint.domain.wording import listed
 from fplint.report.profile import blame_words, training_answers, training_words, words
 from fplint.report.profile.words import PLAN, TODAY, label, percent
 
@@ -120,7 +121,7 @@ def _today(profile: Profile) -> str:
             refused.setdefault(each.verdict, []).append(label(name))
     if len(profile.recipes) > 1 and not profile.asked and all(map(_holds, _usual(profile).values())):
         return f"Every usual setting {'with FP32 weights ' if profile.training else ''}{good}, whichever you run."
-    clauses = [f"{words.listed(names)} {_REFUSED[key][len(names) > 1]}" for key, names in refused.items()]
+    clauses = [f"{listed(names)} {_REFUSED[key][len(names) > 1]}" for key, names in refused.items()]
     return f"FP32 {good}{', but ' if clauses else ''}{'; '.join(clauses)}."
 
 
@@ -235,7 +236,7 @@ def _unused(profile: Profile) -> Iterator[str]:
             reason = f"it {_problem(min(tried, key=lambda each: each.error), profile)}"
         reasons.setdefault(reason, []).append(words.format_label(name))
     if reasons:
-        yield " ".join(f"Not {words.listed(names, 'or')}: {reason}." for reason, names in reasons.items())
+        yield " ".join(f"Not {listed(names, 'or')}: {reason}." for reason, names in reasons.items())
 
 
 def _format_of(row: str) -> str:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fplint.domain.results import NO_WEIGHT, Profile
+from fplint.domain.wording import listed, some
 from fplint.report.profile import torchao_code
 from fplint.report.profile.words import (
     count,
@@ -12,11 +13,9 @@ from fplint.report.profile.words import (
     formats,
     label,
     layer_name,
-    listed,
     outcomes,
     place,
     size,
-    some,
     times,
 )
 
@@ -43,7 +42,7 @@ def notes(profile: Profile) -> list[str]:
         ops = dict.fromkeys(
             f"{each.op} ({place(each.file, each.line) or layer_name(each.layer)})" for each in profile.uncovered
         )
-        found.append(f"Not covered, since fplint cannot see the matmuls inside: {some(list(ops), 3)}.")
+        found.append(f"Not covered, since fplint cannot see the matmuls inside: {some(ops)}.")
     return [*found, *profile.notes]
 
 
@@ -110,6 +109,6 @@ def _about_low_bit(profile: Profile) -> Iterator[str]:
                 left.setdefault(reason, {}).setdefault(layer.name, []).append(name)
     for reason, layers in list(left.items())[:_MOST_REASONS]:
         schemes = ", ".join(dict.fromkeys(name for names in layers.values() for name in names))
-        yield f"Layer {some(folded(layers), 3)} cannot take {schemes}: {reason}."
+        yield f"Layer {some(folded(layers))} cannot take {schemes}: {reason}."
     if len(left) > _MOST_REASONS:
         yield "Other layers cannot be quantised either: the JSON report gives each one's reason."

@@ -10,6 +10,7 @@ from fplint.domain.blame import Blame, Line
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.results import Profile
+from fplint.domain.wording import some
 from fplint.report.plain import plain, quoted
 from fplint.report.profile import answers, blame_words, remarks, snippets, tables, torchao_code, training_text, words
 from fplint.report.table import paragraph
@@ -133,7 +134,7 @@ def _blame(name: str, blame: Blame, lines: Sequence[Line], profile: Profile, wid
 def _hazards(groups: Sequence[Sequence[Hazard]], most: int, width: int) -> Iterator[str]:
     for group in groups[:most]:
         worst, layers = group[0], words.folded(hazard.layer for hazard in group if hazard.layer)
-        where = ", in ".join(filter(None, (words.place(worst.file, worst.line), words.some(layers, _NAMES))))
+        where = ", in ".join(filter(None, (words.place(worst.file, worst.line), some(layers, _NAMES))))
         sentence = f"Under {words.under(worst)}, at {where or 'the root'}: {worst.message} ({worst.code})."
         yield from paragraph(sentence, width, rest="  ")
     if len(groups) > most:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import UNDERFLOWS, Outcome, Profile
 from fplint.domain.training import TrainingResult
+from fplint.domain.wording import listed
 from fplint.report.profile import training_words, words
 from fplint.report.profile.training_words import share
 
@@ -44,7 +45,7 @@ def about_today(profile: Profile) -> Iterator[str]:
     if training.verdicts[current.stored] in ("slows", "stalls") or "stay put" in (current.outcome.reason or ""):
         faults.insert(0, f"many steps of {training_words.setup(training)} are small enough to be rounded away")
     if faults:
-        yield f"With today's {current.stored} weights, {words.listed(faults)}."
+        yield f"With today's {current.stored} weights, {listed(faults)}."
 
 
 def underflows_today(profile: Profile) -> bool:
@@ -87,7 +88,7 @@ def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) ->
 
 def _updates(profile: Profile, training: TrainingResult, stored: str | None) -> str:
     cautions = [each.message for each in training.cautions if (stored or "fp32") in each.formats]
-    but = f" But {words.listed(cautions)}." if cautions else ""
+    but = f" But {listed(cautions)}." if cautions else ""
     if stored:
         verdict = f"{stored} weights {training_words.verdict(training, stored)} under {training_words.setup(training)}"
         return f"{'Yes' if training.verdicts[stored] == 'keeps' else 'No'}: {verdict}.{but}"

@@ -12,6 +12,7 @@ from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
+from fplint.domain.wording import listed, some
 
 PLAN, TODAY = "the plan", "today"
 
@@ -101,11 +102,6 @@ def format_label(name: str) -> str:
 def row_label(name: str) -> str:
     """Return a recipe's label, with the value of the flag that selects it."""
     return f"{label(name)} ({name})" if name in RECIPES and RECIPES[name].kind == "flag" else label(name)
-
-
-def listed(items: Iterable[str], last: str = "and") -> str:
-    *others, final = [*dict.fromkeys(items)] or [""]
-    return f"{', '.join(others)} {last} {final}" if others else final
 
 
 def plan_name(plan: Plan) -> str:
@@ -206,10 +202,6 @@ def hazards_by_line(hazards: Iterable[Hazard]) -> list[list[Hazard]]:
 
 def hazard_sentence(hazard: Hazard) -> str:
     return f"{layer_name(hazard.layer)}: {hazard.message} [{', '.join(hazard.recipes)}]"
-
-
-def some(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def under(hazard: Hazard) -> str:

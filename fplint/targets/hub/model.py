@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from fplint.domain.errors import FplintError
+from fplint.domain.wording import some
 from fplint.profiler.subject import Subject, Today, widen_weights
 from fplint.profiler.usercode import user_code
 from fplint.targets.hub.batches import BatchEncoder
 from fplint.targets.hub.objectives import with_training
 from fplint.targets.request import Request
 from fplint.targets.sizing import refuse_if_weights_too_large
-from fplint.targets.weights import NARROW_NAMES, listed, load_weights, widened
+from fplint.targets.weights import NARROW_NAMES, load_weights, widened
 
 
 def hub_subject(request: Request, name: str) -> Subject:
@@ -80,7 +81,7 @@ def _loader(library: Any, config: Any, trust_remote_code: bool) -> tuple[Any, di
 
 
 def _about_weights(name: str, model: nn.Module, missing: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    warning = f"{len(missing)} of the weights are random, since {name} lacks them: {listed(missing)}."
+    warning = f"{len(missing)} of the weights are random, since {name} lacks them: {some(missing, 6)}."
     # The config's dtype is often not what the file holds, so ask the values.
     weight = max(model.parameters(), key=torch.numel).detach().flatten()[:1_000_000]
     narrow = [label for dtype, label in NARROW_NAMES.items() if torch.equal(weight.to(dtype).float(), weight)]
