@@ -16,6 +16,11 @@ def custom_op(x: torch.Tensor, factor: float) -> torch.Tensor:
     return F.silu(x) * factor
 
 
+@torch.library.custom_op("fplint_tests::tanh_into", mutates_args=("residual", "outs"))
+def tanh_into(x: torch.Tensor, residual: torch.Tensor | None, outs: list[torch.Tensor]) -> None:
+    outs[0].copy_(x.tanh())
+
+
 def through_numpy(x, factor):
     return torch.from_numpy(F.silu(x.float()).numpy() * factor).to(x.dtype)
 
@@ -75,6 +80,17 @@ def test_the_backward_pass_of_such_a_layer_really_runs(net, x, factor, is_wrong)
     ).to_dict()
     assert (found["verdict"] == "different") == is_wrong
     assert [part["layer"] for part in found["judged"]] == ["1"]
+
+
+def test_a_kernel_may_write_into_a_list_and_be_given_none(x):
+    def port(x, factor):
+        tanh_into(x, None, [out := torch.empty_like(x)])
+        return out * factor
+
+    found = fplint.compare(lambda x: x.tanh() * 2, lambda x: port(x, 2), x).to_dict()
+    assert found["verdict"] != "different"
+    assert [part["why"] for part in found["judged"]] == ["it calls fplint_tests::tanh_into"]
+    assert fplint.compare(lambda x: x.tanh() * 2, lambda x: port(x, 2.001), x).verdict == "different"
 
 
 def test_a_layer_that_cannot_be_watched_leaves_the_rest_proven(net, x):

@@ -46,10 +46,10 @@ from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of
 from fplint.ops.events import OpId
 from fplint.ops.flags import default_dtype
-from fplint.ops.private import OpOverload, tree_map_only, written_arguments
+from fplint.ops.private import OpOverload, tree_map_only
 from fplint.ops.promotion import Promotion, promoted_call, widened
 from fplint.ops.sites import Site
-from fplint.ops.table import Args, is_dense, name_of, only_moves
+from fplint.ops.table import Args, is_dense, name_of, only_moves, written_tensors
 
 _NOWHERE = Site("")
 _NO_FP64 = {"_grouped_mm"}
@@ -260,7 +260,7 @@ class Trace(Run):
             tensor.zero_()  # or it may hold values from the other side's run
         if is_kernel(op):
             self.inexact.add(len(self.graph.values))
-            results += [args[place] for place, _, _ in written_arguments(op) if place < len(args)]
+            results += filter(is_dense, written_tensors(op, args, kwargs))
         if self.eager.is_quantised and quantises(op, name, tensors, results):
             self.entering_kernel(tensors)
             self.inexact.add(len(self.graph.values))
@@ -277,11 +277,8 @@ class Trace(Run):
         narrow = tree_map_only(Tensor, lambda x: x.to(next(dtypes)) if is_dense(x) else x, (args, kwargs))
         with default_dtype(self._default_dtype):
             result = op(*narrow[0], **narrow[1])
-        for place, name, _ in written_arguments(op):
-            targets = [
-                operands_of([a[place] if place < len(a) else k.get(name)], {}) for a, k in ((args, kwargs), narrow)
-            ]
-            for target, written in zip(*targets, strict=True):
+        for target, written in zip(written_tensors(op, args, kwargs), written_tensors(op, *narrow), strict=True):
+            if is_dense(target):
                 target.copy_(written)
         return tree_map_only(Tensor, widened, result)
 
