@@ -1,12 +1,9 @@
 """The first run of a side: op by op in its own dtypes, to learn what it reads and what FP64 cannot reach."""
 
-import re
 import sys
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -15,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from fplint.compare.implementations.operations import Step, holds_quantised, is_kernel, operands_of, quantises, step_of
 from fplint.compare.implementations.runs import Result, Run, Setup, Stored, unwatched
 from fplint.compare.implementations.sides import layer_name
 from fplint.domain.formats import FP64, TF32, Format
@@ -27,12 +25,6 @@ from fplint.ops.private import OpOverload, is_compile_wrapper, tree_map, written
 from fplint.ops.promotion import is_plain_draw
 from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, is_dense, only_moves, written_tensors
-
-_QUANTISED_OP = re.compile("quant|_scaled_mm|pack_mm")
-_INTEGER_RANGES = (7, 8, 15, 127, 128, 255)
-_BYTES = (torch.int8, torch.uint8)
-
-Step = tuple[str | None, int | None, int | None, tuple[float, ...]]
 
 
 class EagerRun(Run):
@@ -188,55 +180,3 @@ def _compiled_frame() -> FrameType | None:
     while frame and frame.f_code is not EagerRun.enter.__code__ and not is_compile_wrapper(frame.f_code):
         frame = frame.f_back
     return frame if frame and is_compile_wrapper(frame.f_code) else None
-
-
-def operands_of(args: Args, kwargs: dict[str, Any]) -> list[Tensor]:
-    """Return an op's dense tensors. It is called for every op, and a pytree walk would take ten times as long."""
-    found = []
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            found += [value] if is_dense(value) else []
-        elif isinstance(value, list | tuple):
-            found += operands_of(value, {})
-    return found
-
-
-@cache
-def is_kernel(op: OpOverload) -> bool:
-    """Whether the op must run in its own dtypes, since what it computes in is hidden."""
-    return op.namespace not in ("aten", "prim", "prims", "profiler") or bool(_QUANTISED_OP.search(op.name()))
-
-
-def scalars_of(op: OpOverload, args: Args) -> tuple[float, ...]:
-    """Return the numbers that an op computes with, as opposed to sizes. A mask's value depends on the dtype."""
-    kinds = (int, float) if _is_pointwise(op) else (float,)
-    return tuple(arg for arg in args if type(arg) in kinds and 1e-15 < abs(arg) < 1e4)
-
-
-@cache
-def _is_pointwise(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags
-
-
-def step_of(op: OpOverload, site: Site, args: Args) -> Step:
-    """Return what shows that a run in another dtype took the same branch, with the same constants."""
-    scalars = scalars_of(op, args) if _is_pointwise(op) else ()
-    return site.file, site.line, site.column, tuple(array("f", scalars))  # torch passes some on in FP32
-
-
-def holds_quantised(tensor: Tensor) -> bool:
-    """Whether a stored tensor is a matrix of 8-bit numbers, or of smaller ones packed into integers."""
-    if tensor.dim() < 2 or not tensor.numel() or tensor.dtype == torch.bool:
-        return False
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.itemsize == 1
-    return int(tensor.max()) > (1 if tensor.dtype in _BYTES else 2**24)
-
-
-def quantises(op: OpOverload, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
-    """Whether the op works on 8-bit numbers, or rounds values that were scaled to fill such a range."""
-    if is_kernel(op):
-        return bool(_QUANTISED_OP.search(op.name())) or any(map(holds_quantised, operands))
-    if name == "round":
-        return results[0].numel() > 1 and float(results[0].abs().max()) in _INTEGER_RANGES
-    return False

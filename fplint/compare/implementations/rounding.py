@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fplint.compare.distance import measure, ratio, tolerance, unequal
-from fplint.compare.implementations.eager import EagerRun, operands_of
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.explanation import place
 from fplint.compare.implementations.graph import Value
+from fplint.compare.implementations.operations import operands_of
 from fplint.compare.implementations.proof import gap_between
-from fplint.compare.results import held_in, not_finite
+from fplint.compare.pair import held_in, not_finite
 from fplint.domain.comparisons import PairResult, Place
 from fplint.domain.formats import Format
 from fplint.ops.events import OpId

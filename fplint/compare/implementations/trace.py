@@ -14,16 +14,7 @@ from torch import Tensor
 
 from fplint.compare.implementations.bridging import NarrowCall, Widen
 from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar, literal_error
-from fplint.compare.implementations.eager import (
-    EagerRun,
-    Step,
-    holds_quantised,
-    is_kernel,
-    operands_of,
-    quantises,
-    scalars_of,
-    step_of,
-)
+from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.graph import (
     FLOAT_INPUT,
     INTEGER_INPUT,
@@ -36,6 +27,15 @@ from fplint.compare.implementations.graph import (
     Memory,
     Value,
     is_constant,
+)
+from fplint.compare.implementations.operations import (
+    Step,
+    holds_quantised,
+    is_kernel,
+    operands_of,
+    quantises,
+    scalars_of,
+    step_of,
 )
 from fplint.compare.implementations.patterns import real
 from fplint.compare.implementations.runs import Result, Run, unseen, unwatched

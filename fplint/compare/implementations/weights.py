@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fplint.compare.implementations.checksums import checksum, contents, fusions, lines_of, pieces
 from fplint.compare.implementations.patterns import distance, pattern, real
 from fplint.compare.implementations.runs import Stored
-from fplint.compare.results import held_in
+from fplint.compare.pair import held_in
 from fplint.domain.comparisons import WeightDifference
 from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
