@@ -1,6 +1,6 @@
 """Tell a bug from rounding: `results` for two results, and `implementations` for the code that makes them.
 
-Importing this package binds it to `fplint.compare`, which is also a public function. So the package can be called.
+Importing this package binds it to the name `fplint.compare`, which is also a public function, so it is made callable.
 """
 
 import sys

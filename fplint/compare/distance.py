@@ -39,6 +39,10 @@ def pieces(a: Tensor, b: Tensor) -> Iterator[Piece]:
         start += left.size(axis)
 
 
+def has_floats(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def unequal(a: Tensor, b: Tensor) -> Tensor:
     """Mark where the values differ. NaN equals NaN here, and 0 equals -0."""
     if a.dtype != b.dtype or (a.is_floating_point() and a.itemsize == 1):

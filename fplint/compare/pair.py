@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fplint.compare.difference import Difference
-from fplint.compare.distance import measure, pieces, tolerance, unequal
+from fplint.compare.distance import has_floats, measure, pieces, tolerance, unequal
 from fplint.compare.verdict import Assumptions, Objection, classify
 from fplint.domain.comparisons import PairResult
 from fplint.domain.formats import BF16, FP16, FP32, FP64, TF32, Format
@@ -29,7 +29,7 @@ def judge_pair(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] 
         a, b = (torch.view_as_real(x) if x.is_complex() else torch.stack([x, x * 0], dim=-1) for x in (a, b))
     differs = unequal(a, b)
     if not differs.any():
-        return PairResult(name, "identical", _sameness(a, b))
+        return _identical(name, a, b)
     if not a.is_floating_point() and not b.is_floating_point():
         reason = "the values are integers, which rounding cannot change"
         return PairResult(name, "different", reason, distance=measure(a, b, None, differs))
@@ -37,9 +37,12 @@ def judge_pair(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] 
     stored = _stored_in(a, allowed), _stored_in(b, allowed)
     assumed = _assumed(stored, terms, formats)
     held = coarsest_of(held_in(a), held_in(b), known)
-    found: Format | Objection | None = not_finite(a, b, differs, assumed.stored)
+    if objection := not_finite(a, b, differs, assumed.stored):
+        distance = measure(a, b, assumed.stored, objection.suspects)
+        return PairResult(name, "different", objection.reason, distance=distance, has_nan=True)
+    found: Format | Objection | None = None
     assumes_more = formats is None and assumed.coarsest.roundoff > held.roundoff
-    if not found and assumes_more:
+    if assumes_more:
         # First see whether the dtypes explain it, with nothing assumed.
         by_dtype = (coarsest_of(held_in(a), known), coarsest_of(held_in(b), known))
         plain = Assumptions(held, (held,), terms, declared=False)
@@ -61,8 +64,7 @@ def judge_pair(name: str, a: Any, b: Any, terms: int, formats: Sequence[Format] 
 
 def held_in(value: Any) -> Format:
     """Return the format of a tensor's dtype. Anything that is not floating counts as exact."""
-    is_inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-    return format_of(value.dtype.to_real()) if is_inexact else FP64
+    return format_of(value.dtype.to_real()) if isinstance(value, Tensor) and has_floats(value) else FP64
 
 
 def coarsest_of(*formats: Format) -> Format:
@@ -73,15 +75,15 @@ def dtype_name(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-def _sameness(a: Tensor, b: Tensor) -> str:
+def _identical(name: str, a: Tensor, b: Tensor) -> PairResult:
     if a.numel() == 0:
-        return "both are empty"
-    nans = int((a != a).count_nonzero())
-    return (
-        "every element is equal"
-        + (f", though A is {a.dtype} and B is {b.dtype}" if a.dtype != b.dtype else "")
-        + (f"; both are NaN in the same {nans:,} of {a.numel():,} places" if nans else "")
-    )
+        return PairResult(name, "identical", "both are empty")
+    reason = "every element is equal"
+    if a.dtype != b.dtype:
+        reason += f", though A is {a.dtype} and B is {b.dtype}"
+    if nans := int((a != a).count_nonzero()):
+        reason += f"; both are NaN in the same {nans:,} of {a.numel():,} places"
+    return PairResult(name, "identical", reason, has_nan=nans > 0)
 
 
 def _stored_in(x: Tensor, allowed: Sequence[Format]) -> Format:
@@ -108,6 +110,7 @@ def _assumed(stored: tuple[Format, Format], terms: int, formats: Sequence[Format
 
 
 def not_finite(a: Tensor, b: Tensor, differs: Tensor, stored: Format) -> Objection | None:
+    """Object if the two differ in a place where either is NaN or infinite."""
     finite = [(x.float() if x.itemsize == 1 else x).isfinite() for x in (a, b)]
     suspects = differs & ~(finite[0] & finite[1])
     if not suspects.any():

@@ -130,12 +130,13 @@ def _peak(x: Tensor) -> float:
 
 
 def severity(entry: PairResult) -> tuple[int, bool, float, float, bool]:
+    """Return a key that sorts entries from the best to the worst."""
     return (
         VERDICTS.index(entry.verdict),
         entry.only_if is not None,
         entry.explained_by.roundoff if entry.explained_by else 0.0,
         entry.distance.relative if entry.distance and entry.reason != _ONLY_NOISE else 0.0,
-        "NaN" in entry.reason,
+        entry.has_nan,
     )
 
 

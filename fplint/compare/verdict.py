@@ -1,6 +1,6 @@
 """Decide whether rounding explains a difference.
 
-Size alone cannot say: a scale of 1.001 is smaller than bf16's honest error. But rounding leaves noise, spread over
+Size alone cannot say: a scale of 1.001 is smaller than bf16's usual error. But rounding leaves noise, spread over
 all elements in proportion to their magnitude, and a bug leaves a pattern. So each check looks for one pattern, and a
 difference is rounding if it has none and is no larger than a candidate format allows.
 benchmarks/compare_verdicts.py measures how often that is right.

@@ -63,6 +63,7 @@ class PairResult:
     tolerance: Tolerance | None = None  # none where it would hide a real difference
     only_if: str | None = None  # the format that must have been used for "rounding" to be true
     dtypes: tuple[str, str] | None = None  # of A and B, where they differ
+    has_nan: bool = False  # the reason is about NaN or infinity
 
 
 @dataclass(frozen=True)

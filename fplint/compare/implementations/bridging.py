@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.runs import unwatched
+from fplint.compare.implementations.runs import ordinary_call
 from fplint.ops.promotion import widened
 
 
 @dataclass(frozen=True)
 class NarrowCall:
+    """Holds the tensors of a layer's call in its own dtypes."""
+
     inputs: list[Tensor]  # and weights, where they need gradients
     outputs: list[Tensor]
-    on_gradients: Callable[[list[Tensor], list[Tensor]], None]  # is given those of the outputs and of the inputs
+    on_gradients: Callable[[list[Tensor], list[Tensor]], None]  # called with the outputs' and the inputs' gradients
 
 
 class Widen(torch.autograd.Function):
@@ -29,7 +31,7 @@ class Widen(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         call: NarrowCall = ctx.call
-        with unwatched():
+        with ordinary_call():
             seeds = {y: seed.to(y.dtype) for y, seed in zip(call.outputs, given, strict=True) if y.requires_grad}
             narrow = torch.autograd.grad([*seeds], call.inputs, [*seeds.values()], retain_graph=True, allow_unused=True)
             wide = [x if x is None else x.to(widened(x.dtype), copy=True) for x in narrow]

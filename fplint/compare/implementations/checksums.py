@@ -1,4 +1,4 @@
-"""Exact sums over a tensor's bits, which find a weight's values in another order or inside another weight."""
+"""Sum a tensor's bits exactly, to find a weight's values in another order or inside another weight."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,14 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_PIECE = 1 << 20
+_CHUNK = 1 << 20
 _SHORTEST_ROW = 8
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Split the tensor along its first axis, so that a converted copy of one part takes little memory."""
     x = torch.atleast_1d(tensor.detach())
-    return (*x.split(max(1, _PIECE * len(x) // x.numel())),)
+    return (*x.split(max(1, _CHUNK * len(x) // x.numel())),)
 
 
 def _bits(tensor: Tensor, dtype: torch.dtype) -> NDArray[Any]:
@@ -29,7 +30,7 @@ def checksum(tensor: Tensor, dtype: torch.dtype) -> int:
 
     Zeros count for nothing, since they may be padding, or stand for a bias that a layer lacks.
     """
-    bits = (_bits(piece, dtype) for piece in pieces(tensor))
+    bits = (_bits(chunk, dtype) for chunk in chunks(tensor))
     return sum(int(each.sum(dtype=np.int64)) + (int(np.count_nonzero(each)) << 80) for each in bits)
 
 
@@ -41,7 +42,10 @@ def contents(tensor: Tensor, dtype: torch.dtype) -> bytes | None:
 def fusions(
     wholes: Mapping[str, int], parts: Mapping[str, int], shapes: Mapping[str, torch.Size]
 ) -> Iterator[tuple[str, list[str]]]:
-    """Yield each tensor that joins several which are used one after another, among those of their rank or shape."""
+    """Yield each of `wholes` with the `parts` whose checksums add up to its own, as q, k and v do to a fused weight.
+
+    The parts must be used one after another, among the tensors of their rank or of their shape.
+    """
     runs: dict[Any, list[str]] = defaultdict(list)
     for key in parts:
         for kind in (len(shapes[key]), shapes[key]):
@@ -54,14 +58,15 @@ def fusions(
             )
 
 
-def lines_of(tensor: Tensor, dtype: torch.dtype) -> list[set[int]]:
+def row_hashes(tensor: Tensor, dtype: torch.dtype) -> list[set[int]]:
     """Return the hashes of a tensor's rows, and those of its columns. Zeros, which may be padding, have none."""
     x = torch.atleast_2d(tensor.detach())
     found = []
     for view in (x, x.mT):
         hashes = set[int]()
-        for piece in pieces(view) if view.shape[-1] >= _SHORTEST_ROW else ():
-            mixed = _bits(piece, dtype).astype(np.uint64) * _ODD
-            hashes.update(((mixed ^ (mixed >> np.uint64(29))) * _ODD).sum(-1).ravel().tolist())
+        if view.shape[-1] >= _SHORTEST_ROW:
+            for chunk in chunks(view):
+                mixed = _bits(chunk, dtype).astype(np.uint64) * _ODD
+                hashes.update(((mixed ^ (mixed >> np.uint64(29))) * _ODD).sum(-1).ravel().tolist())
         found.append(hashes - {0})
     return found

@@ -1,4 +1,4 @@
-"""RoundingCheck compiled code against the source that it was compiled from, which the FP64 runs have compared."""
+"""Check compiled code against the source that it was compiled from, which the FP64 runs have compared."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from fplint.compare.distance import ratio
 from fplint.compare.implementations.inexact import RoundingCheck
 from fplint.compare.implementations.proof import gap_between
-from fplint.compare.implementations.runs import Result, Run, Setup
+from fplint.compare.implementations.runs import RunResult, Setup, SideRun
 from fplint.domain.formats import FP32, Format
 from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.private import compiled_entry, compiler_of, uncompiled
 
 
 @dataclass(frozen=True)
-class Fault:
+class WrongLayer:
     layer: str
     why: str
 
@@ -36,24 +36,23 @@ def wrong_results(
         limit = 16 * max(usual, 4 * fmt.roundoff * size) if fmt.bytes > 2 else 4 * max(usual, fmt.roundoff * size)
         why = RoundingCheck(fmt).objection(compiled[name], truth)
         if why or (error > limit and truth.numel() >= 16):
-            yield (
-                name,
-                f"{why or f'it errs by {ratio(error, size):.1e}'}. Uncompiled, it errs by {ratio(usual, size):.1e}",
-            )
+            why = why or f"it errs by {ratio(error, size):.1e}"
+            yield name, f"{why}. Uncompiled, it errs by {ratio(usual, size):.1e}"
 
 
-def wrong_layer(setup: Setup, fmt: Format) -> Fault | None:
+def wrong_layer(setup: Setup, fmt: Format) -> WrongLayer | None:
     """Return the first compiled layer whose output is wrong, when every layer gets the uncompiled run's inputs."""
     if not any(map(compiled_entry, [*setup.side.model.modules()][1:])):
         return None
     return _first_fault(setup, fmt, compiled_entry)
 
 
-def wrong_part(setup: Setup, fmt: Format) -> Fault | None:
+def wrong_part(setup: Setup, fmt: Format) -> WrongLayer | None:
     """Compile the parts of a compiled model one by one, from the smallest, and return the first that is wrong."""
-    compiler = compiler_of(setup.side.model)
+    if not (compiler := compiler_of(setup.side.model)):
+        return None
     heights: dict[nn.Module, int] = {}
-    for module in reversed([*uncompiled(setup.side.model).modules()]) if compiler else ():
+    for module in reversed([*uncompiled(setup.side.model).modules()]):
         heights[module] = 1 + max((heights.get(child, 0) for child in module.children()), default=0)
     for height in range(1, max(heights.values(), default=0)):
         parts = {module for module, own in heights.items() if own == height}
@@ -64,15 +63,15 @@ def wrong_part(setup: Setup, fmt: Format) -> Fault | None:
 
 def _first_fault(
     setup: Setup, fmt: Format, entry: Callable[[nn.Module], str | None], compiler: Any = None
-) -> Fault | None:
-    eager = _Uncompiled(setup, entry)
+) -> WrongLayer | None:
+    eager = _UncompiledRun(setup, entry)
     eager.run()
-    forced = _Forced(setup, entry, eager.outputs, RoundingCheck(fmt), compiler)
+    forced = _CompiledRun(setup, entry, eager.outputs, RoundingCheck(fmt), compiler)
     forced.run()
     return forced.fault
 
 
-class _Uncompiled(Run):
+class _UncompiledRun(SideRun):
     """Runs a side uncompiled, and keeps the outputs of some layers."""
 
     stance = "force_eager"
@@ -82,7 +81,7 @@ class _Uncompiled(Run):
         self.outputs: dict[str, list[list[Tensor]]] = defaultdict(list)
         self._entry, self._depth = entry, 0
 
-    def enter(self, function: Callable[[], Result]) -> Result:
+    def enter(self, function: Callable[[], RunResult]) -> RunResult:
         self.wrap(self._outermost, lambda module: None if module is self.side.model else self._entry(module))
         return function()
 
@@ -101,7 +100,7 @@ class _Uncompiled(Run):
         return result
 
 
-class _Forced(_Uncompiled):
+class _CompiledRun(_UncompiledRun):
     """Runs those layers compiled, judges their outputs, and passes on the uncompiled ones."""
 
     stance = "default"
@@ -111,9 +110,9 @@ class _Forced(_Uncompiled):
     ) -> None:
         super().__init__(setup, entry)
         self.outputs, self._check, self._compiler = outputs, check, compiler
-        self.fault: Fault | None = None
+        self.fault: WrongLayer | None = None
 
-    def enter(self, function: Callable[[], Result]) -> Result:
+    def enter(self, function: Callable[[], RunResult]) -> RunResult:
         if self._compiler:
             vars(self.side.model)["forward"] = uncompiled(self.side.model)
         return super().enter(function)
@@ -128,14 +127,12 @@ class _Forced(_Uncompiled):
             eager = next(expected)
             why = self._check.objection(tensor.detach(), eager)
             # When parts are compiled, the whole is known to be wrong, so less evidence is needed.
-            if (
-                not why
-                and self._compiler
-                and (gap := ratio(*gap_between(eager, tensor))) > 64 * FP32.roundoff + 2 * self._check.format.roundoff
-            ):
-                why = f"it differs by {gap:.1e} from the uncompiled layer, on the same input"
+            if not why and self._compiler:
+                gap = ratio(*gap_between(eager, tensor))
+                if gap > 64 * FP32.roundoff + 2 * self._check.format.roundoff:
+                    why = f"it differs by {gap:.1e} from the uncompiled layer, on the same input"
             if why and not self.fault:
-                self.fault = Fault(name, why)
+                self.fault = WrongLayer(name, why)
             return eager.requires_grad_(tensor.requires_grad)
 
         return map_tensors(judged, result)

@@ -13,16 +13,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.patterns import distance, real
+from fplint.compare.implementations.patterns import as_fp64, distance
 from fplint.compare.implementations.weights import is_table, stored_in
 from fplint.domain.formats import FP32, FP64
 
-LARGEST = 1 << 20  # elements
+LARGEST_CONSTANT = 1 << 20  # elements
 _MOST_WORK = 1 << 27
 _NEAR = 0.05
 _COMPUTED = 4 * FP32.roundoff  # a stored constant was computed in FP32 before it was cast
 _POWER = 32 * FP32.roundoff  # a power, such as a rotary frequency, magnifies the rounding of its exponent
-_FAMOUS = (math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), *(math.sqrt(k * math.pi) for k in (0.5, 1, 2)))
+_WELL_KNOWN = (math.pi, 2 * math.pi, math.e, math.log(2), math.log(10), *(math.sqrt(k * math.pi) for k in (0.5, 1, 2)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Uncertainty:
         return self.relative * sizes + absolute.where(absolute >= 0, self.absolute)
 
 
-EXACT = Uncertainty()
+NO_UNCERTAINTY = Uncertainty()
 
 
 class Constants:
@@ -69,13 +69,13 @@ class Constants:
 
     def __init__(self) -> None:
         self._vectors: dict[int, list[Tensor]] = defaultdict(list)
-        self._uncertainty = EXACT
+        self._uncertainty = NO_UNCERTAINTY
         self.were_guessed = False  # rounding left some of them too much alike to be told apart
         self.were_contradicted = False  # the other side has a near copy that rounding does not explain
 
     def add(self, constant: Tensor, uncertainty: Uncertainty) -> None:
         self._uncertainty = self._uncertainty.joined(uncertainty)
-        for vectors in _along_each_axis(real(constant).cpu().clone()):
+        for vectors in _along_each_axis(as_fp64(constant).cpu().clone()):
             length = vectors.shape[-1]
             # A table's first row is whole, so a side that takes one row at a time never adds it.
             whole = torch.arange(2, dtype=torch.float64, device="cpu")[:, None].expand(2, length)
@@ -87,7 +87,7 @@ class Constants:
         absolute = uncertainty.absolute + self._uncertainty.absolute
         if not relative and not absolute:
             return constant
-        values = real(constant).cpu().clone()
+        values = as_fp64(constant).cpu().clone()
         is_near, best = False, None
         for view in _along_each_axis(values):
             length = view.shape[-1]
@@ -123,7 +123,7 @@ class Constants:
 
 
 def _two_nearest(rows: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the places of the known rows nearest to these, and of the next nearest. Single numbers get no second."""
+    """Return the index of each row's nearest known row, and of its second nearest. Single numbers get no second."""
     if rows.shape[1] > 1:
         places = torch.cdist(rows, known, compute_mode="donot_use_mm_for_euclid_dist").topk(2, largest=False).indices
         return places[:, 0], places[:, 1]
@@ -160,7 +160,7 @@ def exact_scalar(value: float) -> float:
         return value
     size = abs(value)
     roots = (math.sqrt(round(size**2)), 1 / math.sqrt(max(1, round(size**-2))))
-    for known in (*_FAMOUS, *(1 / each for each in _FAMOUS), *(roots if 1 / 256 < size < 256 else ())):
+    for known in (*_WELL_KNOWN, *(1 / each for each in _WELL_KNOWN), *(roots if 1 / 256 < size < 256 else ())):
         if abs(size - known) <= FP32.epsilon * known:
             return math.copysign(known, value)
     return value

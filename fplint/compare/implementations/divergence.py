@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from fplint.compare.implementations.graph import QUANTISED, Graph, Line, Value, is_activation
+from fplint.compare.implementations.graph import QUANTISED, FileLine, Value, ValueGraph, is_activation
 
 MOST_LINES = 5
 
 
 @dataclass(frozen=True)
-class Suspects:
+class OperandClues:
     """Says how the operands of the first divergent ops compare with those of the other side's."""
 
     reordered: list[int]  # the other side has them in another order
@@ -24,20 +24,21 @@ class Suspects:
 
 
 def _is_choice(value: Value) -> bool:
+    """Whether the value holds integers or booleans that were computed from activations, as an argmax does."""
     return not value.is_float and is_activation(value.origin) and not value.origin & QUANTISED
 
 
-def _partners(ours: Graph, theirs: Graph, tolerance: float) -> list[int | None]:
+def _partners(ours: ValueGraph, theirs: ValueGraph, tolerance: float) -> list[int | None]:
     """Return for each of our values the first value of theirs that has its fingerprint."""
     matches = ours.fingerprints.matches(theirs.fingerprints, tolerance)
     first = {value.fingerprint: index for index, value in reversed([*enumerate(theirs.values)])}
     return [None if value.fingerprint is None else first.get(matches[value.fingerprint]) for value in ours.values]
 
 
-class Parting:
-    """Holds one side's view of the divergence that leads to the values in `ends`."""
+class Mismatch:
+    """Finds the values of one side that have no counterpart, and that lead to the differing results in `ends`."""
 
-    def __init__(self, ours: Graph, theirs: Graph, tolerance: float, ends: Iterable[int]) -> None:
+    def __init__(self, ours: ValueGraph, theirs: ValueGraph, tolerance: float, ends: Iterable[int]) -> None:
         values = self.values = ours.values
         self.partners = _partners(ours, theirs, tolerance)
         self._totals = [
@@ -74,15 +75,15 @@ class Parting:
             is_new = not value.rearranges or any(p in found and self.values[p].is_float for p in value.parents)
             if self._totals[index] and is_activation(value.origin) and is_new:
                 found[index] = None
-        return [index for index in found if self.values[index].is_float] or [*found] or self._ends[-1:]
+        floats = [index for index in found if self.values[index].is_float]
+        return floats or [*found] or self._ends[-1:]
 
     @cached_property
     def computed(self) -> list[int]:
         """The divergent values that are not just another one rearranged."""
         found = ((index, self.values[index]) for index in self.divergent)
-        return [
-            index for index, value in found if not value.rearranges or value.op in ("cat", "stack")
-        ] or self.divergent
+        computed = [index for index, value in found if not value.rearranges or value.op in ("cat", "stack")]
+        return computed or self.divergent
 
     def region(self, end: int | None) -> list[int]:
         """Return the divergent values from the first up to `end`, which has a counterpart that differs."""
@@ -108,13 +109,13 @@ class Parting:
         parents = (parent for index in seen for parent in self.values[index].parents if parent not in seen)
         return max(parents, default=None)
 
-    def lines(self, region: list[int], suspects: Suspects) -> list[Line]:
+    def lines(self, region: list[int], operand_clues: OperandClues) -> list[FileLine]:
         """Return the few lines that most likely hold the cause."""
 
-        def own(indices: Iterable[int]) -> list[Line]:
+        def own(indices: Iterable[int]) -> list[FileLine]:
             return list(dict.fromkeys(line for index in indices for line in self.values[index].lines[:1]))
 
-        def beside(indices: Iterable[int]) -> list[Line]:
+        def beside(indices: Iterable[int]) -> list[FileLine]:
             return [line for line in own(indices) if line not in inside]
 
         inside = own(region)
@@ -124,10 +125,15 @@ class Parting:
             index for index in constants if not self.values[index].moves or self.values[index].op == "clone"
         )
         # A fingerprint does not see a wrong order, or a step that was left out, until a later op.
-        reordered, lacking = beside(self._history(suspects.reordered)), beside(self._history(suspects.lacking))
+        reordered, lacking = (
+            beside(self._history(operand_clues.reordered)),
+            beside(self._history(operand_clues.lacking)),
+        )
         callers = [line for index in region for line in self.values[index].lines[1:]]
-        ranked = [*inside[:1], *computed[:3], *callers[:1]] if suspects.constants else []
-        ranked += [*inside[:2], *reordered[:2], *callers[: suspects.arguments]]
+        ranked = [*inside[:1], *computed[:3], *callers[:1]] if operand_clues.constants else []
+        ranked += [*inside[:2], *reordered[:2]]
+        if operand_clues.arguments:
+            ranked += callers[:1]
         ranked += computed[: 1 if reordered or lacking else 3]
         ranked += [*lacking[:1], *inside[2:3]]
         ranked += [*computed[-1:], *lacking[1:2], *inside, *reordered[:4], *computed, *callers[:1], *beside(constants)]

@@ -1,9 +1,10 @@
-"""The first run of a side: op by op in its own dtypes, to learn what it reads and what FP64 cannot reach."""
+"""Run a side op by op in its own dtypes, to learn what it reads and which parts cannot run in FP64."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -13,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fplint.compare.implementations.operations import Step, holds_quantised, is_kernel, operands_of, quantises, step_of
-from fplint.compare.implementations.runs import Result, Run, Setup, Stored, unwatched
+from fplint.compare.implementations.runs import RunResult, Setup, SideRun, Stored, ordinary_call
 from fplint.compare.implementations.sides import layer_name
+from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP64, TF32, Format
 from fplint.numerics.rounding import format_of
 from fplint.ops.containers import tensors_in
@@ -26,21 +28,24 @@ from fplint.ops.promotion import is_plain_draw
 from fplint.ops.sites import Locator, Site
 from fplint.ops.table import Args, is_dense, only_moves, written_tensors
 
+UNFOLLOWED = "it cannot be followed op by op"
 
-class EagerRun(Run):
-    """Is the eager run, and holds what it showed."""
+
+class EagerRun(SideRun):
+    """Makes a side's first run, uncompiled, and keeps what the later runs need to know."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.draws: list[Tensor] = []
         self.format: Format = FP64  # the coarsest that it computes in
         self.is_quantised = False
+        self.is_opaque = False  # it raises whenever its ops are observed, so only its results are known
         self.lines: dict[str, dict[tuple[str, int], None]] = defaultdict(dict)  # those that compute, in each layer
-        self.kernels: dict[tuple[OpOverload, Site], list[torch.dtype]] = {}  # ops without FP64, and their operands'
+        self.kernels: dict[tuple[OpOverload, Site], list[torch.dtype]] = {}  # custom ops, and the dtypes they get
         self.layer_dtypes: dict[str, list[torch.dtype]] = {}  # of each layer's inputs
         self.steps: dict[Step, Site] = {}
         self.table_sizes: set[int] = set()  # of the tables that integers look up
-        self._made: WeakSet[Any] = WeakSet()
+        self._made: WeakSet[Any] = WeakSet()  # the storages that this run created
         self._views: dict[int, tuple[Tensor, str]] = {}  # of stored tensors, with their keys
         self._compiled_frame: FrameType | None = None
         self._compiled: list[list[str]] = []  # for each call of compiled code, the path of the layer that holds it all
@@ -50,7 +55,7 @@ class EagerRun(Run):
         """The layers in which compiled code starts."""
         return list(dict.fromkeys(".".join(path) for path in self._compiled))
 
-    def enter(self, function: Callable[[], Result]) -> Result:
+    def enter(self, function: Callable[[], RunResult]) -> RunResult:
         self._locator = Locator(self.side.model)
         self.wrap(self._layer)
         self.result = self._locator.run(function)
@@ -61,7 +66,7 @@ class EagerRun(Run):
         self.layer_dtypes.setdefault(name, [x.dtype for x in tensors_in((args, kwargs))])
         if name not in self.setup.unfollowed:
             return forward(*args, **kwargs)
-        with unwatched():
+        with ordinary_call():
             self._note_stored([x for key, x in self._held.items() if key.startswith(f"{name}.") and is_dense(x)], [])
             result = forward(*args, **kwargs)
             for tensor in tensors_in(result):
@@ -134,6 +139,9 @@ class EagerRun(Run):
         self.is_quantised |= quantises(op, op_id.name, operands, results)
         if op_id.name in ("embedding", "index", "index_select") and operands and operands[0].dim() == 2:
             self.table_sizes.add(len(operands[0]))
+        self._note_compiled(site)
+
+    def _note_compiled(self, site: Site) -> None:
         before, self._compiled_frame = self._compiled_frame, _compiled_frame()
         if self._compiled_frame:
             path = layer_name(site.layer).split(".")
@@ -152,6 +160,51 @@ class EagerRun(Run):
             return op(*args, **{**kwargs, **({"generator": None} if "generator" in kwargs else {})}).copy_(drawn)
 
 
+def first_run(setup: Setup) -> EagerRun:
+    """Run the side on the inputs as they are or, if it raises, on its own device and in its own dtype."""
+    failures = []
+    for attempt in _attempts(setup):
+        eager = EagerRun(attempt)
+        try:
+            eager.run()
+        except FplintError as error:
+            if error.__cause__ is None:  # fplint raised it, and not the side
+                raise
+            failures.append((eager, error))
+        else:
+            return eager
+    for eager, _ in failures:  # some code runs only when no mode observes it
+        with suppress(FplintError):
+            eager.result = SideRun(eager.setup).run()
+            return _followed_in_part(eager)
+    raise failures[-1][1]
+
+
+def _attempts(setup: Setup) -> Iterator[Setup]:
+    yield setup
+    weights = [x for x in setup.side.tensors().values() if x.is_floating_point() and x.itemsize > 1]
+    if not weights:
+        return
+    weight, inputs = max(weights, key=torch.numel), tensors_in(setup.side.inputs)
+    if any(x.device != weight.device for x in inputs):
+        yield replace(setup, device=weight.device, stored={}, overwritten={})
+    if any(x.is_floating_point() and x.dtype != weight.dtype for x in inputs):
+        yield replace(setup, device=weight.device, dtype=weight.dtype, stored={}, overwritten={})
+
+
+def _followed_in_part(failed: EagerRun) -> EagerRun:
+    """Run the side again, without observing the layers that raised."""
+    eager = failed
+    while eager.failed_in and eager.failed_in not in eager.setup.unfollowed:
+        layers = dict.fromkeys([*eager.setup.unfollowed, *eager.side.layers_like(eager.failed_in)], UNFOLLOWED)
+        eager = EagerRun(replace(eager.setup, unfollowed=layers, stored={}, overwritten={}))
+        with suppress(FplintError):
+            eager.run()
+            return eager
+    failed.is_opaque = True
+    return failed
+
+
 class _Stream(OpStream):
     def __init__(self, execute: Callable[..., Any], locator: Locator) -> None:
         super().__init__((), locator, views=True)
@@ -165,6 +218,7 @@ class _Stream(OpStream):
 
 
 def _plain(value: Any) -> Any:
+    """Return a random op's argument as it would be for a contiguous FP32 tensor on the CPU."""
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.is_floating_point() else value.dtype
         return value.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)

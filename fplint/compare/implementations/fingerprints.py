@@ -1,4 +1,4 @@
-"""Numbers that identify an FP64 tensor whatever its layout, so that two sides' values can be matched."""
+"""Identify an FP64 tensor by a few numbers that ignore its layout, so that two sides' values can be matched."""
 
 from array import array
 
@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fplint.compare.implementations.patterns import real, unmasked
+from fplint.compare.implementations.patterns import as_fp64, unmasked
 from fplint.ops.table import MASK_VALUE
 
-EXACT = 1e-12
+EXACT_TOLERANCE = 1e-12
 Floats = NDArray[np.float64]
 
 
@@ -26,7 +26,7 @@ class Fingerprints:
 
     def add(self, tensor: Tensor) -> int:
         """Return the number of the new fingerprint."""
-        x = real(tensor).flatten(-2) if tensor.is_complex() and tensor.dim() else real(tensor)
+        x = as_fp64(tensor).flatten(-2) if tensor.is_complex() and tensor.dim() else as_fp64(tensor)
         if not x.dim() or x.shape[-1] < 4:
             x = x.reshape(-1, 1) if x.dim() and x.shape[-1] == 1 else x.reshape(1, -1)
         norms = torch.linalg.vector_norm(x, dim=-1).cpu().numpy().ravel()
@@ -42,13 +42,16 @@ class Fingerprints:
         return len(self.totals) - 1
 
     def matches(self, other: "Fingerprints", tolerance: float) -> list[int]:
-        """Return for each fingerprint the one of `other` that equals it or ends its rows, or else -1."""
+        """Return for each fingerprint the number of an equal one in `other`, or else -1.
+
+        If `other` has all its rows but in several tensors, the last of those counts.
+        """
         if not self.totals or not other.totals:
             return [-1] * len(self.totals)
         totals = np.array(self.totals)
         found, gaps = _nearest(totals, np.array(other.totals))
         found[np.maximum(gaps, _gaps(np.array(self._sums), np.array(other._sums)[found]) / 8) > tolerance] = -1
-        if tolerance <= EXACT:  # or some row would match by chance
+        if tolerance <= EXACT_TOLERANCE:  # or some row would match by chance
             rows, row_gaps = _nearest(np.array(self._rows), np.array(other._rows))
             starts = np.cumsum(self._lengths) - self._lengths
             owners = np.repeat(np.arange(len(other.totals)), other._lengths)
@@ -66,15 +69,16 @@ class Fingerprints:
         return np.split(np.array(self._rows), np.cumsum(self._lengths)[:-1])
 
     def include(self, tensor: Tensor) -> bool:
+        """Whether one of these is the tensor's fingerprint."""
         own = Fingerprints()
         own.add(tensor)
-        return own.matches(self, EXACT) != [-1]
+        return own.matches(self, EXACT_TOLERANCE) != [-1]
 
     def drift(self, later: "Fingerprints") -> float:
         """Return how far the fingerprints of one side usually move between two runs."""
         before, after = np.array(self.totals), np.array(later.totals)
         gaps = _gaps(before, after) if len(before) == len(after) else _nearest(after, before)[1]
-        moved = gaps[(gaps > EXACT) & np.isfinite(gaps)]
+        moved = gaps[(gaps > EXACT_TOLERANCE) & np.isfinite(gaps)]
         return float(np.quantile(moved, 0.9)) if len(moved) else 0.0
 
 

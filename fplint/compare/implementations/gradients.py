@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.runs import GRADIENT, INPUT, Result
-from fplint.compare.implementations.weights import Group, Weights
+from fplint.compare.implementations.runs import INPUT, RunResult
+from fplint.compare.implementations.weights import SharedWeights, Weights
 from fplint.domain.wording import some
 
 
@@ -16,16 +16,16 @@ class Pair:
 
     name: str
     keys: tuple[list[str], list[str]]
-    group: Group | None = None  # of the weights, if it is their gradient
-    kind: str = GRADIENT  # or nothing, for an output
+    group: SharedWeights | None = None  # of the weights, if it is their gradient
+    is_gradient: bool = True
 
 
 class Pairing:
     """Gives both sides' outputs and gradients the same names and shapes."""
 
-    def __init__(self, weights: Weights, a: Result, b: Result) -> None:
+    def __init__(self, weights: Weights, a: RunResult, b: RunResult) -> None:
         self._weights = weights
-        self.pairs = [Pair(name, ([name], [name]), kind="") for name in a.outputs]
+        self.pairs = [Pair(name, ([name], [name]), is_gradient=False) for name in a.outputs]
         inputs = (key for key in a.gradients if key.startswith(INPUT) and key in b.gradients)
         self.pairs += [Pair(f"gradient of {key}", ([key], [key])) for key in inputs]
         for group in weights.groups:
@@ -33,26 +33,28 @@ class Pairing:
             sizes = [[side.gradients[key].numel() for key in own] for own, side in zip(keys, (a, b), strict=True)]
             if all(keys) and (sum(sizes[0]) == sum(sizes[1]) or _is_tied(sizes)):
                 name = some((weights.sides[1].stored[key].name for key in keys[1]), 1)
-                taken = sum(pair.name.startswith(f"gradient of {name}") for pair in self.pairs if " " in name)
-                self.pairs.append(
-                    Pair(f"gradient of {name}{f' ({taken + 1})' if taken else ''}", (keys[0], keys[1]), group)
-                )
-        paired = [{key for pair in self.pairs if pair.kind for key in pair.keys[index]} for index in (0, 1)]
+                title = f"gradient of {name}"
+                if " " in name:  # it is a description, such as "a tensor of shape (3,)", which may fit several
+                    taken = sum(pair.name.startswith(title) for pair in self.pairs)
+                    title += f" ({taken + 1})" if taken else ""
+                self.pairs.append(Pair(title, (keys[0], keys[1]), group))
+        paired = [{key for pair in self.pairs if pair.is_gradient for key in pair.keys[index]} for index in (0, 1)]
         self.unpaired = [
-            f"{label}'s {holdings.stored[key].name}"
-            for label, holdings, side, done in zip("AB", weights.sides, (a, b), paired, strict=True)
+            f"{label}'s {stored_values.stored[key].name}"
+            for label, stored_values, side, done in zip("AB", weights.sides, (a, b), paired, strict=True)
             for key in side.gradients
-            if key not in done and key in holdings.stored
+            if key not in done and key in stored_values.stored
         ]
 
-    def of(self, index: int, result: Result) -> dict[str, Tensor]:
+    def of(self, index: int, result: RunResult) -> dict[str, Tensor]:
+        """Return the outputs and gradients of a run of this side, under the pairs' names."""
         found = {}
         for pair in self.pairs:
-            own = result.gradients if pair.kind else result.outputs
+            own = result.gradients if pair.is_gradient else result.outputs
             found[pair.name] = self._gradient(index, pair, pair.group, own) if pair.group else own[pair.keys[index][0]]
         return found
 
-    def _gradient(self, index: int, pair: Pair, group: Group, found: dict[str, Tensor]) -> Tensor:
+    def _gradient(self, index: int, pair: Pair, group: SharedWeights, found: dict[str, Tensor]) -> Tensor:
         weights = [
             [side.values(key, side.stored[key].tensor.detach()).to("cpu", group.dtype) for key in keys]
             for side, keys in zip(self._weights.sides, pair.keys, strict=True)

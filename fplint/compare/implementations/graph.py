@@ -1,4 +1,4 @@
-"""The values of an FP64 run: where each was made, from what, and a fingerprint that ignores its layout."""
+"""Record the values of an FP64 run: where each was made, from what, and a fingerprint that ignores its layout."""
 
 import inspect
 import sys
@@ -10,23 +10,24 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fplint.compare.implementations.constants import EXACT, LARGEST, Uncertainty
+from fplint.compare.implementations.constants import LARGEST_CONSTANT, NO_UNCERTAINTY, Uncertainty
 from fplint.compare.implementations.fingerprints import Fingerprints
 from fplint.ops.private import RUN_BACKWARD
 from fplint.ops.sites import Locator, Site, code_owner
 
-Line = tuple[str, int]
+FileLine = tuple[str, int]
 _SCALAR = torch.Size()
 _REARRANGING = {"cat", "stack", "repeat", "flip", "roll", "index", "index_select", "gather", "im2col", "pixel_shuffle"}
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS  # as a decorator's wrapper does
 
-# What a value was computed from, as bits. KERNEL is code that did not run in FP64.
+# A value's `origin` has a bit for each thing that it was computed from. KERNEL is code that did not run in FP64.
 FLOAT_INPUT, INTEGER_INPUT, WEIGHT, KERNEL, QUANTISED = 1, 2, 4, 8, 16
 INEXACT = KERNEL | QUANTISED
 _LOOKED_UP = INTEGER_INPUT | WEIGHT
 
 
 def is_activation(origin: int) -> bool:
+    """Whether it depends on a floating input or a kernel, or on weights that integer inputs look up."""
     return bool(origin & (FLOAT_INPUT | KERNEL)) or origin & _LOOKED_UP == _LOOKED_UP
 
 
@@ -39,7 +40,7 @@ def is_constant(origin: int) -> bool:
 class Value:
     op: str
     site: Site
-    lines: tuple[Line, ...] = ()  # the op's own, and then the line that called its function
+    lines: tuple[FileLine, ...] = ()  # the op's own, and then the line that called its function
     parents: tuple[int, ...] = ()
     shape: torch.Size = _SCALAR
     origin: int = 0
@@ -47,7 +48,7 @@ class Value:
     moves: bool = False  # it is a view or a copy
     fingerprint: int | None = None
     scalars: tuple[float, ...] = ()
-    stored: str | None = None  # its key
+    stored: str | None = None  # its key, if it is a stored tensor
 
     @property
     def rearranges(self) -> bool:
@@ -56,53 +57,54 @@ class Value:
 
 
 @dataclass(slots=True)
-class Memory:
+class StorageState:
     """Holds what is known about a storage and the tensors that view it."""
 
     origin: int
     writer: int  # the latest value to be written into it
-    uncertainty: Uncertainty = EXACT
-    views: dict[Any, int] = field(default_factory=dict)
-    substitutes: dict[Any, Tensor] = field(default_factory=dict)
+    uncertainty: Uncertainty = NO_UNCERTAINTY
+    views: dict[Any, int] = field(default_factory=dict)  # the value of each, by `view_key`
+    substitutes: dict[Any, Tensor] = field(default_factory=dict)  # what replaces each view; empty if nothing does
 
 
 def view_key(tensor: Tensor) -> Any:
     return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-class Graph:
+class ValueGraph:
     """Records values without keeping their tensors alive."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.fingerprints = Fingerprints()
-        self._memory: WeakKeyDictionary[Any, Memory] = WeakKeyDictionary()
+        self._storages: WeakKeyDictionary[Any, StorageState] = WeakKeyDictionary()
 
-    def memory(self, tensor: Tensor) -> Memory | None:
-        return self._memory.get(tensor.untyped_storage())
+    def storage(self, tensor: Tensor) -> StorageState | None:
+        return self._storages.get(tensor.untyped_storage())
 
-    def sources(self, tensor: Tensor, memory: Memory) -> tuple[int, ...]:
+    def sources(self, tensor: Tensor, storage: StorageState) -> tuple[int, ...]:
         """Return the value that the tensor holds, and any that was written into its storage since."""
-        own = memory.views.get(view_key(tensor), memory.writer)
-        return (own,) if own >= memory.writer else (memory.writer, own)
+        own = storage.views.get(view_key(tensor), storage.writer)
+        return (own,) if own >= storage.writer else (storage.writer, own)
 
-    def add(self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = EXACT) -> Value:
-        index, memory = len(self.values), self.memory(tensor)
-        if memory is None:
-            memory = self._memory[tensor.untyped_storage()] = Memory(value.origin, index, uncertainty)
+    def add(
+        self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = NO_UNCERTAINTY
+    ) -> None:
+        index, storage = len(self.values), self.storage(tensor)
+        if storage is None:
+            storage = self._storages[tensor.untyped_storage()] = StorageState(value.origin, index, uncertainty)
         elif not is_view:
-            is_whole = tensor.nbytes >= tensor.untyped_storage().nbytes()
-            memory.origin = value.origin if is_whole else memory.origin | value.origin
-            memory.writer, memory.uncertainty = index, memory.uncertainty.joined(uncertainty)
-            memory.substitutes.clear()
-        memory.views[view_key(tensor)] = index
+            overwrites_all = tensor.nbytes >= tensor.untyped_storage().nbytes()
+            storage.origin = value.origin if overwrites_all else storage.origin | value.origin
+            storage.writer, storage.uncertainty = index, storage.uncertainty.joined(uncertainty)
+            storage.substitutes.clear()
+        storage.views[view_key(tensor)] = index
         self.values.append(value)
-        return value
 
     def fingerprint(self, tensor: Tensor, origin: int, moved_from: tuple[int, ...]) -> int | None:
         """Return a result's fingerprint. Weights and large constants get none, to save time."""
         size = tensor.numel()
-        if not size or not (is_activation(origin) or (is_constant(origin) and size <= LARGEST)):
+        if not size or not (is_activation(origin) or (is_constant(origin) and size <= LARGEST_CONSTANT)):
             return None
         if len(moved_from) == 1:
             parent = self.values[moved_from[0]]
@@ -115,8 +117,8 @@ class Graph:
 class CallLocator(Locator):
     """Also finds the line that called the op's function, and the lines of a custom backward."""
 
-    def lines(self, site: Site) -> tuple[Line, ...]:
-        found: list[Line] = []
+    def lines(self, site: Site) -> tuple[FileLine, ...]:
+        found: list[FileLine] = []
         frame: FrameType | None = sys._getframe(1)
         while frame and frame is not self._boundary and frame.f_code.co_name != RUN_BACKWARD[1] and len(found) < 2:
             code = frame.f_code

@@ -1,4 +1,4 @@
-"""RoundingCheck the results of code that cannot run in FP64, and carry on from the other side's exact values."""
+"""Judge the results of code that cannot run in FP64, and find the other side's exact values for them."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _QUANTISATION = 0.3  # the largest relative error to expect of one quantised lay
 
 @dataclass(frozen=True)
 class RoundingCheck:
-    """Knows how coarsely a side may compute."""
+    """Tests a result against the coarsest format that its side may compute in."""
 
     format: Format
     is_quantised: bool = False
@@ -59,7 +59,7 @@ class RoundingCheck:
 
 
 def _has_wrong_scales(result: Tensor, exact: Tensor) -> bool:
-    """Whether each column's error follows its own values far better than it follows its neighbour's."""
+    """Whether each column's error is a multiple of that column. The next column shows how well chance would fit."""
     if exact.dim() < 2 or exact[..., 0].numel() < 16:
         return False
     error, exact = (result - exact).flatten(0, -2), exact.flatten(0, -2)

@@ -26,32 +26,26 @@ class Tokens:
         inputs = [(name, x) for name, x in named_leaves(eager_runs[0].side.inputs) if isinstance(x, Tensor)]
         inputs.sort(key=lambda named: "decoder_input" not in named[0])
         for name, scores in eager_runs[0].result.outputs.items():
-            if (
-                scores.dim() < 2
-                or not scores.is_floating_point()
-                or not scores.numel()
-                or scores.shape[-1] not in sizes
-            ):
+            if scores.dim() < 2 or not (scores.is_floating_point() and scores.numel() and scores.shape[-1] in sizes):
                 continue
             alike = [(key, x) for key, x in inputs if x.shape == scores.shape[:-1]]
             for key, ids in alike:
-                if (
-                    ids.dtype in (torch.int64, torch.int32)
-                    and "mask" not in key
-                    and 0 <= ids.min() <= ids.max() < scores.shape[-1]
-                ):
+                may_be_ids = ids.dtype in (torch.int64, torch.int32) and "mask" not in key
+                if may_be_ids and 0 <= ids.min() <= ids.max() < scores.shape[-1]:
                     masks = (x for other, x in alike if other.endswith("attention_mask") and "decoder_input" not in key)
                     return cls(name, ids, next(masks, None)) if ids.shape[-1] > 1 else None
         return None
 
     def gaps(
-        self, real: Sequence[Results], proven: tuple[Sequence[Results], Sequence[Results]] | None
+        self, actual: Sequence[Results], rounded: Sequence[Results], exact: Sequence[Results] | None
     ) -> LogProbabilities | None:
-        """Compare the sides as they run. `proven` holds results with rounding in them, and the same in FP64."""
-        observed, rounding = self._gap(real), None
-        if proven and len(observed):
-            rounding = _summary((observed if proven[0] is real else self._gap(proven[0])) - self._gap(proven[1]))
-        return LogProbabilities(len(observed), _summary(observed), rounding) if len(observed) else None
+        """Compare the sides as they run. Rounding's own gap is that of `rounded`, less that of `exact`, in FP64."""
+        observed, rounding = self._gap(actual), None
+        if not len(observed):
+            return None
+        if exact:
+            rounding = _summary((observed if rounded is actual else self._gap(rounded)) - self._gap(exact))
+        return LogProbabilities(len(observed), _summary(observed), rounding)
 
     def _gap(self, sides: Sequence[Results]) -> Tensor:
         a, b = (self._of_next_tokens(side[self.name]) for side in sides)

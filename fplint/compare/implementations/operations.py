@@ -16,15 +16,15 @@ _QUANTISED_OP = re.compile("quant|_scaled_mm|pack_mm")
 _INTEGER_RANGES = (7, 8, 15, 127, 128, 255)
 _BYTES = (torch.int8, torch.uint8)
 
-Step = tuple[str | None, int | None, int | None, tuple[float, ...]]
+Step = tuple[str | None, int | None, int | None, tuple[float, ...]]  # file, line, column and scalar arguments
 
 
 def operands_of(args: Args, kwargs: dict[str, Any]) -> list[Tensor]:
     """Return an op's dense tensors. It is called for every op, and a pytree walk would take ten times as long."""
     found = []
     for value in (*args, *kwargs.values()):
-        if isinstance(value, Tensor):
-            found += [value] if is_dense(value) else []
+        if isinstance(value, Tensor) and is_dense(value):
+            found.append(value)
         elif isinstance(value, list | tuple):
             found += operands_of(value, {})
     return found

@@ -14,7 +14,10 @@ _MOST_LISTED = 4
 
 
 def outputs_of(returned: Any, label: str, like: Mapping[str, Tensor] | None) -> tuple[dict[str, Tensor], list[str]]:
-    """Return the numbers in what a side returned, named and ordered as in A's `like`, and what else it holds."""
+    """Return a side's outputs as tensors, and the names of those that are not numbers.
+
+    `like` holds A's outputs, whose names and order B's then get.
+    """
     leaves = {name or "output": value for name, value in named_leaves(returned) if value is not None}
     values = {name: value if isinstance(value, Tensor) else dense(value) for name, value in leaves.items()}
     found = {name: value for name, value in values.items() if isinstance(value, Tensor)}

@@ -17,7 +17,7 @@ _EXACT = 1e-11
 _FITS = 1e-3  # of the difference: what a pattern may leave unexplained
 
 
-def real(x: Tensor) -> Tensor:
+def as_fp64(x: Tensor) -> Tensor:
     """Return the values in FP64, with a complex number as two."""
     x = x.detach()
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double()
@@ -51,12 +51,12 @@ def _layouts(a: Tensor, b: Tensor) -> Iterator[Tensor]:
         return {*accumulate(fewer.shape, mul)} <= {*accumulate(more.shape, mul)}
 
     yield b
-    for order in permutations(range(b.dim())) if a.dim() <= b.dim() <= 5 else ():
-        if merges(a, b.permute(order)):
-            yield b.permute(order)
-    for order in permutations(range(a.dim())) if b.dim() < a.dim() <= 5 else ():
-        if merges(b, a.permute(order)):
-            yield b.reshape(a.permute(order).shape).permute([*map(order.index, range(a.dim()))])
+    if a.dim() <= b.dim() <= 5:
+        yield from (view for view in map(b.permute, permutations(range(b.dim()))) if merges(a, view))
+    elif b.dim() < a.dim() <= 5:
+        for order in permutations(range(a.dim())):
+            if merges(b, a.permute(order)):
+                yield b.reshape(a.permute(order).shape).permute([*map(order.index, range(a.dim()))])
 
 
 def is_reordered(a: Tensor, b: Tensor) -> bool:

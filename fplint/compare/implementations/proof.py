@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
 from fplint.compare.implementations.alignment import Follower, Leader
-from fplint.compare.implementations.divergence import Parting
+from fplint.compare.implementations.divergence import Mismatch
 from fplint.compare.implementations.eager import EagerRun
-from fplint.compare.implementations.fingerprints import EXACT
+from fplint.compare.implementations.fingerprints import EXACT_TOLERANCE
 from fplint.compare.implementations.gradients import Pairing
 from fplint.compare.implementations.graph import INEXACT, is_constant
-from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.trace import Trace
-from fplint.compare.implementations.weights import StoredValues, Weights, is_table, is_weight, is_whole, stored_in
+from fplint.compare.implementations.patterns import as_fp64
+from fplint.compare.implementations.runs import GRADIENT
+from fplint.compare.implementations.trace import Fp64Run
+from fplint.compare.implementations.weights import StoredValues, Weights, is_integral, is_table, is_weight, stored_in
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP64, Format
 from fplint.ops.table import MASK_VALUE
@@ -27,6 +28,8 @@ _PIECE = 1 << 16  # elements, which fit the cache
 
 
 class NoFP64(Exception):
+    """A whole side, and not just some of its layers, cannot run in FP64."""
+
     def __init__(self, label: str, why: str) -> None:
         self.label, self.why = label, why
 
@@ -42,17 +45,20 @@ class Case:
 
 
 class Proof:
-    """Holds the two FP64 runs. `real` maps each side's layers that must run in their own dtypes to the reason."""
+    """Makes the two FP64 runs, and lists the results that differ in `differing`.
 
-    def __init__(self, case: Case, real: Sequence[dict[str, str]]) -> None:
-        self.case, self.real = case, real
+    For each side, `unpromoted` maps the layers that must run in their own dtypes to the reason.
+    """
+
+    def __init__(self, case: Case, unpromoted: Sequence[dict[str, str]]) -> None:
+        self.case, self.unpromoted = case, unpromoted
         while not self._run():
             pass
         self.results = [case.pairing.of(index, trace.result) for index, trace in enumerate(self.traces)]
         self._gaps = {name: gap_between(a, self.results[1][name]) for name, a in self.results[0].items()}
         self.differing = [name for name in self._gaps if not self._is_noise(name)]
         self.excused_by: list[tuple[str, str]] = []  # stored tensors of a side, whose rounding explains the gap
-        self._tolerance = EXACT
+        self._tolerance = EXACT_TOLERANCE
         if self.follower.objection:
             self.differing = self.differing or list(self._gaps)[:1]
         elif self.differing:
@@ -64,23 +70,23 @@ class Proof:
 
     @property
     def largest_gap(self) -> float:
-        """Leaves out a result that is only noise, as a key bias's gradient is."""
+        """The largest relative gap, leaving out a result that is only noise, as a key bias's gradient is."""
         least = 1e-9 * max(size for _, size in self._gaps.values())
         return max(ratio(gap, max(size, least)) for gap, size in self._gaps.values())
 
-    def again(self, index: int) -> Trace:
+    def again(self, index: int) -> Fp64Run:
         """Return a new run of a side, which makes the same values."""
-        eager, holdings, real = self.case.eager_runs[index], self.case.weights.sides[index], self.real[index]
+        given = self.case.eager_runs[index], self.case.weights.sides[index], self.unpromoted[index]
         if index == self._leads:
-            return Leader(eager, holdings, real, keeps_values=self._is_inexact(1 - index))
-        return Follower(eager, holdings, real, self.leader, self.case.format)
+            return Leader(*given, keeps_values=self._is_inexact(1 - index))
+        return Follower(*given, self.leader, self.case.format)
 
     def _is_inexact(self, index: int) -> bool:
         eager = self.case.eager_runs[index]
-        return bool(eager.kernels or eager.is_quantised or self.real[index])
+        return bool(eager.kernels or eager.is_quantised or self.unpromoted[index])
 
     def _run(self) -> bool:
-        """Run both sides, or find a layer that has to run in its own dtypes."""
+        """Run both sides. If a layer raises, mark it to run in its own dtypes and return False."""
         # Rounded constants can be told from exact ones, but not the other way round.
         self._leads = max((0, 1), key=lambda i: (not self._is_inexact(i), _coarseness(self.case.weights.sides[i])))
         traces = {}
@@ -89,7 +95,7 @@ class Proof:
             try:
                 trace.run()
             except FplintError as error:
-                self._run_really(index, trace.failed_in, error.__cause__ or error)
+                self._leave_unpromoted(index, trace.failed_in, error.__cause__ or error)
                 return False
             if isinstance(trace, Leader):
                 self.leader = trace
@@ -98,15 +104,15 @@ class Proof:
         self.traces = traces[0], traces[1]
         return True
 
-    def _run_really(self, index: int, layer: str | None, error: BaseException) -> None:
+    def _leave_unpromoted(self, index: int, layer: str | None, error: BaseException) -> None:
         side = self.case.eager_runs[index].side
         first_line = str(error).strip().partition("\n")[0]
         why = f"it cannot run in FP64 ({first_line[:120] or type(error).__name__})"
-        if not layer or layer in self.real[index]:
+        if not layer or layer in self.unpromoted[index]:
             raise NoFP64(side.label, why)
         ran = self.case.eager_runs[index].layer_dtypes
-        self.real[index].update({name: why for name in side.layers_like(layer) if name in ran})
-        self.real[index][layer] = why
+        self.unpromoted[index].update({name: why for name in side.layers_like(layer) if name in ran})
+        self.unpromoted[index][layer] = why
 
     def _is_noise(self, name: str) -> bool:
         gap, size = self._gaps[name]
@@ -128,38 +134,40 @@ class Proof:
 
     def _ends(self, index: int, names: Sequence[str]) -> list[int]:
         ends = self.traces[index].ends
-        keys = (pair.kind + key for pair in self.case.pairing.pairs if pair.name in names for key in pair.keys[index])
+        pairs = (pair for pair in self.case.pairing.pairs if pair.name in names)
+        keys = (GRADIENT + key if pair.is_gradient else key for pair in pairs for key in pair.keys[index])
         return [ends[key] for key in keys if key in ends]
 
     @cached_property
-    def partings(self) -> list[Parting]:
+    def mismatches(self) -> list[Mismatch]:
         outputs = [name for name in self.differing if name in self.traces[0].result.outputs]
         graphs = [trace.graph for trace in self.traces]
         return [
-            Parting(graphs[i], graphs[1 - i], self._tolerance, self._ends(i, outputs or self.differing)) for i in (0, 1)
+            Mismatch(graphs[i], graphs[1 - i], self._tolerance, self._ends(i, outputs or self.differing))
+            for i in (0, 1)
         ]
 
     def _start(self, index: int) -> set[int]:
         """Return the values at the start of a side's divergence, with the constants and weights that they use."""
-        parting = self.partings[index]
-        region = parting.computed[:6]
-        return {*region, *parting.feeding(region)}
+        mismatch = self.mismatches[index]
+        region = mismatch.computed[:6]
+        return {*region, *mismatch.feeding(region)}
 
     def _excuse_inexact_code(self) -> None:
-        """RoundingCheck by size and pattern the results that still hold the error of code which did not run in FP64."""
-        follows, values = 1 - self._leads, self.follower.graph.values
-        leader_ends = {name: self._ends(self._leads, [name]) for name in self.differing}
-        starts_in_leader = self._is_inexact(self._leads) and bool(self._start(self._leads) & self.leader.inexact)
-        for name in self.differing if self._is_inexact(follows) else ():
+        """Judge by size and pattern the results that still hold the error of code which did not run in FP64."""
+        follows = 1 - self._leads
+        if not self._is_inexact(follows):
+            return
+        starts_in_leader = self._is_inexact(self._leads) and self._start(self._leads) & self.leader.inexact
+        for name in self.differing:
             origin = 0
-            for end in self._ends(follows, [name]):
-                origin |= values[end].origin
-            for end in leader_ends[name] if starts_in_leader else ():
-                origin |= self.leader.graph.values[end].origin
+            for index in (follows, self._leads) if starts_in_leader else (follows,):
+                for end in self._ends(index, [name]):
+                    origin |= self.traces[index].graph.values[end].origin
             own, exact = self.results[follows][name], self.results[self._leads][name]
             if origin & INEXACT and (self._is_vanishing(name) or not self.follower.check(origin).objection(own, exact)):
                 self.differing = [other for other in self.differing if other != name]
-        vars(self).pop("partings", None)
+        vars(self).pop("mismatches", None)  # they were cached for the results that differed before
 
     def _is_vanishing(self, name: str) -> bool:
         """Whether it is a gradient that is zero but for rounding, which no relative measure can judge."""
@@ -167,7 +175,7 @@ class Proof:
         largest = max(size for other, (_, size) in self._gaps.items() if other not in outputs or other == name)
         return name not in outputs and self._gaps[name][0] <= self.case.format.roundoff * largest
 
-    def _still_rounded(self, trace: Trace) -> set[int]:
+    def _still_rounded(self, trace: Fp64Run) -> set[int]:
         """Return the stored values that only this side has, less the tables that were made equal."""
         values, are_equal = trace.graph.values, self.follower.has_leaders_constants
         tables = {
@@ -183,17 +191,19 @@ class Proof:
         if not any(causes):
             return
         floors, moved = dict.fromkeys(self.differing, 0.0), 0.0
-        # One run says little about a few numbers.
+        # One perturbed run says little about a result with few elements.
         seeds = range(1 if all(self.results[0][name].numel() >= 32 for name in floors) else 4)
         for index, trace in enumerate(self.traces):
+            if not trace.unshared:
+                continue
             effects: dict[str, float] = dict.fromkeys(floors, 0.0)
-            for seed in seeds if trace.unshared else ():
-                shaken = Trace(trace.eager, trace.holdings, trace.real, shake=seed)
-                results = self.case.pairing.of(index, shaken.run())
+            for seed in seeds:
+                perturbed = Fp64Run(trace.eager, trace.stored_values, trace.unpromoted, perturbation_seed=seed)
+                results = self.case.pairing.of(index, perturbed.run())
                 effects = {
                     n: max(old, gap_between(self.results[index][n], results[n])[0]) for n, old in effects.items()
                 }
-                moved = max(moved, trace.graph.fingerprints.drift(shaken.graph.fingerprints))
+                moved = max(moved, trace.graph.fingerprints.drift(perturbed.graph.fingerprints))
             floors = {name: floor + effects[name] for name, floor in floors.items()}
         remaining = [name for name, floor in floors.items() if not self._gaps[name][0] <= _MARGIN * floor < math.inf]
         if len(remaining) < len(self.differing):
@@ -201,20 +211,20 @@ class Proof:
                 stored = (trace.setup.stored.get(trace.graph.values[index].stored or "") for index in sorted(found))
                 self.excused_by += [(trace.side.label, each.name if each else "a tensor") for each in stored]
         self.differing = remaining
-        strict = self.partings
-        del self.partings
-        self._tolerance = max(EXACT, _MARGIN * moved)
+        strict = self.mismatches
+        del self.mismatches
+        self._tolerance = max(EXACT_TOLERANCE, _MARGIN * moved)
         # The stored tensor is itself the cause, unless the sides agree beyond it once its rounding is allowed for.
         is_passed = all(
             loose.divergent and any(loose.partners[index] is not None for index in exact.computed[:32])
-            for loose, exact in zip(self.partings, strict, strict=True)
+            for loose, exact in zip(self.mismatches, strict, strict=True)
         )
         if remaining and (moved > 1e-5 or not is_passed):
-            self.partings = strict
+            self.mismatches = strict
 
 
-def _coarseness(holdings: StoredValues) -> tuple[bool, float]:
-    constants = (x for _, x in holdings.left() if not is_weight(x) and not is_whole(x))
+def _coarseness(stored_values: StoredValues) -> tuple[bool, float]:
+    constants = (x for _, x in stored_values.unshared_tensors() if not is_weight(x) and not is_integral(x))
     return max(((is_table(x), stored_in(x).roundoff) for x in constants), default=(False, 0.0))
 
 
@@ -223,7 +233,7 @@ def gap_between(a: Tensor, b: Tensor) -> tuple[float, float]:
     if not a.numel():
         return 0.0, 0.0
     pieces = zip(a.flatten().split(_PIECE), b.flatten().split(_PIECE), strict=True)
-    gaps, sizes = zip(*(_gap_between(real(x), real(y)) for x, y in pieces), strict=True)
+    gaps, sizes = zip(*(_gap_between(as_fp64(x), as_fp64(y)) for x, y in pieces), strict=True)
     return math.hypot(*gaps), math.hypot(*sizes)
 
 

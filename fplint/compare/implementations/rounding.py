@@ -1,4 +1,4 @@
-"""Describe the real results of two sides that compute the same thing."""
+"""Describe the actual results of two sides that compute the same thing in FP64."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.compare.distance import measure, ratio, tolerance, unequal
+from fplint.compare.distance import has_floats, measure, ratio, tolerance, unequal
 from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.explanation import place
 from fplint.compare.implementations.graph import Value
@@ -32,22 +32,17 @@ def entry(name: str, a: Tensor, b: Tensor, fmt: Format | None, reason: str) -> P
     unit = max(held_in(a), held_in(b), key=lambda each: each.roundoff)
     distance = measure(a, b, unit)
     if objection := not_finite(a, b, differs, unit):
-        return PairResult(name, "different", f"{objection.reason}. In FP64 they agree", distance=distance)
+        return PairResult(name, "different", f"{objection.reason}. In FP64 they agree", distance=distance, has_nan=True)
     return PairResult(name, "rounding", reason, fmt, distance, tolerance(a, b, unit, distance.relative))
 
 
 def error_of(results: Mapping[str, Tensor], exact: Mapping[str, Tensor], outputs: Collection[str]) -> float:
     """Return the root sum of squares of the relative errors. All gradients count as one, since some are nearly zero."""
-    gaps = {
-        name: gap_between(truth, results[name])
-        for name, truth in exact.items()
-        if truth.is_floating_point() or truth.is_complex()
-    }
+    gaps = {name: gap_between(truth, results[name]) for name, truth in exact.items() if has_floats(truth)}
     gradients = [gap for name, gap in gaps.items() if name not in outputs]
     pooled = [tuple(math.hypot(*column) for column in zip(*gradients, strict=True))] if gradients else []
-    return math.hypot(
-        *(ratio(gap, size or 1.0) for gap, size in [*(gaps[name] for name in gaps if name in outputs), *pooled])
-    )
+    own = [gap for name, gap in gaps.items() if name in outputs]
+    return math.hypot(*(ratio(gap, size or 1.0) for gap, size in (*own, *pooled)))
 
 
 class FirstOverflow(EagerRun):

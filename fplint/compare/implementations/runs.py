@@ -18,13 +18,13 @@ from fplint.ops.private import dispatch_modes_off, functions_off
 from fplint.ops.state import restored, seeded
 
 _SEED = 20_011  # not one that users pick, or noise would equal their random inputs
-GRADIENT = "gradient of "
+GRADIENT = "gradient of "  # starts the name under which a gradient is given to `SideRun.returned`
 INPUT = "input "  # starts the key of an input's gradient
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor that a side reads and does not make: a weight, a buffer or a table."""
+    """Names a tensor that a side reads and does not make: a weight, a buffer or a table."""
 
     tensor: Tensor
     name: str
@@ -39,19 +39,19 @@ class Setup:
     like: Mapping[str, Tensor] | None = None  # A's outputs
     device: torch.device | None = None  # for the inputs, if the side cannot take them as they are
     dtype: torch.dtype | None = None
-    unfollowed: Mapping[str, str] = field(default_factory=dict)  # layers that run only while nothing watches, and why
+    unfollowed: Mapping[str, str] = field(default_factory=dict)  # layers that must run with no mode on, and why
     stored: dict[str, Stored] = field(default_factory=dict)  # by key, in the order of first use
     overwritten: dict[str, Tensor] = field(default_factory=dict)  # the values that they had before
 
 
 @dataclass(frozen=True)
-class Result:
+class RunResult:
     outputs: dict[str, Tensor]
     gradients: dict[str, Tensor]  # by the key of a stored tensor or an input
     others: list[str]  # outputs that are not numbers
 
 
-class Run:
+class SideRun:
     """Calls a side as its user would. A subclass watches or changes the call."""
 
     casts_inputs = True
@@ -65,7 +65,7 @@ class Run:
         self.failed_in: str | None = None  # the innermost layer that raised
 
     def key_of(self, tensor: Tensor) -> str:
-        """Return what names a stored tensor alike in every run."""
+        """Return a key for a stored tensor that is the same in every run."""
         return self._names.get(place := address(tensor)) or str(place)
 
     @contextmanager
@@ -81,7 +81,7 @@ class Run:
         """Return the tensor that gathers a stored tensor's gradient."""
         return stored
 
-    def enter(self, function: Callable[[], Result]) -> Result:
+    def enter(self, function: Callable[[], RunResult]) -> RunResult:
         return function()
 
     def returned(self, name: str, tensor: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Run:
             self.failed_in = layer if self.failed_in is None else self.failed_in
             raise
 
-    def run(self) -> Result:
+    def run(self) -> RunResult:
         with self._isolated():
             self._held = self.side.tensors()
             self._names = {address(tensor): name for name, tensor in reversed(self._held.items())}
@@ -123,7 +123,7 @@ class Run:
         for key, values in self.setup.overwritten.items():
             self.setup.stored[key].tensor.data.copy_(values)
 
-    def _call(self) -> Result:
+    def _call(self) -> RunResult:
         side, train = self.side, self.setup.train
 
         def own(tensor: Tensor) -> Tensor:
@@ -138,17 +138,19 @@ class Run:
             with side.guard():
                 returned = side.call(*args, **kwargs)
                 loss = side.loss(returned, (args, kwargs)) if train and side.loss else None
-            with unseen():
+            with modes_off():
                 outputs, others = outputs_of(returned, side.label, self.setup.like)
                 kept = {name: without_padding(self.returned(name, y), self.padding) for name, y in outputs.items()}
             gradients = self._gradients([*outputs.values()], loss, leaves) if train else {}
-        return Result(kept, {key: self.returned(GRADIENT + key, tensor) for key, tensor in gradients.items()}, others)
+        return RunResult(
+            kept, {key: self.returned(GRADIENT + key, tensor) for key, tensor in gradients.items()}, others
+        )
 
     def _writable(self, leaf: Tensor) -> Tensor:
         return leaf.clone()
 
     def _gradients(self, outputs: list[Tensor], loss: Tensor | None, inputs: Any) -> dict[str, Tensor]:
-        with unseen():
+        with modes_off():
             generator = torch.Generator().manual_seed(_SEED + 1)
             seeds = (
                 [(loss, torch.ones_like(loss))]
@@ -166,21 +168,21 @@ class Run:
             ys, grads = zip(*seeds, strict=True)
             with self.side.guard():
                 found = torch.autograd.grad(ys, [x for _, x in wanted], grads, allow_unused=True)
-        with unseen():
+        with modes_off():
             return {
                 key: torch.zeros_like(x) if grad is None else grad for (key, x), grad in zip(wanted, found, strict=True)
             }
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
-    """Run a part of a side as its user would."""
-    with unseen(), torch.compiler.set_stance("default"):
+def ordinary_call() -> Iterator[None]:
+    """Run a part of a side as its user would: compiled, and with none of fplint's modes."""
+    with modes_off(), torch.compiler.set_stance("default"):
         yield
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def modes_off() -> Iterator[None]:
     """Keep fplint's own ops from the modes that watch or promote a side."""
     with functions_off(), dispatch_modes_off():
         yield

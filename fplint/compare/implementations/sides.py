@@ -1,4 +1,4 @@
-"""One of the two implementations, and the tensors that it holds."""
+"""Describe one of the two implementations, and find the modules and tensors that it holds."""
 
 import inspect
 import re
@@ -54,6 +54,7 @@ class Side:
         return None
 
     def layers_like(self, layer: str) -> list[str]:
+        """Return the layers of this one's class."""
         kinds = {layer_name(path): type(module) for path, module in self.model.named_modules()}
         return [name for name, kind in kinds.items() if name and kind is kinds[layer]]
 

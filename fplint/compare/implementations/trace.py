@@ -12,8 +12,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from fplint.compare.distance import has_floats
 from fplint.compare.implementations.bridging import NarrowCall, Widen
-from fplint.compare.implementations.constants import EXACT, Uncertainty, exact_scalar, literal_error
+from fplint.compare.implementations.constants import NO_UNCERTAINTY, Uncertainty, exact_scalar, literal_error
 from fplint.compare.implementations.eager import EagerRun
 from fplint.compare.implementations.graph import (
     FLOAT_INPUT,
@@ -22,10 +23,10 @@ from fplint.compare.implementations.graph import (
     QUANTISED,
     WEIGHT,
     CallLocator,
-    Graph,
-    Line,
-    Memory,
+    FileLine,
+    StorageState,
     Value,
+    ValueGraph,
     is_constant,
 )
 from fplint.compare.implementations.operations import (
@@ -37,11 +38,12 @@ from fplint.compare.implementations.operations import (
     scalars_of,
     step_of,
 )
-from fplint.compare.implementations.patterns import real
-from fplint.compare.implementations.runs import Result, Run, unseen, unwatched
+from fplint.compare.implementations.patterns import as_fp64
+from fplint.compare.implementations.runs import RunResult, SideRun, modes_off, ordinary_call
 from fplint.compare.implementations.sides import layer_name
-from fplint.compare.implementations.weights import StoredValues, is_weight, is_whole
+from fplint.compare.implementations.weights import StoredValues, is_integral, is_weight
 from fplint.ops import attention
+from fplint.ops.calls import function_name
 from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition, decomposition_of
 from fplint.ops.events import OpId
@@ -63,50 +65,55 @@ class NotPromotable(Exception):
     """The code hands a tensor to something other than torch, which may not expect FP64."""
 
 
-class _Enough(BaseException):
+class _StopRun(BaseException):
     """Ends a run once it has made the values that are wanted."""
 
 
-class Trace(Run):
-    """Is a run in FP64. The layers in `real` and the ops that have no FP64 form run in their own dtypes.
+class Fp64Run(SideRun):
+    """Runs a side in FP64. The `unpromoted` layers and the ops that have no FP64 form run in their own dtypes.
 
-    With `holdings`, stored tensors are rounded as the other side's are. With `shake`, a seed, each one that the other
-    side lacks is moved by as much as its rounding could have moved it.
+    `stored_values` says which stored tensors to round as the other side's are. With `perturbation_seed`, each one that
+    the other side lacks is moved by as much as its rounding could have moved it.
     """
 
     casts_inputs = False  # or one side's would be rounded
 
     def __init__(
-        self, eager: EagerRun, holdings: StoredValues, real: Collection[str] = (), *, shake: int | None = None
+        self,
+        eager: EagerRun,
+        stored_values: StoredValues,
+        unpromoted: Collection[str] = (),
+        *,
+        perturbation_seed: int | None = None,
     ) -> None:
         super().__init__(eager.setup)
-        self.eager, self.holdings, self.real = eager, holdings, real
-        self.graph = Graph()
+        self.eager, self.stored_values, self.unpromoted = eager, stored_values, unpromoted
+        self.graph = ValueGraph()
         self.ends: dict[str, int] = {}  # the value of each output and gradient
         self.steps: set[Step] = set()
-        self.unshared: set[int] = set()  # the values that are such stored tensors
+        self.unshared: set[int] = set()  # the values of stored tensors that the other side lacks
         self.inexact: set[int] = set()  # the values that code without an FP64 form made
         self.literal_error = 0.0
-        self.fingerprints = True
+        self.takes_fingerprints = True
         self._wanted: Collection[int] = ()
         self._captured: dict[int, Tensor] = {}
-        self._shake = None if shake is None else torch.Generator().manual_seed(shake)
+        self._perturbation = None if perturbation_seed is None else torch.Generator().manual_seed(perturbation_seed)
         self._mode: _Mode | None = None
         self._kept: dict[str, Tensor] = {}
         self._in_use: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
-    def substitute(self, op: OpOverload, operands: list[tuple[Tensor, Memory]]) -> dict[int, Tensor]:
+    def substitute(self, op: OpOverload, operands: list[tuple[Tensor, StorageState]]) -> dict[int, Tensor]:
         """Return other tensors for the op to use, by the `id` of those that it was given."""
         return {}
 
-    def recorded(self, tensor: Tensor, value: Value) -> None:
-        """Is called with each new value."""
+    def on_value(self, tensor: Tensor, value: Value) -> None:
+        """A subclass may act on each new value."""
 
-    def leaving(self, layer: str, outputs: Any) -> None:
-        """Is called when a layer returns."""
+    def on_layer_end(self, layer: str, outputs: Any) -> None:
+        """A subclass may act on what a layer returns."""
 
-    def entering_kernel(self, operands: list[Tensor]) -> None:
-        """Is called with what code that is not exact is about to get."""
+    def on_kernel_input(self, operands: list[Tensor]) -> None:
+        """A subclass may check the operands of code that is about to run in its own dtypes."""
 
     def decomposition(self, op: OpOverload, args: Args) -> Decomposition | None:
         # Written out, attention shows the scores and weights that a hand-written one has.
@@ -121,12 +128,12 @@ class Trace(Run):
 
     def capture(self, wanted: Collection[int]) -> dict[int, Tensor]:
         """Run as far as these values of an earlier run, and return them."""
-        self._wanted, self.fingerprints = wanted, False
-        with suppress(_Enough):
+        self._wanted, self.takes_fingerprints = wanted, False
+        with suppress(_StopRun):
             self.run()
         return self._captured
 
-    def enter(self, function: Callable[[], Result]) -> Result:
+    def enter(self, function: Callable[[], RunResult]) -> RunResult:
         self._locator = CallLocator(self.side.model)
         self.wrap(self._layer)
         try:
@@ -150,7 +157,7 @@ class Trace(Run):
 
     def _input(self, tensor: Tensor) -> Tensor:
         if is_dense(tensor):
-            origin = FLOAT_INPUT if tensor.is_floating_point() or tensor.is_complex() else INTEGER_INPUT
+            origin = FLOAT_INPUT if has_floats(tensor) else INTEGER_INPUT
             self.record(tensor, Value("input", _NOWHERE, origin=origin))
         return tensor
 
@@ -158,24 +165,19 @@ class Trace(Run):
         return self.stand_in(stored)
 
     def returned(self, name: str, tensor: Tensor) -> Tensor:
-        if is_dense(tensor) and (memory := self.graph.memory(tensor)):
-            self.ends[name] = self.graph.sources(tensor, memory)[0]
+        if is_dense(tensor) and (storage := self.graph.storage(tensor)):
+            self.ends[name] = self.graph.sources(tensor, storage)[0]
         return super().returned(name, tensor)
 
     def is_outside(self, tensor: Tensor) -> bool:
         """Whether the run should use an FP64 copy in place of this floating tensor."""
         if tensor.dtype != widened(tensor.dtype):
             return True
-        is_inexact = tensor.is_floating_point() or tensor.is_complex()
-        return (
-            is_inexact
-            and is_dense(tensor)
-            and not self.graph.memory(tensor)
-            and self.key_of(tensor) in self.setup.stored
-        )
+        is_new = has_floats(tensor) and is_dense(tensor) and not self.graph.storage(tensor)
+        return is_new and self.key_of(tensor) in self.setup.stored
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        with unseen():
+        with modes_off():
             if not is_dense(tensor):
                 return widened(tensor)  # type: ignore[no-any-return]
             key = self.key_of(tensor)
@@ -189,83 +191,91 @@ class Trace(Run):
             return copy
 
     def _copy(self, key: str, tensor: Tensor) -> Tensor:
-        holdings = self.holdings
-        copy = holdings.values(key, tensor.detach()).to(widened(tensor.dtype), copy=True)
-        origin, uncertainty = WEIGHT | self._quantised(tensor), EXACT
-        if copy.numel() and (key in holdings.unshared or key not in holdings.stored) and key not in holdings.changed:
+        stored_values = self.stored_values
+        copy = stored_values.values(key, tensor.detach()).to(widened(tensor.dtype), copy=True)
+        origin, uncertainty = WEIGHT | self._quantised(tensor), NO_UNCERTAINTY
+        if (
+            copy.numel()
+            and (key in stored_values.unshared or key not in stored_values.stored)
+            and key not in stored_values.changed
+        ):
             origin = origin if is_weight(tensor) else origin & ~WEIGHT
-            if not is_whole(tensor):
+            if not is_integral(tensor):
                 uncertainty = Uncertainty.of_stored(tensor)
                 self.unshared.add(len(self.graph.values))
-                self._shaken(copy, key, uncertainty)
+                self._perturb(copy, uncertainty)
         self.record(copy, Value("stored", _NOWHERE, origin=origin, stored=key), uncertainty=uncertainty)
         return copy
 
     def _quantised(self, tensor: Tensor) -> int:
         return QUANTISED if self.eager.is_quantised and holds_quantised(tensor) else 0
 
-    def _shaken(self, copy: Tensor, key: str, uncertainty: Uncertainty) -> None:
-        if self._shake is not None:
-            values = real(copy)
-            signs = torch.randint(2, values.shape, generator=self._shake, device="cpu").to(values) * 2 - 1
+    def _perturb(self, copy: Tensor, uncertainty: Uncertainty) -> None:
+        if self._perturbation is not None:
+            values = as_fp64(copy)
+            signs = torch.randint(2, values.shape, generator=self._perturbation, device="cpu").to(values) * 2 - 1
             values += signs * (uncertainty.relative * values.abs() + uncertainty.absolute / 4)
 
-    def memory_of(self, tensor: Tensor) -> Memory:
-        if not (memory := self.graph.memory(tensor)):  # stored integers, or a literal
+    def storage_of(self, tensor: Tensor) -> StorageState:
+        if not (storage := self.graph.storage(tensor)):  # stored integers, or a literal
             value = Value("stored", _NOWHERE, origin=self._quantised(tensor), stored=self.key_of(tensor))
             self.record(tensor, value)
-        return memory or self.memory_of(tensor)
+        return storage or self.storage_of(tensor)
 
-    def record(self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = EXACT) -> None:
+    def record(
+        self, tensor: Tensor, value: Value, *, is_view: bool = False, uncertainty: Uncertainty = NO_UNCERTAINTY
+    ) -> None:
         fingerprint = None
-        if self.fingerprints:
+        if self.takes_fingerprints:
             fingerprint = self.graph.fingerprint(tensor, value.origin, value.parents if value.moves else ())
-        is_float = tensor.is_floating_point() or tensor.is_complex()
-        value = replace(value, shape=tensor.shape, is_float=is_float, fingerprint=fingerprint)
+        value = replace(value, shape=tensor.shape, is_float=has_floats(tensor), fingerprint=fingerprint)
         self.graph.add(tensor, value, is_view=is_view, uncertainty=uncertainty)
-        self.recorded(tensor, value)
+        self.on_value(tensor, value)
         if (index := len(self.graph.values) - 1) in self._wanted:
-            self._captured[index] = real(tensor).to("cpu", copy=True)
+            self._captured[index] = as_fp64(tensor).to("cpu", copy=True)
             if len(self._captured) == len(self._wanted):
-                raise _Enough
+                raise _StopRun
 
     def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any], run: Any) -> Any:
         name, site = op_id.name, op_id.site
         # These take only a shape from their operand.
         has_operands = not (name.endswith("_like") or name.startswith("new_"))
-        operands = [(x, self.memory_of(x)) for x in operands_of(args, kwargs)] if has_operands else []
+        operands = [(x, self.storage_of(x)) for x in operands_of(args, kwargs)] if has_operands else []
         if not op.is_view and (others := self.substitute(op, operands)):
             args, kwargs = tree_map_only(Tensor, lambda x: others.get(id(x), x), (args, kwargs))
-            operands = [(x, self.memory_of(x)) for x in operands_of(args, kwargs)]
-        origin, uncertainty, parents = 0, EXACT, ()
-        for tensor, memory in operands:
-            origin |= memory.origin
-            parents += self.graph.sources(tensor, memory)  # type: ignore[assignment]
-            uncertainty = uncertainty if memory.uncertainty is EXACT else uncertainty.joined(memory.uncertainty)
+            operands = [(x, self.storage_of(x)) for x in operands_of(args, kwargs)]
+        origin, uncertainty, parents = 0, NO_UNCERTAINTY, tuple[int, ...]()
+        for tensor, storage in operands:
+            origin |= storage.origin
+            parents += self.graph.sources(tensor, storage)
+            uncertainty = (
+                uncertainty if storage.uncertainty is NO_UNCERTAINTY else uncertainty.joined(storage.uncertainty)
+            )
         tensors = [tensor for tensor, _ in operands]
         if not is_constant(origin):
-            uncertainty = EXACT
-        elif uncertainty is not EXACT and (name in _SINES or (name == "exp" and tensors[-1].is_complex())):
+            uncertainty = NO_UNCERTAINTY
+        elif uncertainty is not NO_UNCERTAINTY and (name in _SINES or (name == "exp" and tensors[-1].is_complex())):
             uncertainty = uncertainty.through_sine(tensors[-1])
         self.steps.add(step_of(op, site, args))
         scalars = scalars_of(op, args)
         self.literal_error = max([self.literal_error, *(literal_error(x) for x in scalars if type(x) is float)])
         if is_kernel(op):
-            self.entering_kernel(tensors)
+            self.on_kernel_input(tensors)
             result, origin = self._kernel(op, site, args, kwargs), origin | KERNEL
         else:
             result = run(op, op_id, [exact_scalar(arg) if type(arg) is float else arg for arg in args], kwargs)
         results = operands_of((result,), {})
-        for tensor in results if "empty" in name else ():
-            tensor.zero_()  # or it may hold values from the other side's run
+        if "empty" in name:  # or it may hold values from the other side's run
+            for tensor in results:
+                tensor.zero_()
         if is_kernel(op):
             self.inexact.add(len(self.graph.values))
             results += filter(is_dense, written_tensors(op, args, kwargs))
         if self.eager.is_quantised and quantises(op, name, tensors, results):
-            self.entering_kernel(tensors)
+            self.on_kernel_input(tensors)
             self.inexact.add(len(self.graph.values))
             origin |= QUANTISED
-        lines = self._locator.lines(site) if self.fingerprints else ()
+        lines = self._locator.lines(site) if self.takes_fingerprints else ()
         value = Value(name, site, lines, parents, origin=origin, moves=only_moves(op), scalars=scalars)
         for tensor in results:
             self.record(tensor, value, is_view=op.is_view or name == "_unsafe_view", uncertainty=uncertainty)
@@ -283,19 +293,22 @@ class Trace(Run):
         return tree_map_only(Tensor, widened, result)
 
     def _layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._mode is None:  # inside a layer that really runs
+        if self._mode is None:  # inside an unpromoted layer
             return forward(*args, **kwargs)
-        result = (partial(self._really, name, forward) if name in self.real else forward)(*args, **kwargs)
-        self.leaving(name, result)
+        result = (partial(self._call_unpromoted, name, forward) if name in self.unpromoted else forward)(
+            *args, **kwargs
+        )
+        self.on_layer_end(name, result)
         return result
 
-    def _really(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_unpromoted(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a layer in its own dtypes, and record the whole call as one value."""
         mode, self._mode = self._mode, None
         site = replace(self._locator.site(), layer=name)
         value = Value("forward", site, tuple(self.eager.lines[name])[:2] or _first_line(forward), origin=KERNEL)
-        with unwatched(), default_dtype(self._default_dtype):
+        with ordinary_call(), default_dtype(self._default_dtype):
             given = [*tensors_in((args, kwargs))]
-            self.entering_kernel([*filter(is_dense, given)])
+            self.on_kernel_input([*filter(is_dense, given)])
             dtypes = chain(self.eager.layer_dtypes[name], repeat(None))
             narrow = [x.detach().to(dtype=next(dtypes)).requires_grad_(x.requires_grad) for x in given]
             passed = [x.clone() for x in narrow]
@@ -303,18 +316,20 @@ class Trace(Run):
             result = forward(*args, **kwargs)
             weights = [x for key, x in self._held.items() if key.startswith(f"{name}.") and x.requires_grad]
             pairs = [*zip(narrow, given, strict=True), *((x, self.stand_in(x)) for x in weights)]
-            on_gradients = partial(self._made_really, replace(value, op="backward", site=replace(site, backward=True)))
+            on_gradients = partial(
+                self._record_unpromoted, replace(value, op="backward", site=replace(site, backward=True))
+            )
             call = NarrowCall([x for x, _ in pairs if x.requires_grad], [*tensors_in(result)], on_gradients)
             outputs = Widen.apply(call, *(wide for x, wide in pairs if x.requires_grad))  # type: ignore[no-untyped-call]
             written = [
                 x.data.copy_(new) for x, old, new in zip(given, narrow, passed, strict=True) if not old.equal(new)
             ]
-            self._made_really(value, given, [*outputs, *written])
+            self._record_unpromoted(value, given, [*outputs, *written])
         self._mode = mode
         return _filled(result, outputs)
 
-    def _made_really(self, value: Value, operands: list[Tensor], results: list[Tensor]) -> None:
-        parents = (index for x in filter(is_dense, operands) for index in self.graph.sources(x, self.memory_of(x)))
+    def _record_unpromoted(self, value: Value, operands: list[Tensor], results: list[Tensor]) -> None:
+        parents = (index for x in filter(is_dense, operands) for index in self.graph.sources(x, self.storage_of(x)))
         value = replace(value, parents=tuple(parents))
         self.inexact.add(len(self.graph.values))
         for tensor in filter(is_dense, results):
@@ -327,7 +342,7 @@ def _filled(container: Any, tensors: Iterable[Tensor]) -> Any:
     return map_tensors(lambda _: next(remaining), container)
 
 
-def _first_line(function: Any) -> tuple[Line, ...]:
+def _first_line(function: Any) -> tuple[FileLine, ...]:
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     code = getattr(function, "__code__", None)
@@ -335,16 +350,16 @@ def _first_line(function: Any) -> tuple[Line, ...]:
 
 
 class _Mode(Promotion):
-    def __init__(self, trace: Trace, locator: CallLocator) -> None:
+    def __init__(self, trace: Fp64Run, locator: CallLocator) -> None:
         super().__init__((), locator, trace.eager.draws)
         self._trace = trace
 
     def _promoted(self, function: Any, args: Args, kwargs: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
-        name = getattr(function, "__name__", "")
+        name = function_name(function)
         if name in _LEAVES_TORCH and args[0].is_floating_point():
             raise NotPromotable(f"it calls {name}()")
         if function in _METADATA and args[0].numel() > _KEPT:  # spare a large weight its copy
-            with unseen():
+            with modes_off():
                 like = torch.empty((), dtype=widened(args[0].dtype), device=args[0].device).expand(args[0].shape)
             return (like, *args[1:]), kwargs
         if not ("softmax" in name or "rms_norm" in name) and self._is_wide((*args, *kwargs.values())):
@@ -355,9 +370,9 @@ class _Mode(Promotion):
         """Whether there is plainly nothing to widen, as for most ops. A pytree walk would cost more than they do."""
         if isinstance(value, Tensor):
             return not self._trace.is_outside(value)
-        return (
-            all(map(self._is_wide, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | None)
-        )
+        if isinstance(value, list | tuple):
+            return all(map(self._is_wide, value))
+        return isinstance(value, int | float | None)
 
     def _widen(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

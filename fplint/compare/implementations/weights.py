@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fplint.compare.implementations.checksums import checksum, contents, fusions, lines_of, pieces
-from fplint.compare.implementations.patterns import distance, pattern, real
+from fplint.compare.implementations.checksums import checksum, chunks, contents, fusions, row_hashes
+from fplint.compare.implementations.patterns import as_fp64, distance, pattern
 from fplint.compare.implementations.runs import Stored
 from fplint.compare.pair import held_in
 from fplint.domain.comparisons import WeightDifference
@@ -25,7 +25,7 @@ _NEAR = 0.05
 
 
 @dataclass(frozen=True)
-class Group:
+class SharedWeights:
     """Holds the keys of tensors that have the same values on both sides, once they are in `dtype`."""
 
     keys: tuple[list[str], list[str]]
@@ -55,21 +55,23 @@ class StoredValues:
             return self.replaced[key].to(tensor.device)
         return tensor.to(self.rounded.get(key, tensor.dtype))
 
-    def left(self) -> Iterator[tuple[str, Tensor]]:
+    def unshared_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((key, self.stored[key].tensor) for key in list(self.unshared))
 
 
 class Weights:
+    """Matches the two sides' stored tensors: by name, then by their values, and last as near copies."""
+
     def __init__(self, a: Mapping[str, Stored], b: Mapping[str, Stored]) -> None:
         self.sides = StoredValues(a), StoredValues(b)
-        self.groups: list[Group] = []
+        self.groups: list[SharedWeights] = []
         self.pairs: list[NearCopy] = []  # counterparts that differ
         self._fused = list[str](), list[str]()  # of which only some rows may be shared
         self._upcast = [_upcast_from(a), _upcast_from(b)]
         if self._upcast[0] == self._upcast[1]:
             self._upcast = [None, None]
         for side in self.sides:
-            side.unshared = {key: None for key, each in side.stored.items() if _is_inexact(each.tensor)}
+            side.unshared = {key: None for key, each in side.stored.items() if _is_matchable(each.tensor)}
         self._match_by_name()
         for dtype in _DTYPES:
             self._match_by_values(dtype)
@@ -80,13 +82,13 @@ class Weights:
         a, b = self.sides
         found: list[WeightDifference] = []
         for (ours, theirs), values, _ in self.pairs:
-            x, y = (real(each).cpu() for each in values)
+            x, y = (as_fp64(each).cpu() for each in values)
             described = pattern(x, y) if len(found) < 10 else f"they differ by {distance(x, y):.1e} of their size"
             found.append(WeightDifference(a.stored[ours].name, b.stored[theirs].name, described))
         for index, side in enumerate(self.sides):
             paired = {pair.keys[index] for pair in self.pairs}
-            names = [side.stored[key].name for key, x in side.left() if key not in paired and is_weight(x)]
-            found += [WeightDifference(*((None, name) if index else (name, None))) for name in names]
+            names = [side.stored[key].name for key, x in side.unshared_tensors() if key not in paired and is_weight(x)]
+            found += [WeightDifference(None, name) if index else WeightDifference(name, None) for name in names]
         return found
 
     def _dtype(self, index: int, tensor: Tensor) -> torch.dtype:
@@ -94,7 +96,7 @@ class Weights:
         return narrow if narrow and tensor.dtype == torch.float32 and _fits(tensor, narrow) else tensor.dtype
 
     def _share(self, ours: list[str], theirs: list[str], dtype: torch.dtype) -> None:
-        self.groups.append(Group((ours, theirs), dtype))
+        self.groups.append(SharedWeights((ours, theirs), dtype))
         for side, keys in zip(self.sides, (ours, theirs), strict=True):
             for key in keys:
                 del side.unshared[key]
@@ -104,14 +106,16 @@ class Weights:
 
     def _match_by_name(self) -> None:
         a, b = self.sides
-        for key, x in a.left():
+        for key, x in a.unshared_tensors():
             y = b.stored[key].tensor if key in b.unshared else None
             if y is not None and x.shape == y.shape and x.dtype == y.dtype and x.equal(y.to(x.device)):
                 self._share([key], [key], x.dtype)
 
     def _match_by_values(self, dtype: torch.dtype) -> None:
         """Match tensors that are equal in `dtype`, if one side stores them in it."""
-        own = [{key: self._dtype(index, x) for key, x in side.left()} for index, side in enumerate(self.sides)]
+        own = [
+            {key: self._dtype(index, x) for key, x in side.unshared_tensors()} for index, side in enumerate(self.sides)
+        ]
         fine = [[key for key, held in each.items() if held in _DTYPES[: _DTYPES.index(dtype) + 1]] for each in own]
         if not all(fine) or not any(dtype in each.values() for each in own):
             return
@@ -138,14 +142,16 @@ class Weights:
             for key, run in fusions(wanted, parts, shapes):
                 share([[key], run] if whole == 0 else [run, [key]])
         left = [[key for key in keys if key in side.unshared] for side, keys in zip(self.sides, fine, strict=True)]
-        for keys in self._overlapping(left, dtype) if all(left) else ():
+        if not all(left):
+            return
+        for keys in self._overlapping(left, dtype):
             share(keys)
             self._fused[0].extend(keys[0])
             self._fused[1].extend(keys[1])
 
     def _overlapping(self, left: list[list[str]], dtype: torch.dtype) -> list[list[list[str]]]:
         """Group each tensor with those of the other side that hold all its rows, as stacked or padded ones do."""
-        lines = {(i, key): lines_of(self.sides[i].stored[key].tensor, dtype) for i in (0, 1) for key in left[i]}
+        lines = {(i, key): row_hashes(self.sides[i].stored[key].tensor, dtype) for i in (0, 1) for key in left[i]}
         owners = [{line: own for own, found in lines.items() if own[0] == i for line in chain(*found)} for i in (0, 1)]
         groups: list[set[tuple[int, str]]] = []
         for own, found in lines.items():
@@ -170,7 +176,7 @@ class Weights:
                     self._replace(copy)
         paired = [{pair.keys[index] for pair in self.pairs} for index in (0, 1)]
         # A weight with no counterpart, such as an adapter's, may have been merged into the near copies.
-        if all(key in paired[i] or not is_weight(x) for i in (0, 1) for key, x in self.sides[i].left()):
+        if all(key in paired[i] or not is_weight(x) for i in (0, 1) for key, x in self.sides[i].unshared_tensors()):
             for index, side in enumerate(self.sides):
                 side.changed = {pair.keys[index] for pair in self.pairs if pair.gap < _NEAR}
 
@@ -180,8 +186,10 @@ class Weights:
         paired = [{pair.keys[side] for pair in self.pairs} for side in (index, 1 - index)]
         keys = [key for key in (*theirs.unshared, *self._fused[1 - index]) if key not in paired[1]]
         by_shape: dict[Any, list[tuple[str, Tensor]]] = defaultdict(list)
-        for key, x in ours.left():
-            by_shape[x.squeeze().shape, x.is_complex()] += [] if key in paired[0] else [(key, x.detach().squeeze())]
+        for key, x in ours.unshared_tensors():
+            alike = by_shape[x.squeeze().shape, x.is_complex()]
+            if key not in paired[0]:
+                alike.append((key, x.detach().squeeze()))
         for (shape, is_complex), tensors in by_shape.items():
             others = ((key, theirs.stored[key].tensor.detach().squeeze()) for key in keys)
             views = [(key, view) for key, y in others if y.is_complex() == is_complex for view in _views(y, shape)]
@@ -205,7 +213,7 @@ class Weights:
         is_transposed = own.stride() != whole.squeeze().stride()
         side.replaced[copy.keys[index]] = (other.T if is_transposed else other).reshape(whole.shape)
         del self.sides[0].unshared[copy.keys[0]], self.sides[1].unshared[copy.keys[1]]
-        self.groups.append(Group(([copy.keys[0]], [copy.keys[1]]), other.dtype))
+        self.groups.append(SharedWeights(([copy.keys[0]], [copy.keys[1]]), other.dtype))
 
 
 def _views(tensor: Tensor, shape: torch.Size) -> Iterator[Tensor]:
@@ -229,32 +237,32 @@ def stored_in(tensor: Tensor) -> Format:
 
 def is_table(tensor: Tensor) -> bool:
     """Whether the tensor may hold sines and cosines."""
-    return tensor.dim() > 1 and not tensor.requires_grad and 0.8 < float(real(tensor[:64]).abs().max()) < 1.5
+    return tensor.dim() > 1 and not tensor.requires_grad and 0.8 < float(as_fp64(tensor[:64]).abs().max()) < 1.5
 
 
 def is_weight(tensor: Tensor) -> bool:
     """Whether the tensor looks learnt, and not like something that the other side could compute."""
     if isinstance(tensor, nn.Parameter):
         return True
-    return tensor.dim() > 1 and tensor.numel() >= 64 and not is_table(tensor) and not is_whole(tensor)
+    return tensor.dim() > 1 and tensor.numel() >= 64 and not is_table(tensor) and not is_integral(tensor)
 
 
-def is_whole(tensor: Tensor) -> bool:
+def is_integral(tensor: Tensor) -> bool:
     """Whether the tensor holds only whole numbers and infinities, as a mask does, so that no dtype rounded it."""
-    return all(x.round().equal(x) for x in map(real, pieces(tensor)))
+    return all(x.round().equal(x) for x in map(as_fp64, chunks(tensor)))
 
 
-def _is_inexact(tensor: Tensor) -> bool:
+def _is_matchable(tensor: Tensor) -> bool:
     return (tensor.dtype in _DTYPES or tensor.is_complex()) and tensor.numel() > 0
 
 
 def _sample(tensor: Tensor) -> Tensor:
     places = torch.linspace(0, tensor.numel() - 1, min(_SAMPLE, tensor.numel()), dtype=torch.float64).long()
-    return real(tensor.detach().take(places.to(tensor.device))).flatten().cpu()
+    return as_fp64(tensor.detach().take(places.to(tensor.device))).flatten().cpu()
 
 
 def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in pieces(tensor))
+    return all(chunk.to(dtype).to(chunk.dtype).equal(chunk) for chunk in chunks(tensor))
 
 
 def _upcast_from(stored: Mapping[str, Stored]) -> torch.dtype | None:
@@ -270,5 +278,5 @@ def _within_rounding(x: Tensor, y: Tensor) -> bool:
     formats = {held_in(x), held_in(y)}
     relative = 4 * FP32.roundoff + (sum(fmt.roundoff for fmt in formats) if len(formats) > 1 else 0)
     least = max(fmt.min_subnormal for fmt in formats)
-    pairs = ((real(p), real(q.to(p.device))) for p, q in zip(pieces(x), pieces(y), strict=True))
+    pairs = ((as_fp64(p), as_fp64(q.to(p.device))) for p, q in zip(chunks(x), chunks(y), strict=True))
     return all(bool(((p - q).abs() <= relative * p.abs() + least).all()) for p, q in pairs)

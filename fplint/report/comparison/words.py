@@ -67,7 +67,7 @@ def about_entries(comparison: Comparison) -> list[str]:
     worst, first = comparison.entries[0], comparison.first
     if len(comparison.entries) == 1 or comparison.implementations:
         return []
-    if worst.verdict == "identical" and "NaN" not in worst.reason:
+    if worst.verdict == "identical" and not worst.has_nan:
         return []
     if first and first != worst:
         return [
