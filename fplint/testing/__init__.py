@@ -1,4 +1,4 @@
-"""Assertions for tests, with tolerances that nobody has to guess."""
+"""Offer assertions for tests, with tolerances that nobody has to guess."""
 
 from fplint.testing.accuracy import assert_accurate
 from fplint.testing.equivalence import assert_equivalent

@@ -1,4 +1,4 @@
-"""Judging a function's result by how far rounding should move it."""
+"""Define `assert_accurate`, which judges a function's result by how far rounding should move it."""
 
 import math
 from collections.abc import Callable
@@ -16,13 +16,13 @@ from fplint.domain.formats import FP32, FP64, Format, format_named
 from fplint.numerics.rounding import dtype_of, format_of
 from fplint.ops.containers import tensors_in
 from fplint.ops.promotion import Promotion
-from fplint.report.comparison import inaccuracy_text
-from fplint.testing.calls import Call, Returned, op_by_op
+from fplint.report.comparison.text import inaccuracy_text
+from fplint.testing.calls import CallUnderTest, Returned, op_by_op
 from fplint.testing.causes import lines_behind
-from fplint.testing.limits import Failure, Fault, Output, not_finite, over_ceiling, spread_lost, too_far
-from fplint.testing.runs import Noise, Observed, Perturbed
+from fplint.testing.limits import ErrorKind, Output, Rejection, not_finite, over_ceiling, spread_lost, too_far
+from fplint.testing.runs import Noise, ObservedRun, PerturbedRun
 
-_TRIALS = 4  # of each kind of noise; a few numbers say less in one trial, and get four times as many
+_TRIALS = 4  # for each kind of noise. A result with under 16 elements gets four times as many
 _FAR = 1 / 8  # a relative change of the inputs that undoes any cancellation among them
 _REARRANGE = "Rearrange it (log1p, expm1, logsumexp, subtracting the mean first), or do that step in a wider dtype."
 _DECLARE = "If that is meant, pass precision={!r}."
@@ -30,14 +30,14 @@ _LOOK_FOR = (
     "Look for an intermediate value that underflows, a sum kept in 16 bits, or TF32 "
     "(on CUDA, convolutions use it by default: pass precision='tf32' to allow it)."
 )
-_KINDS = {
-    Fault.FORMULA: ("The formula is unstable, not the problem.", _REARRANGE),
-    Fault.SENSITIVITY: ("On these inputs, one rounding to {fmt} can move the result this far.", _REARRANGE),
-    Fault.OFFSET: (
+_EXPLANATIONS = {  # what is wrong, and what to do
+    ErrorKind.FORMULA: ("The formula is unstable, not the problem.", _REARRANGE),
+    ErrorKind.SENSITIVITY: ("On these inputs, one rounding to {fmt} can move the result this far.", _REARRANGE),
+    ErrorKind.OFFSET: (
         "The elements share an offset, and differ too little for {fmt} to keep them apart.",
         "Do the last steps in a wider dtype, or leave the offset out: return logits, or centre the data.",
     ),
-    Fault.OTHER: ("", "Do that step in a wider dtype."),
+    ErrorKind.OTHER: ("", "Do that step in a wider dtype."),
 }
 
 
@@ -53,36 +53,40 @@ def assert_accurate(
     meant to work in: by default the narrowest dtype among its arguments, parameters and results.
     """
     __tracebackhide__ = True
-    call, observed = Call(fn, args, kwargs), Observed()
-    real = call.run()
-    if not real.results:
-        raise FplintError(f"assert_accurate needs a floating-point result, and fn returned {real.kind}")
+    call, observed = CallUnderTest(fn, args, kwargs), ObservedRun()
+    actual = call.run()
+    if not actual.results:
+        raise FplintError(f"assert_accurate needs a floating-point result, and fn returned {actual.type_name}")
     eager = call.run(op_by_op(observed))
     if observed.generators:
         # A generator of fn's own has moved on, and the reference reuses the draws of the observed run.
         for generator, state in reversed(observed.generators):
             generator.set_state(state)
-        real = call.run()
+        actual = call.run()
     parameters = list(fn.parameters()) if isinstance(fn, torch.nn.Module) else []
-    fmt = format_named(str(precision)) if precision else _narrowest([args, kwargs, parameters, real.results])
-    reference = _Reference(call, observed, fmt, real.results)
-    for name, result in real.results.items():
-        if failure := reference.failure(name, result):
+    fmt = format_named(str(precision)) if precision else _narrowest([args, kwargs, parameters, actual.results])
+    reference = _Reference(call, observed, fmt, actual.results)
+    for name, result in actual.results.items():
+        if rejection := reference.rejection(name, result):
             uncompiled = eager.results.get(name)
-            if uncompiled is not None and uncompiled.shape == result.shape and not reference.failure(name, uncompiled):
-                _require_same_draws(real, eager)
+            if (
+                uncompiled is not None
+                and uncompiled.shape == result.shape
+                and not reference.rejection(name, uncompiled)
+            ):
+                _require_same_draws(actual, eager)
                 cause = _compiler_cause(measure(uncompiled, reference.exact[name], fmt).relative)
             else:
-                cause = reference.cause(failure, name, result)
+                cause = reference.cause(rejection, name, result)
             distance = measure(result, reference.exact[name], fmt)
-            found = Inaccuracy(name or "the result", fmt, failure.problem, cause, distance)
+            found = Inaccuracy(name or "the result", fmt, rejection.problem, cause, distance)
             raise AssertionError(inaccuracy_text(found))
 
 
 class _Reference:
     """Holds the results in FP64, and how far rounding moves them."""
 
-    def __init__(self, call: Call, observed: Observed, fmt: Format, results: dict[str, Tensor]) -> None:
+    def __init__(self, call: CallUnderTest, observed: ObservedRun, fmt: Format, results: dict[str, Tensor]) -> None:
         self._call, self._observed, self._fmt = call, observed, fmt
         accumulator = FP64 if fmt == FP64 else FP32
         self._written_for = dtype_of(accumulator)
@@ -117,7 +121,7 @@ class _Reference:
         totals, count = {name: torch.zeros_like(x) for name, x in self.exact.items()}, 0
         for seed in range(self._trials):
             try:
-                moved = self._call.run_in_fp64(Perturbed(self._observed.draws, self._written_for, seed, noise))
+                moved = self._call.run_in_fp64(PerturbedRun(self._observed.draws, self._written_for, seed, noise))
             except Exception:  # Noise can break a check on the inputs, that probabilities are at most 1, say.
                 continue
             count += 1
@@ -126,14 +130,14 @@ class _Reference:
                     totals[name] = totals[name].hypot((moved[name] - x).nan_to_num(0, 0, 0))
         return {name: total / math.sqrt(count) for name, total in totals.items()} if count else None
 
-    def failure(self, name: str, result: Tensor) -> Failure | None:
+    def rejection(self, name: str, result: Tensor) -> Rejection | None:
         output = Output(result, self.exact[name], self._from_inputs[name], self._from_steps[name])
         narrowed = self._observed.narrowing(self._fmt) is not None
-        if failure := not_finite(output) or too_far(output, self._fmt, self._noise, narrowed):
-            return failure
-        failure = over_ceiling(output, self._fmt)
-        if failure and not self._cancels_by_nature(name):
-            return failure
+        if rejection := not_finite(output) or too_far(output, self._fmt, self._noise, narrowed):
+            return rejection
+        rejection = over_ceiling(output, self._fmt)
+        if rejection and not self._cancels_by_nature(name):
+            return rejection
         return spread_lost(output)
 
     def _cancels_by_nature(self, name: str) -> bool:
@@ -153,21 +157,21 @@ class _Reference:
     def _from_far_inputs(self) -> dict[str, Tensor] | None:
         return self._scatter(replace(self._input_noise, inputs=_FAR))
 
-    def cause(self, failure: Failure, name: str, result: Tensor) -> str:
+    def cause(self, rejection: Rejection, name: str, result: Tensor) -> str:
         exact, fmt = self.exact[name], self._fmt
         # What a formula loses shows against what the problem itself would, which may be in its small elements.
         inherent = self._from_inputs[name].hypot(self._noise * exact)
-        found = lines_behind(self._call, name, exact, inherent if failure.fault is Fault.FORMULA else 1.0)
+        found = lines_behind(self._call, name, exact, inherent if rejection.kind is ErrorKind.FORMULA else 1.0)
         if found and (result.double().isfinite() != exact.isfinite()).any():
-            kind, advice = "", "Rescale that step, or do it in a wider dtype."
-        elif failure.fault is Fault.OTHER and (narrowing := self._observed.narrowing(fmt)):
+            what, advice = "", "Rescale that step, or do it in a wider dtype."
+        elif rejection.kind is ErrorKind.OTHER and (narrowing := self._observed.narrowing(fmt)):
             narrow, place = narrowing
-            kind, advice = f"A value is narrowed to {narrow.name}{place}.", _DECLARE.format(narrow.name)
-        elif failure.fault is Fault.OTHER and (not found or fmt is FP32):
-            kind, advice = "No cast explains it.", _LOOK_FOR
+            what, advice = f"A value is narrowed to {narrow.name}{place}.", _DECLARE.format(narrow.name)
+        elif rejection.kind is ErrorKind.OTHER and (not found or fmt is FP32):
+            what, advice = "No cast explains it.", _LOOK_FOR
         else:
-            kind, advice = (each.format(fmt=fmt.name) for each in _KINDS[failure.fault])
-        return " ".join(filter(None, (kind, *found, advice)))
+            what, advice = (each.format(fmt=fmt.name) for each in _EXPLANATIONS[rejection.kind])
+        return " ".join(filter(None, (what, *found, advice)))
 
 
 def _narrowest(tree: Any) -> Format:
@@ -175,8 +179,8 @@ def _narrowest(tree: Any) -> Format:
     return max((format_of(dtype) for dtype in dtypes if dtype.is_floating_point), key=lambda fmt: fmt.roundoff)
 
 
-def _require_same_draws(real: Returned, eager: Returned) -> None:
-    if not all(map(torch.equal, real.random_states, eager.random_states)):
+def _require_same_draws(actual: Returned, eager: Returned) -> None:
+    if not all(map(torch.equal, actual.random_states, eager.random_states)):
         raise FplintError(
             "assert_accurate cannot judge fn: its compiled code draws other random numbers than the FP64 reference "
             "can. Call eval() on the model, or compile with options={'fallback_random': True}"

@@ -1,4 +1,4 @@
-"""Calling the function under test: as it is, op by op, and in FP64."""
+"""Call the function under test: as it is, op by op, and in FP64."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,12 +23,12 @@ from fplint.profiler.capture.recorder import capture_results
 @dataclass(frozen=True)
 class Returned:
     results: dict[str, Tensor]  # the floating ones
-    kind: str
+    type_name: str
     random_states: list[Tensor]  # after the call
 
 
 @dataclass(frozen=True)
-class Call:
+class CallUnderTest:
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Naming the lines behind a result that `assert_accurate` refuses."""
+"""Name the lines behind a result that `assert_accurate` refuses."""
 
 from contextlib import suppress
 
@@ -11,10 +11,10 @@ from fplint.profiler.blame import attribution, lines
 from fplint.profiler.blame.attribution import Attribution
 from fplint.profiler.blame.sweep import Sweep
 from fplint.report.profile import blame_words, words
-from fplint.testing.calls import Call
+from fplint.testing.calls import CallUnderTest
 
 
-def lines_behind(call: Call, name: str, exact: Tensor, scale: Tensor | float) -> list[str]:
+def lines_behind(call: CallUnderTest, name: str, exact: Tensor, scale: Tensor | float) -> list[str]:
     """Return sentences on where the result's error comes from. Each element's error counts relative to `scale`."""
     with suppress(RuntimeError, IndexError, FplintError):  # the verdict stands without them
         trace = call.record(name)

@@ -1,4 +1,4 @@
-"""How much error `assert_accurate` excuses in one result."""
+"""Decide how much error `assert_accurate` excuses in one result."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _CEILING = 0.2  # of the result's norm or spread: no sensitivity excuses more
 _OFFSET = 20  # a result whose norm is this many times its spread is judged by the spread too
 
 
-class Fault(Enum):
+class ErrorKind(Enum):
     FORMULA = auto()  # its rounding errors grow more than the problem's own would
     SENSITIVITY = auto()  # any rounding moves the result too far
     OFFSET = auto()  # the result's elements differ too little for the format
@@ -28,9 +28,9 @@ class Fault(Enum):
 
 
 @dataclass(frozen=True)
-class Failure:
+class Rejection:
     problem: str
-    fault: Fault
+    kind: ErrorKind
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ class Output:
     result: Tensor
     exact: Tensor
     from_inputs: Tensor  # how far each element moves if only the inputs are rounded: the problem's own sensitivity
-    from_steps: Tensor  # and if every op's result is too: this formula's
+    from_steps: Tensor  # how far it moves if every op's result is rounded too: this formula's sensitivity
 
     @property
     def error(self) -> Tensor:
         return (self.result.double() - self.exact).nan_to_num(0, 0, 0).abs()
 
 
-def not_finite(output: Output) -> Failure | None:
+def not_finite(output: Output) -> Rejection | None:
     lost = unequal(output.result, output.exact) & ~(output.result.double() - output.exact).isfinite()
     if not lost.any():
         return None
     places = f"{int(lost.sum()):,} of {lost.numel():,} places"
-    return Failure(f"it is NaN or infinite where FP64 is not, or the reverse, in {places}", Fault.OTHER)
+    return Rejection(f"it is NaN or infinite where FP64 is not, or the reverse, in {places}", ErrorKind.OTHER)
 
 
-def too_far(output: Output, fmt: Format, noise: float, narrowed: bool) -> Failure | None:
+def too_far(output: Output, fmt: Format, noise: float, narrowed: bool) -> Rejection | None:
     """Judge the error by the effect of simulated rounding."""
     exact, error = output.exact.nan_to_num(0, 0, 0), output.error
     last_rounding = noise * exact.abs() / 2 + max(fmt.min_subnormal, format_of(output.result.dtype).min_subnormal)
@@ -69,17 +69,19 @@ def too_far(output: Output, fmt: Format, noise: float, narrowed: bool) -> Failur
         allowed = max(allowed, _KERNEL_SLACK * fmt.roundoff * norm(exact))
     if norm(error) > allowed:
         problem = f"its relative error is {norm(error) / size:.1e}, and rounding excuses {allowed / size:.1e}"
-        return Failure(problem, Fault.FORMULA if norm(error) <= _ROUNDING_MARGIN * norm(stepwise) else Fault.OTHER)
+        return Rejection(
+            problem, ErrorKind.FORMULA if norm(error) <= _ROUNDING_MARGIN * norm(stepwise) else ErrorKind.OTHER
+        )
     # A formula can ruin the small elements and leave the norm alone, as log(1 + x) does.
     ruined = (error > 2 * _STABILITY_MARGIN * inherent) & (stepwise > _STABILITY_MARGIN * inherent)
     if ruined.sum() > _SHARE_OF_ELEMENTS * ruined.numel():
         factor = (error / inherent)[ruined].median().item()
         share = f"{ruined.double().mean():.0%} of its elements"
-        return Failure(f"{share} are about {factor:,.0f} times further off than need be", Fault.FORMULA)
+        return Rejection(f"{share} are about {factor:,.0f} times further off than need be", ErrorKind.FORMULA)
     return None
 
 
-def over_ceiling(output: Output, fmt: Format) -> Failure | None:
+def over_ceiling(output: Output, fmt: Format) -> Rejection | None:
     """Object to an error that makes the result useless, however well rounding explains it."""
     size, error = norm(output.exact.nan_to_num(0, 0, 0)), norm(output.error)
     # FP8, and a result that underflows, can lose this much in one rounding.
@@ -88,10 +90,10 @@ def over_ceiling(output: Output, fmt: Format) -> Failure | None:
     if size == 0 or error <= max(_CEILING * size, floor):
         return None
     problem = f"its relative error is {error / size:.1e}, and rounding never excuses more than {_CEILING:.0%}"
-    return Failure(problem, Fault.SENSITIVITY)
+    return Rejection(problem, ErrorKind.SENSITIVITY)
 
 
-def spread_lost(output: Output) -> Failure | None:
+def spread_lost(output: Output) -> Rejection | None:
     """Object if the error hides the differences between the elements, though the result's dtype could hold them.
 
     The spread is about the mean of all elements. The rows of an untrained model differ too little to judge by.
@@ -107,4 +109,4 @@ def spread_lost(output: Output) -> Failure | None:
     problem = (
         f"its error is {error / spread:.0%} of the spread of its elements, though {error / size:.1e} of their size"
     )
-    return Failure(problem, Fault.OFFSET)
+    return Rejection(problem, ErrorKind.OFFSET)

@@ -28,7 +28,7 @@ def assert_plan_holds(
     training, and one that was chosen by a score needs its `evaluate`.
     """
     __tracebackhide__ = True
-    # The profiler is slow to import, and `assert_accurate` needs none of it.
+    # The profiler is slow to import, and `assert_accurate` needs only a part of it.
     from fplint.api.profiling import profile_with, scoring_by
     from fplint.profiler.options import Options
     from fplint.targets.subjects import subject_of

@@ -1,4 +1,4 @@
-"""What `assert_accurate` learns from running a function: op by op, and in FP64 with simulated rounding."""
+"""Define the runs that `assert_accurate` takes its tolerance from: op by op, and in FP64 with simulated rounding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fplint.compare.distance import has_floats
 from fplint.domain.formats import FP32, Format
 from fplint.numerics.rounding import format_of
 from fplint.ops.decompositions import SPLIT_DRAWS, Decomposition
 from fplint.ops.events import OpEvent, OpId, OpStream
 from fplint.ops.private import OpOverload, tree_leaves
 from fplint.ops.promotion import Promotion, is_plain_draw
-from fplint.ops.sites import Locator, Site
+from fplint.ops.sites import Locator
 from fplint.ops.table import Args, matmul_of
 
 _CONSTANTS = {"arange", "linspace", "logspace", "_to_copy", "mul", "div", "pow"}  # when made without a float tensor
 
 
-class Observed(OpStream):
+class ObservedRun(OpStream):
     """Runs the function in its own dtypes, and notes what the tolerance depends on."""
 
     def __init__(self) -> None:
@@ -40,10 +41,10 @@ class Observed(OpStream):
         self.ops += 1
         if is_plain_draw(event.op):
             self.draws.append(event.result.clone())
-        for output in _inexact(event.result)[:1]:
+        for output in _floats_in(event.result)[:1]:
             self.longest_sum = max(self.longest_sum, _terms(event, output))
             fmt = format_of(output.dtype.to_real())
-            self._first_uses.setdefault(fmt, _at(event.site))
+            self._first_uses.setdefault(fmt, f" at {event.site}" if event.site.file else "")
 
     def narrowing(self, fmt: Format) -> tuple[Format, str] | None:
         """Return the first format in use with less precision or range than `fmt`, and where it appeared."""
@@ -53,12 +54,14 @@ class Observed(OpStream):
 
 @dataclass(frozen=True)
 class Noise:
+    """Holds the relative size of the noise for each kind of value."""
+
     inputs: float  # arguments, parameters and buffers
     constants: float  # what the function makes from nothing, such as positions
     ops: float  # every other result
 
 
-class Perturbed(Promotion):
+class PerturbedRun(Promotion):
     """Runs in FP64, scaling each floating value by 1 ± the noise for its kind."""
 
     def __init__(self, draws: list[Tensor], written_for: torch.dtype, seed: int, noise: Noise) -> None:
@@ -68,7 +71,7 @@ class Perturbed(Promotion):
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         copy = super().copy_of(tensor)
-        self._shake(copy, self._noise.inputs)
+        self._perturb(copy, self._noise.inputs)
         return copy
 
     def execute(self, op: OpOverload, op_id: OpId, args: Args, kwargs: dict[str, Any]) -> Any:
@@ -76,13 +79,13 @@ class Perturbed(Promotion):
         if op_id.name == "_log_softmax":
             # The kernel takes the log of a sum near 1, so its error is absolute. No formula of the user's avoids that.
             result.add_(self._signs(result.new_empty(())), alpha=min(self._noise.inputs, 2 * FP32.epsilon))
-        noise = self._noise.constants if op_id.name in _CONSTANTS and not _inexact(args) else self._noise.ops
+        noise = self._noise.constants if op_id.name in _CONSTANTS and not _floats_in(args) else self._noise.ops
         if noise and not op.is_view and not is_plain_draw(op):
-            self._shake(result, noise)
+            self._perturb(result, noise)
         return result
 
-    def _shake(self, tensors: Any, noise: float) -> None:
-        for x in _inexact(tensors):
+    def _perturb(self, tensors: Any, noise: float) -> None:
+        for x in _floats_in(tensors):
             factors = 1 + noise * self._signs(x)
             # Rounding never carries a value past 1, and a probability must not go there.
             x.mul_(torch.where(x.abs() <= 1, factors.minimum(1 / x.abs()), factors))
@@ -91,13 +94,9 @@ class Perturbed(Promotion):
         return torch.randint(2, like.shape, generator=self._generator, device="cpu").to(like.device).double() * 2 - 1
 
 
-def _at(site: Site) -> str:
-    return f" at {site}" if site.file else ""
-
-
-def _inexact(tree: Any) -> list[Tensor]:
+def _floats_in(tree: Any) -> list[Tensor]:
     tensors = (x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided)
-    return [x for x in tensors if x.is_floating_point() or x.is_complex()]
+    return [x for x in tensors if has_floats(x)]
 
 
 def _terms(event: OpEvent, output: Tensor) -> int:
@@ -105,7 +104,7 @@ def _terms(event: OpEvent, output: Tensor) -> int:
     name, args = event.name, event.args
     if matmul := matmul_of(event.op, args):
         return matmul.terms(args)
-    largest = max((x.numel() for x in _inexact(args)), default=1)
+    largest = max((x.numel() for x in _floats_in(args)), default=1)
     if name == "cumsum":
         return int(output.shape[args[1]]) if output.ndim else 1
     if "softmax" in name:
