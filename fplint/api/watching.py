@@ -18,7 +18,7 @@ from fplint.domain.watching import Failure, RunHazard, Sample, WatchedRun
 from fplint.report import watch as reports
 from fplint.report.findings.text import concise, full
 from fplint.report.watch import words
-from fplint.watcher.ranks import Ranks
+from fplint.watcher.ranks import RankReports
 from fplint.workspace.measurements import Recorder
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.settings import Selection, SettingsFinder
@@ -30,7 +30,7 @@ Callback = Callable[[dict[str, float]], object]
 
 
 class Watch:
-    """What has been seen so far. `fplint.watch` gives one."""
+    """Holds what a watched run has shown so far. `fplint.watch` gives one."""
 
     _running: "Watch | None" = None
 
@@ -51,7 +51,7 @@ class Watch:
         self._output, self._save_step = (path and path.absolute() for path in (output, save_step))
         self._format, self._settings, self._home = output_format, SettingsFinder(selection), home.absolute()
         self._settings.for_folder(self._home)
-        self._ranks, self._process = Ranks(), os.getpid()
+        self._ranks, self._process = RankReports(), os.getpid()
         self._recorder = recorder
         self._watcher: Watcher | None = None
         self._callbacks: list[Callback] = []
@@ -83,9 +83,11 @@ class Watch:
         if os.getpid() != self._process:
             return
         try:
-            self._run = self._watcher.finish() if self._watcher else self._run
+            if self._watcher:
+                self._watcher.finish()
         finally:
-            self._run, self._watcher, Watch._running = self._watcher.so_far if self._watcher else self._run, None, None
+            self._run = self._watcher.so_far if self._watcher else self._run
+            self._watcher = Watch._running = None
             with _never_raising():
                 if run := self._ranks.report(self._so_far(), is_dying=is_dying):
                     self._report(run)
@@ -93,17 +95,17 @@ class Watch:
     def _so_far(self) -> WatchedRun:
         run = self._ranks.labelled(self._watcher.so_far if self._watcher else self._run)
         hazards = tuple(each for each in run.hazards if self._is_wanted(each.file, words.hazard_finding(each)))
-        is_wanted = run.failure and self._is_wanted(run.failure.file, words.failure_finding(run.failure))
-        notes = () if is_wanted or not run.failure else (f"A failure was silenced, by noqa or as {FAILED_STEP.code}.",)
-        return replace(run, hazards=hazards, failure=run.failure if is_wanted else None, notes=run.notes + notes)
+        if run.failure and not self._is_wanted(run.failure.file, words.failure_finding(run.failure)):
+            note = f"A failure was silenced, by noqa or as {FAILED_STEP.code}."
+            run = replace(run, failure=None, notes=(*run.notes, note))
+        return replace(run, hazards=hazards)
 
     def _is_wanted(self, file: str | None, located: Located) -> bool:
         path = self._home / (file or "")
         # A library's line is governed by the settings of the project that runs it.
         is_own = path.is_file() and "site-packages" not in path.parts
-        is_selected = located.finding.code in self._settings.for_folder(
-            path.parent if is_own else self._home
-        ).codes_for(path)
+        settings = self._settings.for_folder(path.parent if is_own else self._home)
+        is_selected = located.finding.code in settings.codes_for(path)
         return is_selected and not Suppressions(linecache.getlines(file or "")).silence(located.finding)
 
     def _on_finding(self, whole: WatchedRun) -> None:
@@ -115,7 +117,7 @@ class Watch:
                 run = replace(run, failure=None)
             if self._output or self._format in ("text", "concise"):
                 self._say_once(concise(words.as_findings(run)).splitlines())
-            self._say_once(words.summary(whole)[:-1])
+            self._say_once(words.notes(whole))
             if not self._ranks.rank or run.failure:
                 self._keep(run)
                 if self._output and not is_stream(self._output):
@@ -154,7 +156,7 @@ class Watch:
             self._say_once(words.summary(run))
 
 
-def _listed(given: Any, kind: type) -> list[Any]:
+def _as_list(given: Any, kind: type) -> list[Any]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     if wrong := [each for each in items if not isinstance(each, kind)]:
         raise FplintError(f"watch takes a model and an optimizer: {type(wrong[0]).__name__} is no {kind.__name__}")
@@ -187,23 +189,24 @@ def watch(
     """Watch the training in this block: warn of what rounding loses, and explain the first step that is not finite.
 
     `model` and `optimizer` may each be a list, and may be left out if they are made inside the block. `callback` is
-    given the numbers of each step that is looked at, as a dict. The other options are those of `fplint run`.
+    given the numbers of each step that is inspected, as a dict. The other options are those of `fplint run`.
     """
     from torch.nn import Module
     from torch.optim import Optimizer
 
     from fplint.ops.sites import calling_line
 
-    models, optimizers = _listed(model, Module), _listed(optimizer, Optimizer)
+    models, optimizers = _as_list(model, Module), _as_list(optimizer, Optimizer)
     if output:
         check_output("output", Path(output))
     home, outer = Path(calling_line(own=True)[0] or "_").parent, Watch._running
-    paths = (Path(each) if each else None for each in (output, save_step))
-    own = outer or Watch(output_format, next(paths), next(paths), Selection(), home)
+    file, folder = (Path(each) if each else None for each in (output, save_step))
+    own = outer or Watch(output_format, file, folder, Selection(), home)
     own._start()
     if own._watcher:
         own._watcher.add(models, optimizers)
-    own._callbacks += [callback] if callback else []
+    if callback:
+        own._callbacks.append(callback)
     is_dying = True
     try:
         yield own

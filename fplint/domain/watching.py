@@ -38,7 +38,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Sample:
-    """Holds the numbers of one step that was looked at. Each is None where it does not apply."""
+    """Holds the numbers of one step that was inspected. Each is None where it does not apply."""
 
     step: int
     headroom: float | None

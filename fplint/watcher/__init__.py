@@ -1,1 +1,1 @@
-"""Watching a real run: a tripwire on every step, a look at a few, and a replay of the one that fails."""
+"""Watch a real run: test every step for NaN, inspect a few steps closely, and replay the one that fails."""

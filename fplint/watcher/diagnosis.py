@@ -1,4 +1,4 @@
-"""Saying why a step failed: precision, maths or data, at which op, and what repairs it."""
+"""Say why a step failed (precision, maths or data), at which op, and what repairs it."""
 
 import math
 from collections import deque
@@ -22,10 +22,10 @@ from fplint.profiler.capture.graph import Trace, info
 from fplint.profiler.capture.replay import Replay
 from fplint.profiler.hazards.faults import Fault, not_finite, which_pass
 from fplint.profiler.measure.region import Region
+from fplint.watcher.finiteness import Pass
 from fplint.watcher.models import Models, is_plain
 from fplint.watcher.replay import Replayed, Replayer
 from fplint.watcher.tape import Slot
-from fplint.watcher.tripwire import Pass
 
 _RERUNS = 10
 _DIVERGED = 1e30
@@ -39,7 +39,7 @@ _CLOSE = 0.1  # to FP64's loss, for a repair
 class Diagnosis:
     failure: Failure
     culprit: Pass | None = None
-    broken_weight: Tensor | None = None  # it was so before the step
+    broken_weight: Tensor | None = None  # one that was not finite before the step
     overflows_backward: bool = False  # a lower loss scale may cure it
 
 
@@ -51,7 +51,8 @@ def diagnose(step: int, what: str, passes: Sequence[Pass], models: Models, *, ba
             if found := _replayed(step, what, each, models, backward):
                 return replace(found, culprit=each)
         except Exception as error:  # the user's code, or a lack of memory
-            reason = f"it could not be replayed: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
+            first_line = str(error).strip().partition("\n")[0]
+            reason = f"it could not be replayed: {first_line or type(error).__name__}"
             if found := _in_the_batch(step, what, each):
                 return found
     file, line = passes[-1].line if passes else (None, None)
@@ -76,7 +77,7 @@ def _replayed(step: int, what: str, each: Pass, models: Models, backward: bool) 
 
 
 def _in_the_batch(step: int, what: str, each: Pass) -> Diagnosis | None:
-    """Without a replay, it can still be seen that the first module was given NaN."""
+    """Blame the data if the first module was given NaN, which shows without a replay."""
     if each.recording is None:
         return None
     first = each.recording.entries[0]
@@ -91,8 +92,8 @@ def _explained(step: int, what: str, replayer: Replayer, replayed: Replayed, mod
     assert fault
     site = info(fault.node).site
 
-    def failure(cause: Cause, reason: str) -> Failure:
-        return Failure(step, what, cause, site.layer, site.file, site.line, reason)
+    def failure(cause: Cause, reason: str, *notes: str) -> Failure:
+        return Failure(step, what, cause, site.layer, site.file, site.line, reason, notes=notes)
 
     if fault.node.op == "placeholder":
         value = trace.constants[fault.node]
@@ -105,9 +106,9 @@ def _explained(step: int, what: str, replayer: Replayer, replayed: Replayed, mod
             )
         if not _is_literal(fault.node):
             shape = "x".join(map(str, value.shape)) or "1"
-            found = failure("data", f"an input of size {shape} holds {_broken_part(value)}, and is first used here")
+            reason = f"an input of size {shape} holds {_broken_part(value)}, and is first used here"
             may_be_cast = value.dtype == torch.float16 and not value.isnan().any()
-            return Diagnosis(replace(found, notes=(_CAST if may_be_cast else _PREPARED,)))
+            return Diagnosis(failure("data", reason, _CAST if may_be_cast else _PREPARED))
 
     operands: list[Any] = []
     culprit = fault.node
@@ -118,21 +119,17 @@ def _explained(step: int, what: str, replayer: Replayer, replayed: Replayed, mod
     fault = (replayed.with_exact(operands) if is_precision else None) or fault
     reason = fault.why + which_pass(site)
     if not is_precision and fault.overflows and replayer.recording.missed:
-        return Diagnosis(replace(failure("precision", reason), notes=(f"No repair was tried: {_MISSED}.",)))
+        return Diagnosis(failure("precision", reason, f"No repair was tried: {_MISSED}."))
     if not is_precision:
-        return Diagnosis(replace(failure("maths", reason), notes=("The step is not finite in FP64 either.",)))
+        return Diagnosis(failure("maths", reason, "The step is not finite in FP64 either."))
     if exact[0].numel() == 1 and (loss := abs(float(exact[0].real))) > _DIVERGED:
-        note = (
-            f"In FP64 the loss is {loss:.1e}, so the run has diverged and no dtype cures it: lower the learning rate."
-        )
-        return Diagnosis(replace(failure("precision", reason), notes=(note,)))
+        diverged = f"In FP64 the loss is {loss:.1e}, so the run has diverged and no dtype cures it"
+        return Diagnosis(failure("precision", reason, f"{diverged}: lower the learning rate."))
     if not replayer.recording.gives(replayer.wanted):
-        return Diagnosis(replace(failure("precision", reason), notes=("It is finite in FP64 up to where it raises.",)))
-    if site.backward and fault.overflows and info(fault.node).dtype == torch.float16:
-        return Diagnosis(
-            _repaired(failure("precision", reason), replayer, trace, fault, exact[0]), overflows_backward=True
-        )
-    return Diagnosis(_repaired(failure("precision", reason), replayer, trace, fault, exact[0]))
+        return Diagnosis(failure("precision", reason, "It is finite in FP64 up to where it raises."))
+    repaired = _repaired(failure("precision", reason), replayer, trace, fault, exact[0])
+    overflows_fp16 = fault.overflows and info(fault.node).dtype == torch.float16
+    return Diagnosis(repaired, overflows_backward=site.backward and overflows_fp16)
 
 
 def _is_literal(node: fx.Node) -> bool:
@@ -147,7 +144,7 @@ def _broken_part(tensor: Tensor) -> str:
 
 
 def _unmasked(result: Tensor) -> Tensor:
-    """An output may hold -inf on purpose, and a loss may not."""
+    """Return an output with zeros for -inf, which it may hold on purpose. A loss is left as it is."""
     return result if result.numel() == 1 or result.is_sparse else result.masked_fill(result.real.isneginf(), 0)
 
 
@@ -172,10 +169,8 @@ def _repaired(failure: Failure, replayer: Replayer, trace: Trace, fault: Fault, 
         return _Tried(error, float(result.real) if result.numel() == 1 else None)
 
     is_autocast = any(each.autocast for each in replayer.recording.entries)
-    narrow = (
-        node for node in trace.steps if (dtype := info(node).dtype) and info(node).floating and dtype.itemsize < 4
-    )
-    for dtype in (torch.float32, torch.float64) if next(narrow, None) else (torch.float64,):
+    has_narrow = any(each.floating and each.dtype and each.dtype.itemsize < 4 for each in map(info, trace.steps))
+    for dtype in (torch.float32, torch.float64) if has_narrow else (torch.float64,):
         lines = list(dict.fromkeys(_lines_around(fault.node, dtype)))[:MOST_LINES]
         search = RepairSearch(lambda parts, dtype=dtype: rerun(parts, dtype), _CLOSE, _RERUNS)  # type: ignore[misc]
         if parts := search.smallest(tuple(map(Part, lines)), ()):

@@ -1,7 +1,7 @@
-"""Hearing a run's calls without changing what they compute.
+"""Intercept a run's calls without changing what they compute.
 
-Only Python-level calls are heard. A dispatch mode would send some ops down other kernels, and torch.compile back to
-eager mode.
+Only Python-level calls are intercepted. A dispatch mode would send some ops down other kernels, and torch.compile back
+to eager mode.
 
 A handler is a generator. It is given the call's arguments, and yields once to let the call run. The yield gives it the
 result, or None if the call raised.
@@ -18,17 +18,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 
 from fplint.ops import private
-from fplint.ops.patches import Patches
+from fplint.ops.patches import Patches, nothing
 
 Around = Generator[None, Any, None]
 Handler = Callable[..., Around]
 
 
 class Listener(Protocol):
-    is_deaf: bool  # inside a call whose own calls do not matter
+    is_paused: bool  # inside a call whose own calls do not matter
 
     @property
-    def hears_functions(self) -> bool: ...
+    def wants_torch_calls(self) -> bool: ...
 
     def on_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Around: ...
 
@@ -36,23 +36,30 @@ class Listener(Protocol):
 
 
 class Hooks(TorchFunctionMode):
+    """Patches torch's methods, and is on the stack of function modes only while the listener wants every torch call."""
+
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self._listener, self._patches = listener, Patches()
-        self._thread: int | None = get_ident()
+        self._thread: int | None = get_ident()  # None once the hooks are off for good
         self._is_busy = self._is_pushed = self.is_inside_compiled = False
         os.register_at_fork(after_in_child=self._leave)
 
-    def hear(self, owner: Any, name: str, handler: Handler) -> None:
+    def intercept(self, owner: Any, name: str, handler: Handler) -> None:
         """Pass each call of this function or method to the handler."""
         own = vars(owner)[name]
-        patched = self.heard(own.__func__ if isinstance(own, classmethod) else own, handler)
+        patched = self.intercepted(own.__func__ if isinstance(own, classmethod) else own, handler)
         self._patches.set(owner, name, classmethod(patched) if isinstance(own, classmethod) else patched)
 
-    def heard(self, function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    def intercepted(self, function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
         @wraps(function)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._listener.is_deaf or self._is_busy or get_ident() != self._thread:
+            if (
+                torch.compiler.is_compiling()
+                or self._listener.is_paused
+                or self._is_busy
+                or get_ident() != self._thread
+            ):
                 return function(*args, **kwargs)
             is_compiled = self.is_inside_compiled = private.compile_callback() is not None
             around, result = self._start(handler, args, kwargs), None
@@ -66,14 +73,16 @@ class Hooks(TorchFunctionMode):
         private.never_compile(patched.__code__, callees=False)  # type: ignore[attr-defined]
         return patched
 
-    def hear_steps(self, before: Handler, after: Handler) -> None:
+    def intercept_steps(self, before: Handler, after: Handler) -> None:
         """Pass each optimizer to `before` as its step starts or its closure ends, and to `after` as the step ends."""
-        at_start, at_end = self.heard(_nothing, before), self.heard(_nothing, after)
+        at_start, at_end = self.intercepted(nothing, before), self.intercepted(nothing, after)
 
         def starts(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if torch.compiler.is_compiling():
+                return None
             closure = kwargs.get("closure", args[1] if args[1:] else None)
-            if torch.compiler.is_compiling() or not callable(closure):
-                return None if torch.compiler.is_compiling() else at_start(optimizer)
+            if not callable(closure):
+                return at_start(optimizer)
 
             def then_start(*given: Any, **named: Any) -> Any:
                 loss = closure(*given, **named)
@@ -144,7 +153,7 @@ class Hooks(TorchFunctionMode):
             self._listener.on_fault(error)
 
     def _follow_listener(self) -> None:
-        wanted = self._thread is not None and self._listener.hears_functions
+        wanted = self._thread is not None and self._listener.wants_torch_calls
         if self._is_pushed and not wanted:
             private.remove_function_mode(self)
             self._is_pushed = False
@@ -152,10 +161,6 @@ class Hooks(TorchFunctionMode):
         elif wanted and not self._is_pushed and not private.function_modes() and not self.is_inside_compiled:
             private.push_function_mode(self)
             self._is_pushed = True
-
-
-def _nothing(*_: Any) -> None:
-    pass
 
 
 for _method in (Hooks._start, Hooks._resume, Hooks.__torch_function__):

@@ -1,4 +1,4 @@
-"""The models of a run, and the names of their modules and weights."""
+"""Find the models of a run, and the names of their modules and weights."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -67,6 +67,7 @@ def _callers() -> list[nn.Module]:
     while frame:
         if frame.f_code.co_varnames[:1] and frame.f_code.co_argcount:
             first = frame.f_locals.get(frame.f_code.co_varnames[0])
-            found += [first] if isinstance(first, nn.Module) and hasattr(first, "training") else []
+            if isinstance(first, nn.Module) and hasattr(first, "training"):  # or its `__init__` has not run yet
+                found.append(first)
         frame = frame.f_back
     return found[::-1]

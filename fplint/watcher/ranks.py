@@ -1,4 +1,4 @@
-"""One report for all ranks. They meet in torchrun's store, since a collective would wait for a dead rank."""
+"""Merge all ranks' findings. They meet in torchrun's store, since a collective would wait for a dead rank."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ _PATIENCE = 20.0  # seconds that a dying rank waits for another to explain its N
 _WATCHES = count()
 
 
-class Ranks:
+class RankReports:
     def __init__(self) -> None:
         self._number, self._settings = next(_WATCHES), dict(os.environ)
         self.size = int(self._settings.get("WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in self._settings else 1

@@ -1,4 +1,4 @@
-"""Running a recorded pass again: as it ran, to find its first fault, and with some lines wide."""
+"""Run a recorded pass again: as it ran, to find its first fault, and with some lines in a wider dtype."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from fplint.profiler.capture.graph import Trace, info
 from fplint.profiler.capture.recorder import Recorder, recorded
 from fplint.profiler.hazards.faults import Fault, Faults, not_finite
 from fplint.profiler.measure.region import Region, Shadows
-from fplint.watcher.aside import aside
+from fplint.watcher.isolation import isolated
 from fplint.watcher.tape import Recording, Slot
 
 
@@ -68,7 +68,7 @@ class Replayer:
 
     @contextmanager
     def _ready(self) -> Iterator[tuple[Locator, Callable[[], list[Tensor]]]]:
-        with aside(self.models):
+        with isolated(self.models):
             locator, values = Locator(), self.recording.stand_ins()
             for model in self.models:
                 locator.follow(model)
@@ -106,7 +106,7 @@ class _FaultRecorder(Recorder):
         super().__init__(locator, weights, every_float=True)
         self.faults = Faults()
         self.last_nan: Tensor | None = None
-        self.seen: dict[fx.Node, tuple[Tensor, Tensor, Any, Args]] = {}  # by the ops that met a pole
+        self.seen: dict[fx.Node, tuple[Tensor, Tensor, Any, Args]] = {}  # what `Faults.note` got for the first faults
         self._running: tuple[OpOverload, Args, dict[str, Any]] | None = None
 
     def decompose(self, op: OpOverload, args: Args) -> Decomposition | None:

@@ -1,4 +1,4 @@
-"""Saving a failed step as a script that runs it again, which `fplint profile` can open."""
+"""Save a failed step as a script that runs it again, which `fplint profile` can open."""
 
 import marshal
 import sys
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from fplint.domain.watching import Failure
 from fplint.ops.containers import map_leaves
 from fplint.ops.wrappers import unwrap
+from fplint.watcher.finiteness import Pass
 from fplint.watcher.tape import Recording, Slot
-from fplint.watcher.tripwire import Pass
 
-_FILES = SCRIPT, _STEP, _WEIGHTS, _INPUTS = "step.py", "step.pt", "weights.pt", "inputs.pt"
+_SCRIPT, _STEP, _WEIGHTS, _INPUTS = "step.py", "step.pt", "weights.pt", "inputs.pt"
 _SOURCE = """\
 # Step {step} of a run, as it failed. Run this file, or give its folder to `fplint profile`.
 import sys
@@ -67,11 +67,9 @@ def save(
     entries = [entry._replace(function=_unwrapped(entry.function)) for entry in each.recording.entries]
     step = SavedStep(replace(each.recording, entries=entries), each.result.slot, each.result.value.device.type)
     kind, rate = stepped or (None, None)
-    name = (
-        kind.__name__
-        if kind and kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS
-        else "AdamW"
-    )
+    name = "AdamW"
+    if kind and kind.__module__.startswith("torch.optim") and kind is not torch.optim.LBFGS:
+        name = kind.__name__
     rate = rate if isinstance(rate, float) else 1e-4
     try:
         place = _unused(folder, failure.step)
@@ -85,7 +83,7 @@ def save(
                 f"`--weights {place / _WEIGHTS} --inputs {place / _INPUTS}`."
             )
             return replace(failure, notes=(*failure.notes, note))
-        (place / SCRIPT).write_text(
+        (place / _SCRIPT).write_text(
             _SOURCE.format(step=failure.step, folder=sys.path[0], is_scaled=is_scaled, optimizer=name, rate=rate)
         )
     except Exception as error:  # such as a full disk, which must not hide the failure
@@ -101,7 +99,7 @@ def _unused(folder: Path, step: int) -> Path:
     """Return the folder or, if that would replace a file or another rank's step, a new one inside it."""
     folder.mkdir(parents=True, exist_ok=True)
     for place in (folder / f"step-{step}-{number}" if number else folder for number in count()):
-        if not any((place / name).exists() for name in _FILES):
+        if not any((place / name).exists() for name in (_SCRIPT, _STEP, _WEIGHTS, _INPUTS)):
             try:
                 place.mkdir(exist_ok=True)
                 (place / _STEP).touch(exist_ok=False)

@@ -1,13 +1,13 @@
-"""A GradScaler's skipped steps, which are no failure unless no scale would help."""
+"""Follow a GradScaler's skipped steps, which are no failure unless no scale would help."""
 
 from collections.abc import Iterator
 
 from fplint.domain import hazards as kinds
 from fplint.ops.sites import Site
-from fplint.watcher.observers.base import Observed
+from fplint.watcher.observers.base import Observation
 
-_STREAK = 3
-_FALL, _LOW = 1024, 64
+_STREAK = 3  # skipped steps in a row that get a replay
+_FALL, _LOW = 1024, 64  # a scale has collapsed once it has fallen this many times, to this or less
 
 
 class Scaling:
@@ -37,9 +37,9 @@ class Scaling:
         self._replays -= is_suspect
         return is_suspect or self.collapses
 
-    def warnings(self, site: Site, cause: str) -> Iterator[Observed]:
+    def warnings(self, site: Site, cause: str) -> Iterator[Observation]:
         if self.collapses and self.scale is not None:
             self._has_collapsed = True
             start = f" from {self._best:,g}" if self._best > self.scale else ""
             message = f"the loss scale has fallen{start} to {self.scale:,g}, after {self.skipped:,} skipped steps"
-            yield Observed(kinds.SCALE_COLLAPSE, site, self.scale, message + (f": {cause}" if cause else ""))
+            yield Observation(kinds.SCALE_COLLAPSE, site, self.scale, message + (f": {cause}" if cause else ""))

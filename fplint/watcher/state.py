@@ -1,6 +1,6 @@
-"""What a model's forward pass changes besides its outputs, which a replay must start from as it was before.
+"""Keep what a model's forward pass changes besides its outputs, so that a replay can start from the old values.
 
-The looks learn what that is, so that every other step copies only a counter or a small buffer, and mostly nothing.
+The inspected steps show what that is, so the other steps copy only a counter or a small buffer, and mostly nothing.
 """
 
 from collections.abc import Iterator

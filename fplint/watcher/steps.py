@@ -1,9 +1,9 @@
-"""Closing a step: the tripwire, and what follows if it trips."""
+"""End a step: test its losses and gradients, and diagnose it if one is not finite."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,17 +13,17 @@ from fplint.domain.formats import FP16
 from fplint.domain.watching import Cause, Failure
 from fplint.ops.sites import Site, calling_line
 from fplint.runtime.emulate.halves import HALVES
-from fplint.watcher import tripwire
+from fplint.watcher.findings import Findings
+from fplint.watcher.finiteness import Pass, check_finite
 from fplint.watcher.models import Models
 from fplint.watcher.observers.base import format_name
-from fplint.watcher.record import Record
 from fplint.watcher.scaling import Scaling
-from fplint.watcher.tape import MOST_BYTES, Recording, Result, Slot
-from fplint.watcher.tripwire import Pass
+from fplint.watcher.tape import MOST_BYTES, Recording, Slot, TapeResult
+
+if TYPE_CHECKING:
+    from fplint.watcher.diagnosis import Diagnosis
 
 _MOST_PASSES = 256
-_RAISED = "the model raises on a value that is not finite"
-_GRADIENTS = "a gradient is not finite"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Update:
 @dataclass
 class Steps:
     models: Models
-    record: Record
+    findings: Findings
     save_in: Path | None
     count: int = 0  # of the steps that are over
     passes: list[Pass] = field(default_factory=list)
@@ -54,22 +54,24 @@ class Steps:
     def check(self, weights: Iterable[Tensor], scale: Tensor | None = None) -> None:
         """Test the passes since the last check and these weights' gradients, before anything is updated."""
         passes, self.passes = self.passes, []
-        if self.record.run.failure:
+        if self.findings.run.failure:
             return
-        reading = tripwire.read(passes, weights, scale)
-        if reading.loss_scale is not None:
-            self.scaling.note(reading.loss_scale, is_skipped=not reading.has_finite_gradients)
-        is_skip = reading.broken and reading.broken.recording and reading.broken.recording.depends_on_scale
-        if reading.broken and not is_skip:
-            self._replay(reading.what, [reading.broken], is_scaled=scale is not None)
-        elif not reading.has_finite_gradients and (scale is None or self.scaling.takes_a_replay()):
-            self._replay(_GRADIENTS, [each for each in passes if each.went_backward], is_scaled=scale is not None)
+        checked = check_finite(passes, weights, scale)
+        if checked.loss_scale is not None:
+            self.scaling.note(checked.loss_scale, is_skipped=not checked.has_finite_gradients)
+        is_skip = checked.broken and checked.broken.recording and checked.broken.recording.depends_on_scale
+        if checked.broken and not is_skip:
+            self._fail(self._diagnose(checked.what, [checked.broken], backward=False), [checked.broken])
+        elif not checked.has_finite_gradients and (scale is None or self.scaling.takes_a_replay()):
+            self._explain_gradients([each for each in passes if each.went_backward], is_scaled=scale is not None)
 
     def raised(self, recording: Recording) -> None:
         """See whether the model raised because of a NaN, as a distribution does."""
-        if not self.record.run.failure:
-            each = Pass(recording, Result(Slot(), torch.zeros(())), recording.entries[-1].line, went_backward=False)
-            self._replay(_RAISED, [each], is_scaled=False)
+        if not self.findings.run.failure:
+            each = Pass(recording, TapeResult(Slot(), torch.zeros(())), recording.entries[-1].line, went_backward=False)
+            found = self._diagnose("the model raises on a value that is not finite", [each], backward=False)
+            if found.failure.cause:
+                self._fail(found, [each])
 
     def loaded(self) -> None:
         self._last_update = None
@@ -80,18 +82,24 @@ class Steps:
             self.count, calling_line(own=True), type(optimizer), group.get("eps"), group.get("lr")
         )
 
-    def _replay(self, what: str, passes: Sequence[Pass], *, is_scaled: bool) -> None:
+    def _diagnose(self, what: str, passes: Sequence[Pass], *, backward: bool) -> "Diagnosis":
         # The profiler's code is loaded only by a run that needs it.
         from fplint.watcher.diagnosis import diagnose
 
-        found = diagnose(self.count, what, passes, self.models, backward=what == _GRADIENTS)
+        return diagnose(self.count, what, passes, self.models, backward=backward)
+
+    def _explain_gradients(self, passes: Sequence[Pass], *, is_scaled: bool) -> None:
+        """Fail the step, unless it is under a scaler and a lower scale may cure it."""
+        found = self._diagnose("a gradient is not finite", passes, backward=True)
         failure = found.failure
-        if is_scaled and what == _GRADIENTS and (found.overflows_backward or failure.cause is None):
+        if is_scaled and (found.overflows_backward or failure.cause is None):
             site = Site(failure.layer, failure.file, failure.line)
-            self.record.warn(self.count, self.scaling.warnings(site, failure.reason if failure.cause else ""))
-            return
-        if what == _RAISED and failure.cause is None:
-            return
+            self.findings.warn(self.count, self.scaling.warnings(site, failure.reason if failure.cause else ""))
+        else:
+            self._fail(found, passes)
+
+    def _fail(self, found: "Diagnosis", passes: Sequence[Pass]) -> None:
+        failure = found.failure
         if found.broken_weight is not None and self._last_update:
             failure = _after_update(failure, found.broken_weight, self._last_update)
         elif self.save_in and (culprit := found.culprit or next(iter(passes), None)):
@@ -99,11 +107,11 @@ class Steps:
 
             stepped = (self._last_update.optimizer, self._last_update.rate) if self._last_update else None
             failure = save(failure, culprit, self.save_in, stepped, is_scaled=self.scaling.scale is not None)
-        self.record.change(failure=failure, steps=self.count + 1)
+        self.findings.change(failure=failure, steps=self.count + 1)
 
 
 def _after_update(failure: Failure, weight: Tensor, update: _Update) -> Failure:
-    """Blame the last update for a weight that is not finite, since the gradients that it was given were."""
+    """Blame the last update for a weight that is not finite, since that update was given finite gradients."""
     reason = f"after this update, from finite gradients, {failure.reason}"
     if weight.dtype == torch.float16 and isinstance(update.epsilon, float) and update.epsilon <= FP16.min_subnormal / 2:
         reason += f". The optimizer's eps of {update.epsilon:g} is 0 in fp16"

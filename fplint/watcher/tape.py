@@ -1,4 +1,4 @@
-"""A cheap record of one forward pass and its loss, from which they can be run again.
+"""Record one forward pass and its loss cheaply, so that they can be run again.
 
 A module's call is one entry, and so is each torch call between modules. Only what comes from outside is kept alive.
 """
@@ -22,6 +22,8 @@ from fplint.watcher.state import Start
 _DEVICES = ("cpu", "cuda", "xpu")
 _PLAIN = (int, float, str, type(None), torch.dtype)
 _MOST_ENTRIES, MOST_BYTES = 5000, 2**28
+_DETACHES = frozenset({"detach", "__get__", "cpu", "float"})  # calls that may lie between a loss and a test of it
+_TESTS = frozenset({"isnan", "isinf", "isfinite", "item", "__float__"})
 
 
 class Slot:
@@ -96,7 +98,7 @@ def _as_recorded(entry: Entry) -> Iterator[None]:
         yield
 
 
-class Result(NamedTuple):
+class TapeResult(NamedTuple):
     """Holds a tensor that must be finite. It has no slot if code that the tape missed computed it."""
 
     slot: Slot | None
@@ -104,11 +106,13 @@ class Result(NamedTuple):
 
 
 class Tape:
+    """Writes a `Recording`, and knows which slot each live tensor stands in."""
+
     def __init__(self, start: Start) -> None:
         self.recording = Recording(start)
         self.has_gradients = self.has_raised = self._is_scaled = False
         self._detached: set[Slot] = set()  # from a tensor with a gradient
-        self.tested: Result | None = None  # what the script last read, or tested for NaN
+        self.tested: TapeResult | None = None  # what the script last read, or tested for NaN
         self._latest: list[weakref.ref[Tensor]] = []
         self._slots: dict[int, tuple[weakref.ref[Tensor], Slot]] = {}
         self._modules: set[int] = set()
@@ -126,16 +130,16 @@ class Tape:
         )
 
     @property
-    def latest(self) -> list[Result]:
+    def latest(self) -> list[TapeResult]:
         """The last scalar or else the last module's outputs, if they have gradients and are still alive."""
         return [self.result(tensor) for alive in self._latest if (tensor := alive()) is not None]
 
     def has_called(self, module: nn.Module) -> bool:
         return id(module) in self._modules
 
-    def result(self, tensor: Tensor) -> Result:
+    def result(self, tensor: Tensor) -> TapeResult:
         slot = self._find(tensor)
-        return Result(None if slot in self.recording.given else slot, tensor.detach())
+        return TapeResult(None if slot in self.recording.given else slot, tensor.detach())
 
     def alias(self, tensor: Tensor, same_as: Tensor) -> None:
         self._is_scaled = True
@@ -174,13 +178,11 @@ class Tape:
         if name in _TESTS and is_trained:
             self.tested = self.result(args[0])
         self.recording.depends_on_scale |= self._is_scaled and function is torch.autograd.grad
-        if (
-            name == "__setitem__"
-            or isinstance(result, Tensor)
-            or (isinstance(result, tuple | list) and _has_tensor(result))
-        ):
+        gives_tensors = isinstance(result, Tensor) or (isinstance(result, tuple | list) and _has_tensor(result))
+        if gives_tensors or name == "__setitem__":
             self.gave(entry := self.entry(function, args, kwargs), result)
-            self._detached.update(entry.results if is_trained and name in _DETACHES else ())
+            if is_trained and name in _DETACHES:
+                self._detached.update(entry.results)
 
     def _find(self, tensor: Tensor) -> Slot | None:
         alive, slot = self._slots.get(id(tensor), (None, None))
@@ -195,13 +197,10 @@ class Tape:
         if (slot := self._find(tensor)) is None:
             slot = Slot()
             self.recording.given[slot] = tensor if tensor.is_leaf else tensor.detach()
-            self.recording.missed.update(() if tensor.is_leaf else (slot,))
+            if not tensor.is_leaf:
+                self.recording.missed.add(slot)
             self._slots[id(tensor)] = weakref.ref(tensor), slot
         return slot
-
-
-_DETACHES = frozenset({"detach", "__get__", "cpu", "float"})
-_TESTS = frozenset({"isnan", "isinf", "isfinite", "item", "__float__"})
 
 
 def _has_tensor(items: Any) -> bool:

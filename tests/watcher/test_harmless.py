@@ -54,7 +54,7 @@ def history(context, dtype, compiled=False, steps=20):
 
 
 @pytest.mark.parametrize(("dtype", "compiled"), [(None, False), (torch.float16, False), (torch.float16, True)])
-def test_results_are_bit_identical_through_looks_and_a_replay(dtype, compiled):
+def test_results_are_bit_identical_through_inspections_and_a_replay(dtype, compiled):
     assert history(fplint.watch(), dtype, compiled) == history(contextlib.nullcontext(), dtype, compiled)
 
 
@@ -120,11 +120,11 @@ def test_memory_does_not_grow_with_the_steps(mlp, phase):
     assert late[1] <= early[1]
 
 
-def test_the_tripwire_reads_the_device_once_a_step(mlp, monkeypatch):
+def test_the_check_for_nan_reads_the_device_once_a_step(mlp, monkeypatch):
     optimizer, reads = torch.optim.SGD(mlp.parameters(), 1e-3), []
     with fplint.watch(mlp, optimizer):
         for step in range(6):
-            if step == 2:  # past the first look
+            if step == 2:  # past the first inspection
                 for name in ("item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy"):
                     own = getattr(torch.Tensor, name)
                     monkeypatch.setattr(torch.Tensor, name, lambda *args, own=own: (reads.append(1), own(*args))[1])

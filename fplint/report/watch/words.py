@@ -65,5 +65,9 @@ def totals(run: WatchedRun) -> str:
     return f"{counted(run.steps, 'step')}{skipped}, {counted(len(run.hazards), 'warning')}."
 
 
+def notes(run: WatchedRun) -> list[str]:
+    return [plain(f"fplint: {note}") for note in run.notes]
+
+
 def summary(run: WatchedRun) -> list[str]:
-    return [plain(f"fplint: {line}") for line in (*run.notes, f"{headline(run)} {totals(run)}")]
+    return [*notes(run), f"fplint: {headline(run)} {totals(run)}"]

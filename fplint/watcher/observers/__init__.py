@@ -1,1 +1,1 @@
-"""Observers of single torch calls. They are given only the steps that are looked at, and loads and merges."""
+"""Observe single torch calls, in the steps that are inspected and in loads and merges."""

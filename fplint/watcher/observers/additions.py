@@ -1,4 +1,4 @@
-"""What rounding keeps of an amount that is added to a stored tensor.
+"""Measure what rounding keeps of an amount that is added to a stored tensor.
 
 A few elements of the tensor are followed in FP64 through casts, a scaling and one addition. So `w += d`,
 `ema = 0.999 * ema + 0.001 * w` and `w.copy_(w.float() + d)` are all seen alike.
@@ -29,8 +29,8 @@ _AGREES = 0.01  # an average this close to its target has nothing to add
 
 
 @dataclass(frozen=True)
-class _Path:
-    """Holds the elements of a stored tensor, and what they should be now."""
+class _Followed:
+    """Holds a few elements of a stored tensor, and what the calls since then would make of them without rounding."""
 
     origin: ref[torch.UntypedStorage]
     dtype: torch.dtype
@@ -44,8 +44,8 @@ class _Path:
 @dataclass(eq=False)
 class Addition:
     site: Site
-    holder: ref[torch.UntypedStorage]
-    origin: ref[torch.UntypedStorage]
+    holder: ref[torch.UntypedStorage]  # of the result
+    origin: ref[torch.UntypedStorage]  # of the tensor that was added to
     dtype: torch.dtype
     is_weight: bool
     is_average: bool
@@ -63,10 +63,12 @@ class Addition:
 
 
 class Additions:
+    """Collects the additions to the tensors that `follows` accepts."""
+
     def __init__(self, follows: Callable[[Tensor, TorchCall], bool]) -> None:
         self.found: list[Addition] = []
         self._follows = follows
-        self._paths: WeakKeyDictionary[torch.UntypedStorage, _Path] = WeakKeyDictionary()
+        self._paths: WeakKeyDictionary[torch.UntypedStorage, _Followed] = WeakKeyDictionary()
         self._held: WeakKeyDictionary[torch.UntypedStorage, list[Addition]] = WeakKeyDictionary()
 
     def around(self, call: TorchCall) -> Generator[None, None, None]:
@@ -75,17 +77,17 @@ class Additions:
         parts = list(_per_tensor(call.args)) if writes or verb in _KNOWN else []
         paths = [self._extended(call, verb, args, writes) if verb in _KNOWN else None for args in parts]
         yield
-        results = [args[0] for args in parts] if writes else call.result if parts[1:] else _listed(call.result)
+        results = [args[0] for args in parts] if writes else call.result if parts[1:] else _as_list(call.result)
         for result, path in zip(results, paths, strict=False):
             if not is_plain(result):
                 continue
-            if path and len(path.exact) == min(result.numel(), len(path.exact)):
+            if path and len(path.exact) <= result.numel():
                 self._arrive(result, path, verb)
             elif writes and not (verb in _ADDS or verb in _SCALES):
                 self._drop(result.untyped_storage())
                 self._paths.pop(result.untyped_storage(), None)
 
-    def _extended(self, call: TorchCall, verb: str, args: tuple[Any, ...], writes: bool) -> _Path | None:
+    def _extended(self, call: TorchCall, verb: str, args: tuple[Any, ...], writes: bool) -> _Followed | None:
         tensors = [each for each in args if is_plain(each)]
         if not tensors or len(self.found) > _MOST:
             return None
@@ -112,17 +114,19 @@ class Additions:
             return replace(path, exact=exact, scaled=exact)
         return replace(path, exact=exact, site=call.site, scaled=path.start if verb == "lerp" else path.scaled)
 
-    def _path_of(self, tensor: Tensor, call: TorchCall) -> _Path | None:
+    def _path_of(self, tensor: Tensor, call: TorchCall) -> _Followed | None:
         path = self._paths.get(tensor.untyped_storage())
         return path if path and path.site is None else self._started(tensor, call)
 
-    def _started(self, tensor: Tensor, call: TorchCall) -> _Path | None:
+    def _started(self, tensor: Tensor, call: TorchCall) -> _Followed | None:
         if not (tensor.is_floating_point() and tensor.numel() and self._follows(tensor, call)):
             return None
         start = elements(tensor)
-        return _Path(ref(tensor.untyped_storage()), tensor.dtype, isinstance(tensor, nn.Parameter), start, start)
+        return _Followed(ref(tensor.untyped_storage()), tensor.dtype, isinstance(tensor, nn.Parameter), start, start)
 
-    def _computed(self, call: TorchCall, verb: str, args: tuple[Any, ...], shape: torch.Size, path: _Path) -> Tensor:
+    def _computed(
+        self, call: TorchCall, verb: str, args: tuple[Any, ...], shape: torch.Size, path: _Followed
+    ) -> Tensor:
         """Make the call on the followed elements, in FP64."""
 
         def sampled(tensor: Tensor) -> Tensor:
@@ -136,10 +140,10 @@ class Additions:
         takes_lists = [isinstance(each, list | tuple) for each in call.args]
         given = [[each] if is_list else each for each, is_list in zip(small, takes_lists, strict=True)]
         found = call.function(*given, **kwargs)
-        exact: Tensor = small[0] if is_in_place(call.name) else _listed(found)[0]
+        exact: Tensor = small[0] if is_in_place(call.name) else _as_list(found)[0]
         return exact
 
-    def _arrive(self, result: Tensor, path: _Path, verb: str) -> None:
+    def _arrive(self, result: Tensor, path: _Followed, verb: str) -> None:
         storage = result.untyped_storage()
         self._paths[storage] = path
         if verb in _COPIES:
@@ -153,10 +157,18 @@ class Additions:
                 return
         asked = change.abs() > (0 if path.scaled is None else _AGREES * (path.scaled - path.start).abs())
         if asked.any() and change.isfinite().all():
-            unmoved, error = float((actual == path.start)[asked].double().mean()), (actual - path.exact).norm()
             addition = Addition(
-                *(path.site, ref(storage), path.origin, path.dtype, path.is_weight, path.scaled is not None),
-                *(result.numel(), path.start, path.exact, unmoved, float(error / change.norm())),
+                site=path.site,
+                holder=ref(storage),
+                origin=path.origin,
+                dtype=path.dtype,
+                is_weight=path.is_weight,
+                is_average=path.scaled is not None,
+                size=result.numel(),
+                start=path.start,
+                exact=path.exact,
+                unmoved=float((actual == path.start)[asked].double().mean()),
+                error=float((actual - path.exact).norm() / change.norm()),
             )
             self.found.append(addition)
             self._held.setdefault(storage, []).append(addition)
@@ -174,7 +186,7 @@ class Additions:
             self.found.remove(addition)
 
 
-def _is_undone(earlier: Addition, path: _Path) -> bool:
+def _is_undone(earlier: Addition, path: _Followed) -> bool:
     if earlier.start.shape != path.start.shape:
         return False
     there, back = earlier.exact - earlier.start, path.exact - path.start
@@ -190,7 +202,7 @@ def _per_tensor(args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         yield args
 
 
-def _listed(result: Any) -> Any:
+def _as_list(result: Any) -> Any:
     return result if isinstance(result, list | tuple) else [result]
 
 

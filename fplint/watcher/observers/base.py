@@ -1,4 +1,4 @@
-"""What the observers share: a torch call with its site, a few elements of a tensor, and a finding."""
+"""Define what the observers share: a torch call with its site, a few elements of a tensor, and a finding."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -36,7 +36,7 @@ class TorchCall:
 
 
 @dataclass(frozen=True)
-class Observed:
+class Observation:
     kind: HazardKind
     site: Site
     value: float

@@ -1,4 +1,4 @@
-"""A 16-bit output whose spacing is nearly as large as its distance from the target."""
+"""Find a 16-bit output whose spacing is nearly as large as its distance from the target."""
 
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fplint.domain import hazards as kinds
+from fplint.numerics.rounding import format_of, spacing
 from fplint.ops.calls import is_in_place
 from fplint.ops.sites import Site
 from fplint.runtime.emulate.halves import HALVES
 from fplint.watcher.models import is_plain
-from fplint.watcher.observers.base import Observed, TorchCall, elements, format_name
+from fplint.watcher.observers.base import Observation, TorchCall, elements, format_name
 
 _DISTANCES = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
 _DIFFERENCES = frozenset({"sub", "__sub__", "subtract"})
@@ -24,8 +25,8 @@ _FEWEST = 8
 class Floors:
     def __init__(self) -> None:
         self._rounded: WeakKeyDictionary[torch.UntypedStorage, tuple[Site, torch.dtype]] = WeakKeyDictionary()
-        self._differences: WeakKeyDictionary[torch.UntypedStorage, Observed] = WeakKeyDictionary()
-        self._found: list[Observed] = []
+        self._differences: WeakKeyDictionary[torch.UntypedStorage, Observation] = WeakKeyDictionary()
+        self._found: list[Observation] = []
 
     def after(self, call: TorchCall) -> None:
         result = call.result
@@ -47,12 +48,12 @@ class Floors:
     def made(self, tensor: Tensor, site: Site) -> None:
         self._rounded[tensor.untyped_storage()] = site, tensor.dtype
 
-    def end_look(self) -> Iterator[Observed]:
+    def end_inspection(self) -> Iterator[Observation]:
         found, self._found = self._found, []
         self._rounded.clear()
         return iter(found)
 
-    def _floor(self, pair: list[Tensor]) -> Observed | None:
+    def _floor(self, pair: list[Tensor]) -> Observation | None:
         if len(pair) < 2 or pair[0].shape != pair[1].shape or pair[0].requires_grad == pair[1].requires_grad:
             return None
         output, target = pair if pair[0].requires_grad else pair[::-1]
@@ -60,13 +61,13 @@ class Floors:
             return None
         site, dtype = self._rounded[output.untyped_storage()]
         values, targets = elements(output), elements(target)
-        spacing = values.abs().log2().floor().exp2() * torch.finfo(dtype).eps
-        noise, error = float(spacing.square().mean()) / 12, float((values - targets).square().mean())
+        gaps = spacing(values, format_of(dtype))
+        noise, error = float(gaps.square().mean()) / 12, float((values - targets).square().mean())
         if not noise >= _MUCH * error > 0:
             return None
         share = min(noise / error, 1)
         message = (
-            f"this {format_name(dtype)} output has a spacing of {float(spacing.median()):.2g}, and is only "
+            f"this {format_name(dtype)} output has a spacing of {float(gaps.median()):.2g}, and is only "
             f"{error**0.5:.2g} from its target: its last rounding alone is {share:.0%} of the squared error"
         )
-        return Observed(kinds.LOSS_FLOOR, site, noise / error, message)
+        return Observation(kinds.LOSS_FLOOR, site, noise / error, message)

@@ -1,4 +1,4 @@
-"""How far each line's fp16 results are from overflowing, and how fast that distance shrinks."""
+"""Measure how far each line's fp16 results are from overflowing, and how fast that distance shrinks."""
 
 import math
 import statistics
@@ -16,13 +16,13 @@ from fplint.ops.sites import Site
 from fplint.ops.table import MASK_VALUE
 from fplint.profiler.hazards.seen import number
 from fplint.watcher.models import is_plain
-from fplint.watcher.observers.base import Observed, TorchCall
+from fplint.watcher.observers.base import Observation, TorchCall
 
-_TREND = 4  # looks
+_TREND = 4  # inspections
 _NEAR = 32.0  # headroom, under which a trend counts
 _STEADY = 0.9  # correlation with the step
 _HORIZON = 500  # steps, or as many as have been made
-_JUMP = 4.0
+_JUMP = 4.0  # growth between two inspections, over which a large negative value is taken for a mask
 _CONSTANT = 0.99 * FP16.max  # such as `finfo.max`
 
 Key = tuple[Site, str]
@@ -30,9 +30,9 @@ Key = tuple[Site, str]
 
 class Headroom:
     def __init__(self) -> None:
-        self.least: float | None = None  # at the last look
+        self.least: float | None = None  # at the last inspection
         self._history: dict[Key, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=_TREND))
-        # Peaks stay on the device until the look ends. Each comes with the places of its operands' peaks.
+        # Peaks stay on the device until the inspection ends. Each comes with the indices of its operands' peaks.
         self._seen: list[tuple[Key, tuple[Tensor, Tensor], list[int]]] = []
         self._places: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
@@ -48,7 +48,7 @@ class Headroom:
         name = "cube" if call.name.strip("_") == "pow" and _is_three(call.args[1:]) else call.name.strip("_")
         self._seen.append(((call.site, name), tuple(result.detach().aminmax()), sources))
 
-    def end_look(self, step: int) -> Iterator[Observed]:
+    def end_inspection(self, step: int) -> Iterator[Observation]:
         peaks = self._peaks()
         self.least = FP16.max / max(peaks.values()) if peaks else None
         for key, size in peaks.items():
@@ -62,19 +62,20 @@ class Headroom:
                     f"`{name}` reaches {number(peaks[key])} in fp16, {self.least:.1f} times under its limit of 65,504"
                 )
                 trend = f"; at this rate it overflows near step {runs_out:,}" if runs_out else ""
-                yield Observed(kinds.LOW_HEADROOM, site, self.least, message + trend, runs_out)
+                yield Observation(kinds.LOW_HEADROOM, site, self.least, message + trend, runs_out)
 
     def _peaks(self) -> dict[Key, float]:
         """Return the largest result of each op that makes larger values than it is given."""
         seen, self._seen = self._seen, []
         self._places.clear()
-        bounds = [each.to(seen[0][1][0].device) for _, pair, _ in seen for each in pair]
+        if not seen:
+            return {}
+        bounds = [each for _, pair, _ in seen for each in pair]
+        ranges = torch.stack([each.to(bounds[0].device) for each in bounds]).view(-1, 2).tolist()
         peaks: dict[Key, float] = {}
         sizes: list[float] = []
-        for (key, _, sources), (low, high) in zip(
-            seen, torch.stack(bounds).view(-1, 2).tolist() if seen else (), strict=True
-        ):
-            # Values grow to such a size, and a mask is there at once.
+        for (key, _, sources), (low, high) in zip(seen, ranges, strict=True):
+            # Activations reach such a size gradually, while a mask has it from the start.
             before = self._history[key][-1][1] if key in self._history else 0.0
             is_mask = low <= MASK_VALUE and -low > _JUMP * before
             sizes.append(max(high, 0.0 if is_mask else -low))

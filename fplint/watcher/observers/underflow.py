@@ -1,4 +1,4 @@
-"""Gradients that fp16 flushes to zero, seen by hooks on the real backward pass that change nothing."""
+"""Find gradients that fp16 flushes to zero, with hooks on the real backward pass that change nothing."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +11,7 @@ from fplint.domain.formats import FP16
 from fplint.ops.containers import tensors_in
 from fplint.ops.sites import Site
 from fplint.watcher.models import is_plain
-from fplint.watcher.observers.base import Observed, TorchCall
+from fplint.watcher.observers.base import Observation, TorchCall
 
 _FEW = 4  # times fp16's least number: gradients of that size have two bits left
 _MULTIPLIES = ("linear", "conv", "addmm")
@@ -19,7 +19,7 @@ _MULTIPLIES = ("linear", "conv", "addmm")
 
 class Underflow:
     def __init__(self) -> None:
-        self._seen: list[tuple[Site, Tensor]] = []  # each with its sum of squares, and how many are not 0 of how many
+        self._seen: list[tuple[Site, Tensor]] = []  # each gradient's norm, nonzero elements and all elements
 
     def after(self, call: TorchCall) -> None:
         if call.name.startswith(_MULTIPLIES):
@@ -30,18 +30,20 @@ class Underflow:
             if is_plain(tensor) and tensor.dtype == torch.float16 and tensor.grad_fn:
                 tensor.register_hook(partial(_measure, self._seen, site))
 
-    def end_look(self, loss_scale: float | None) -> Iterator[Observed]:
+    def end_inspection(self, loss_scale: float | None) -> Iterator[Observation]:
         seen, self._seen = [(site, each.tolist()) for site, each in self._seen], []
         advice = "with no loss scaling" if loss_scale is None else f"at a loss scale of {loss_scale:,g}"
         for site, (size, count, total) in seen:
             if count and (typical := size / count**0.5) <= _FEW * FP16.min_subnormal:
                 zeros = f"{1 - count / total:.0%} of them are 0, and the rest are about {typical:.0e}"
-                yield Observed(
+                yield Observation(
                     kinds.UNDERFLOW, site, typical, f"this line's gradients underflow in fp16 {advice}: {zeros}"
                 )
                 return
         if seen and not any(count for _, (_, count, _) in seen):
-            yield Observed(kinds.UNDERFLOW, seen[0][0], 0.0, f"every fp16 gradient is 0 from this line back, {advice}")
+            yield Observation(
+                kinds.UNDERFLOW, seen[0][0], 0.0, f"every fp16 gradient is 0 from this line back, {advice}"
+            )
 
 
 def _measure(seen: list[tuple[Site, Tensor]], site: Site, gradient: Tensor | None) -> None:

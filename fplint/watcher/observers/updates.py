@@ -1,4 +1,4 @@
-"""Updates, averages and totals that rounding loses in the course of one step."""
+"""Find the updates, averages and totals that rounding loses in the course of one step."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fplint.domain import hazards as kinds
+from fplint.ops.calls import is_in_place
 from fplint.ops.containers import tensors_in
 from fplint.ops.sites import Site
 from fplint.runtime.emulate.halves import HALVES
 from fplint.watcher.models import is_plain
 from fplint.watcher.observers.additions import Addition, Additions
-from fplint.watcher.observers.base import Observed, TorchCall, format_name
+from fplint.watcher.observers.base import Observation, TorchCall, format_name
 
 _MOST_UNMOVED, _MUCH_ERROR = 0.5, 0.3
 _SMALL = 64  # elements: an FP32 tensor is followed only if it may be a total
@@ -22,7 +23,7 @@ _SMALL = 64  # elements: an FP32 tensor is followed only if it may be a total
 
 class Updates:
     def __init__(self) -> None:
-        self.lost: float | None = None  # the share of the 16-bit weights that the last look's step left unchanged
+        self.lost: float | None = None  # the share of the 16-bit weights that the last inspected step left unchanged
         self.in_optimizer = False
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
         self._additions = Additions(self._is_stored)
@@ -30,29 +31,26 @@ class Updates:
 
     def around(self, call: TorchCall) -> Generator[None, None, None]:
         yield from self._additions.around(call)
-        if is_plain(call.result) and not any(
-            each.untyped_storage() is call.result.untyped_storage() for each in call.operands
-        ):
-            self._made.add(call.result.untyped_storage())
-        elif isinstance(call.result, tuple | list) and call.name.startswith("_foreach"):
-            self.made(() if call.name.endswith("_") else call.result)
+        result = call.result
+        if is_plain(result) and not any(each.untyped_storage() is result.untyped_storage() for each in call.operands):
+            self._made.add(result.untyped_storage())
+        elif isinstance(result, tuple | list) and call.name.startswith("_foreach") and not is_in_place(call.name):
+            self.made(result)
 
     def made(self, result: object) -> None:
         self._made.update(each.untyped_storage() for each in tensors_in(result) if is_plain(each))
 
     def _is_stored(self, tensor: Tensor, call: TorchCall) -> bool:
-        may_stall = tensor.dtype in HALVES or (
-            tensor.numel() <= _SMALL and not self.in_optimizer and not tensor.is_meta
-        )
-        if not may_stall or tensor.untyped_storage() in self._made:
+        may_be_total = tensor.numel() <= _SMALL and not self.in_optimizer and not tensor.is_meta
+        if not (tensor.dtype in HALVES or may_be_total) or tensor.untyped_storage() in self._made:
             return False
         if self.in_optimizer:
             self._optimizer_sites.add(call.site)
         return True
 
-    def end_look(
+    def end_inspection(
         self, names: Mapping[torch.UntypedStorage, str], weights: set[str], *, is_steady: bool
-    ) -> Iterator[Observed]:
+    ) -> Iterator[Observation]:
         """`is_steady` is false while the learning rate warms up or dies away, when steps are small on purpose."""
         found = [each for each in self._additions.found if each.is_stored]
         self._additions, self._made = Additions(self._is_stored), WeakSet()
@@ -82,9 +80,9 @@ def worst_site(additions: Sequence[Addition]) -> Site:
     return replace(worst.site, layer=worst.name.rpartition(".")[0] if worst.name else worst.site.layer)
 
 
-def _judged(group: Sequence[Addition], are_weights: bool, in_optimizer: bool) -> Observed | None:
+def _judged(group: Sequence[Addition], are_weights: bool, in_optimizer: bool) -> Observation | None:
     first, share = group[0], unmoved_share(group)
-    # An FP32 average stops only once it is within a hair of its target.
+    # An FP32 average stops only once it is very close to its target.
     if not lose_most(group) or (first.dtype not in HALVES and (first.is_average or are_weights)):
         return None
     fmt = format_name(first.dtype)
@@ -92,7 +90,7 @@ def _judged(group: Sequence[Addition], are_weights: bool, in_optimizer: bool) ->
         place = int((first.exact - first.start).abs().argmax())
         total, amount = float(first.start[place]), float((first.exact - first.start)[place])
         message = f"this {fmt} total has stopped growing at {total:,.8g}: adding {amount:.3g} changes nothing"
-        return Observed(kinds.STALLED_TOTAL, worst_site(group), total, message)
+        return Observation(kinds.STALLED_TOTAL, worst_site(group), total, message)
     what = "weights" if are_weights else "optimizer's state" if in_optimizer else "running average"
     message = f"rounding to {fmt} loses this update for {share:.0%} of the {what}"
-    return Observed(kinds.LOST_UPDATES, worst_site(group), share, message)
+    return Observation(kinds.LOST_UPDATES, worst_site(group), share, message)

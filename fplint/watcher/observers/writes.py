@@ -1,4 +1,4 @@
-"""Merges, loads and casts into 16 bits that lose what they were to carry, and are not undone before the next step."""
+"""Find merges, loads and casts into 16 bits that lose information, and are not undone before the next step."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
@@ -13,7 +13,7 @@ from fplint.ops.sites import Site
 from fplint.runtime.emulate.halves import HALVES
 from fplint.watcher.models import is_plain
 from fplint.watcher.observers.additions import CASTS, Addition, Additions
-from fplint.watcher.observers.base import Observed, TorchCall, elements, format_name
+from fplint.watcher.observers.base import Observation, TorchCall, elements, format_name
 from fplint.watcher.observers.updates import lose_most, unmoved_share, worst_site
 
 _FEWEST_MERGED, _FEWEST_COPIED = 64, 8  # elements
@@ -37,7 +37,7 @@ class Writes:
         self._additions = Additions(self._may_be_merged)
         self._copies: list[_Copy] = []
         self._named = 0
-        self._held: dict[Site, Observed] = {}  # for one more step, to see whether the line runs in each
+        self._held: dict[Site, Observation] = {}  # for one more step, to see whether the line runs in each
         self._lines: set[Site] = set()  # that have added since the last step
         self._earlier_lines: set[Site] = set()
 
@@ -47,7 +47,7 @@ class Writes:
 
     @property
     def is_unnamed(self) -> bool:
-        """Whether there are writes since `name` was last told of a use."""
+        """Whether there are new writes since `name` was last called with `are_used`."""
         return len(self._copies) + len(self._additions.found) != self._named
 
     def around(self, call: TorchCall) -> Generator[None, None, None]:
@@ -64,7 +64,7 @@ class Writes:
         return not (tensor.requires_grad and torch.is_grad_enabled() and tensor.grad_fn)
 
     def _repeats(self, call: TorchCall) -> bool:
-        """Whether the line also ran before an earlier step. It then makes an update, which the looks judge."""
+        """Whether the line also ran before an earlier step. It then makes an update, which `Updates` judges."""
         line = call.site.source_line
         self._held.pop(line, None)
         if line not in self._earlier_lines and len(self._earlier_lines) < _MOST:
@@ -83,7 +83,7 @@ class Writes:
         if self.loads_optimizer and error:
             was = format_name(source.dtype)
             message = f"this load casts the optimizer's {was} state to {fmt}, master weights included, and it stays so"
-            self._copies.append(_Copy(call.site, holder, error, message, name="", is_used=False))
+            self._copies.append(_Copy(call.site, holder, error, message, name=""))
         # A norm's gains lie near 1, and what matters is their size and not their differences.
         elif error > _MUCH * spread > 0 and not 0.75 < mean < 1.25 and error < float("inf"):
             before, after = len(exact.unique()), len(kept.unique())
@@ -94,7 +94,8 @@ class Writes:
 
     def name(self, names: Mapping[torch.UntypedStorage, str], *, are_used: bool) -> None:
         """Note which weights and buffers hold the writes, and whether they are now run or saved."""
-        self._named = len(self._copies) + len(self._additions.found) if are_used else self._named
+        if are_used:
+            self._named = len(self._copies) + len(self._additions.found)
         for copy in self._copies:
             if (holder := copy.holder()) and holder in names:
                 copy.name, copy.is_used = names[holder], copy.is_used or are_used
@@ -102,17 +103,17 @@ class Writes:
             if (holder := addition.holder()) and holder in names and addition.is_stored:
                 addition.name = names[holder]
 
-    def settle(self, *, is_last: bool) -> Iterator[Observed]:
+    def settle(self, *, is_last: bool) -> Iterator[Observation]:
         """Yield what has not been undone. At the end of a run, a model that was used may be gone already."""
         for copy in self._copies:
             if copy.name is not None and (copy.holder() is not None or (is_last and copy.is_used)):
                 site = replace(copy.site, layer=copy.name.rpartition(".")[0])
-                yield Observed(kinds.LOSSY_WRITE, site, copy.value, copy.message.replace("{}", copy.name))
+                yield Observation(kinds.LOSSY_WRITE, site, copy.value, copy.message.replace("{}", copy.name))
         yield from self._held.values()
         merges: dict[Site, list[Addition]] = defaultdict(list)
         for each in self._additions.found:
             is_in_place = each.origin is each.holder
-            if (each.is_stored and (each.name or is_in_place)) or (is_last and (each.name or is_in_place)):
+            if (each.is_stored or is_last) and (each.name or is_in_place):
                 merges[each.site.source_line].append(each)
         self._held = {line: _lossy_merge(group) for line, group in merges.items() if lose_most(group)}
         self._earlier_lines |= self._lines
@@ -122,8 +123,8 @@ class Writes:
             yield from self._held.values()
 
 
-def _lossy_merge(group: list[Addition]) -> Observed:
+def _lossy_merge(group: list[Addition]) -> Observation:
     share, fmt = unmoved_share(group), format_name(group[0].dtype)
     what = f"`{group[0].name}`" if len(group) == 1 and group[0].name else "the tensors" if group[1:] else "the tensor"
     message = f"most of what this line adds is lost: rounding to {fmt} leaves {share:.0%} of {what} unchanged"
-    return Observed(kinds.LOSSY_WRITE, worst_site(group), share, message)
+    return Observation(kinds.LOSSY_WRITE, worst_site(group), share, message)

@@ -1,15 +1,15 @@
-"""The findings of a run so far, in memory that does not grow with its steps."""
+"""Keep the findings of a run so far, in memory that does not grow with its steps."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fplint.domain.watching import RunHazard, Sample, WatchedRun
-from fplint.watcher.observers.base import Observed
+from fplint.watcher.observers.base import Observation
 
 _MOST_SAMPLES, _MOST_HAZARDS = 512, 100
 
 
-class Record:
+class Findings:
     def __init__(self, on_finding: Callable[[WatchedRun], None]) -> None:
         self.run = WatchedRun()
         self._on_finding = on_finding
@@ -19,7 +19,7 @@ class Record:
         self.run = replace(self.run, **fields)  # type: ignore[arg-type]
         self._on_finding(self.run)
 
-    def warn(self, step: int, found: Iterable[Observed]) -> None:
+    def warn(self, step: int, found: Iterable[Observation]) -> None:
         for each in found:
             site, code = each.site, each.kind.code
             if (code, site.source_line) not in self._places and len(self._places) < _MOST_HAZARDS:

@@ -1,4 +1,4 @@
-"""Testing a step's losses and gradients, with one wait for the device."""
+"""Test whether a step's losses and gradients are finite, with one wait for the device."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fplint.ops.private import each_norm
-from fplint.watcher.tape import Recording, Result
+from fplint.watcher.tape import Recording, TapeResult
 
 
 @dataclass(frozen=True)
@@ -17,20 +17,20 @@ class Pass:
     """Holds one forward pass of a step, and its loss or else its output."""
 
     recording: Recording | None
-    result: Result
+    result: TapeResult
     line: tuple[str | None, int | None]
     went_backward: bool
 
 
 @dataclass(frozen=True)
-class Reading:
+class FiniteCheck:
     broken: Pass | None  # the first whose result is not finite
-    what: str  # is wrong with that
+    what: str  # a clause, such as "the loss is NaN"
     has_finite_gradients: bool
     loss_scale: float | None
 
 
-def read(passes: Sequence[Pass], weights: Iterable[Tensor], scale: Tensor | None) -> Reading:
+def check_finite(passes: Sequence[Pass], weights: Iterable[Tensor], scale: Tensor | None) -> FiniteCheck:
     gradients = [grad for weight in weights if (grad := weight.grad) is not None]
     if any(type(each) is not Tensor or each.is_sparse for each in gradients):
         gradients = list(map(_plain, gradients))
@@ -47,8 +47,8 @@ def read(passes: Sequence[Pass], weights: Iterable[Tensor], scale: Tensor | None
         if not math.isfinite(number):
             name = "loss" if each.result.value.numel() == 1 else "output"
             what = f"the {name} is {'NaN' if math.isnan(number) else 'infinite'}"
-            return Reading(each, what, are_finite, loss_scale)
-    return Reading(None, "", are_finite, loss_scale)
+            return FiniteCheck(each, what, are_finite, loss_scale)
+    return FiniteCheck(None, "", are_finite, loss_scale)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Telling where one step ends, whether there is one optimizer, several, or none that can be heard."""
+"""Tell where one step ends, whether there is one optimizer, several, or none whose steps can be intercepted."""
 
 import math
 from collections.abc import Iterator
@@ -12,20 +12,22 @@ from fplint.ops.private import version_of
 _DYING = 0.1  # of the highest learning rate
 
 
-class Turns:
+class StepBoundaries:
+    """Follows the optimizers. A turn is one call of one optimizer's `step`."""
+
     def __init__(self) -> None:
         self.went_backward = False  # since the last turn
         self.is_steady = True  # the learning rate neither warms up nor dies away
         self._optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()  # in order
         self._round: WeakSet[Optimizer] = WeakSet()  # that have had their turn in this step
         self._watched: tuple[Tensor, int] | None = None
-        self._are_unheard = False
+        self._steps_are_hidden = False
         self._rate, self._top_rate = math.inf, 0.0
 
     @property
     def counts_backward(self) -> bool:
         """Whether each backward pass is taken for a step."""
-        return self._are_unheard or not self._optimizers
+        return self._steps_are_hidden or not self._optimizers
 
     def add(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
@@ -39,11 +41,11 @@ class Turns:
         weight = self._watched[0] if self._watched else next(self.weights(), None)
         self._watched = None if weight is None else (weight, version_of(weight))
 
-    def missed_one(self) -> bool:
-        """Whether the weights have changed in a turn that was not heard, such as a compiled one."""
+    def missed_a_step(self) -> bool:
+        """Whether the weights have changed in a turn that no hook saw, such as a compiled one."""
         if not (self.went_backward and self._watched and version_of(self._watched[0]) != self._watched[1]):
             return False
-        self._are_unheard, self.went_backward = True, False
+        self._steps_are_hidden, self.went_backward = True, False
         return True
 
     def steps_ended_by(self, optimizer: Optimizer) -> int:
@@ -54,16 +56,16 @@ class Turns:
             self._top_rate = max(self._top_rate, rate)
             self._rate, self.is_steady = rate, _DYING * self._top_rate <= rate <= self._rate
         if is_alone:
-            return int(not self._are_unheard)
+            return int(not self._steps_are_hidden)
         is_second = optimizer in self._round
-        if is_second:  # the others are idle, as one is that was replaced
+        if is_second:  # the others are no longer in use, say because they were replaced
             self._optimizers = WeakKeyDictionary(dict.fromkeys(self._round))
             self._round.clear()
         self._round.add(optimizer)
         is_last = len(self._round) >= len(self._optimizers)
         if is_last:
             self._round.clear()
-        return 0 if self._are_unheard else is_second + is_last
+        return 0 if self._steps_are_hidden else is_second + is_last
 
 
 def weights_of(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Running a live model once more, on the side, so that neither the run nor another rank notices."""
+"""Run a live model once more, so that neither the training nor another rank notices."""
 
 import io
 import warnings
@@ -15,7 +15,7 @@ from fplint.ops.state import restored, seeded
 
 
 @contextmanager
-def aside(models: Iterable[nn.Module]) -> Iterator[None]:
+def isolated(models: Iterable[nn.Module]) -> Iterator[None]:
     """Give the models stand-ins for their state, and run them uncompiled and in silence."""
     with ExitStack() as stack:
         for model in models:
