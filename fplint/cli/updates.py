@@ -2,6 +2,7 @@
 
 import click
 
+from fplint.cli.output import emit
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import format_named
 from fplint.domain.updates import ErrorCorrection, Experiment, Rounding
@@ -51,4 +52,5 @@ def command(
     from fplint.report.updates import updates_json, updates_text
 
     simulation = simulate(experiment)
-    click.echo(dumps(updates_json(simulation)) if output_format == "json" else updates_text(simulation))
+    report = dumps(updates_json(simulation)) if output_format == "json" else updates_text(simulation)
+    emit(f"{report}\n")

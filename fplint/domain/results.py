@@ -15,6 +15,9 @@ Objective = Literal["speed", "memory"]
 
 LOSS = "(the loss)"  # in place of a layer: what runs between the model's output and `backward`, such as a discriminator
 UNDERFLOWS = "gradients underflow"  # why a run in fp16 is unsafe without a loss scale, or with any
+OVERFLOWS = "overflows"  # why a run in fp16 is unsafe
+UNSTABLE = "the result changes with the last digit of the inputs, so the formula itself is unstable"  # in FP64 too
+STAY_PUT = "weights stay put"  # ends the reason of a run whose steps are rounded away
 NO_WEIGHT = "it multiplies no stored weight"  # why attention, say, takes no low-bit scheme
 
 

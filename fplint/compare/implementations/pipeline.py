@@ -236,7 +236,7 @@ class _Comparer:
             judged=tuple(self._judged),
             divergence=divergence,
             weights=tuple(self._case.weights.differences()) if lists_weights else (),
-            log_probabilities=tokens and tokens.gaps(results, rounded, proof.results if proof else None),
+            log_probabilities=tokens.gaps(results, rounded, proof.results if proof else None) if tokens else None,
             warnings=(*self._warnings, *self._last_warnings(results, is_different=first is not None)),
             is_imprecise=self._is_imprecise,
         )

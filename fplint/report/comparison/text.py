@@ -1,12 +1,12 @@
 """Render a comparison, or a failed accuracy check, as text."""
 
-import textwrap
 from collections.abc import Iterable
 
 from fplint.domain.comparisons import Comparison, Divergence, Inaccuracy, PairResult
 from fplint.report.comparison import words
 from fplint.report.comparison.words import Row
 from fplint.report.plain import plain
+from fplint.report.table import paragraph
 
 _WIDTH = 100
 _ENTRIES_SHOWN = 10
@@ -17,7 +17,8 @@ def comparison_text(comparison: Comparison) -> str:
     blocks = [[_wrapped(f"{words.verdict(comparison)}: {words.summary(comparison)}")]]
     if details:
         blocks.append([_wrapped(f"Warning: {warning}") for warning in details.warnings])
-        blocks += _divergence(details.divergence) if details.divergence else []
+        if details.divergence:
+            blocks += _divergence(details.divergence)
     blocks.append(_table(words.listed_entries(comparison), brief=details is not None))
     blocks.append([_wrapped(sentence) for sentence in words.about_entries(comparison)])
     blocks.append(_rows(words.rows(comparison)))
@@ -61,11 +62,4 @@ def _rows(rows: Iterable[Row]) -> list[str]:
 
 
 def _wrapped(text: str, first: str = "", rest: str = "") -> str:
-    return textwrap.fill(
-        plain(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return "\n".join(paragraph(text, _WIDTH, first, rest))

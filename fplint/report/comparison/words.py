@@ -1,8 +1,8 @@
-"""What the reports on a comparison say."""
+"""Write what every view of a comparison says."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +41,8 @@ def summary(comparison: Comparison) -> str:
     if len(comparison.entries) == 1:
         return f"{comparison.entries[0].reason}."
     if comparison.implementations:
-        entry = comparison.first or comparison.entries[0]
-        return f"{entry.name}: {entry.reason}." if comparison.first else f"{entry.reason}."
+        first = comparison.first
+        return f"{first.name}: {first.reason}." if first else f"{comparison.entries[0].reason}."
     counts = Counter(entry.verdict for entry in comparison.entries)
     tally = ", ".join(f"{counts[kind]:,} {kind}" for kind in reversed(VERDICTS) if counts[kind])
     return f"of {len(comparison.entries):,} entries, {tally}."
@@ -52,7 +52,7 @@ def listed_entries(comparison: Comparison) -> list[PairResult]:
     """Return the entries for a table. Where two implementations differ, those that agree would only distract."""
     if len(comparison.entries) == 1:
         return []
-    hidden = VERDICTS[:2] if comparison.implementations and comparison.first else VERDICTS[:1]
+    hidden = ("identical", "rounding") if comparison.implementations and comparison.first else ("identical",)
     return [entry for entry in comparison.entries if entry.verdict not in hidden]
 
 
@@ -80,9 +80,9 @@ def about_entries(comparison: Comparison) -> list[str]:
 
 
 def where(place: Place) -> str:
-    parts = [place.op, "in the backward pass" if place.backward else "", f"of {place.layer}" if place.layer else ""]
-    if place.layer and not place.backward:
-        parts[-1] = f"in {place.layer}"
+    parts = [place.op, "in the backward pass" if place.backward else ""]
+    if place.layer:
+        parts.append(f"{'of' if place.backward else 'in'} {place.layer}")
     return " ".join(filter(None, parts))
 
 
@@ -114,7 +114,7 @@ def rows(comparison: Comparison) -> list[Row]:
         found += distance_rows(worst.distance, "A", "B")
     elif worst.distance and comparison.verdict == "rounding":
         found += distance_rows(worst.distance, "A", "B")[:2]
-    if (comparison.closeness and comparison.verdict != "identical") or (comparison.closeness and not details):
+    if comparison.closeness and (comparison.verdict != "identical" or not details):
         found.append(Row("to FP64" if details else "reference", _closer(comparison.closeness)))
     if comparison.verdict == "rounding" and (tolerance := comparison.tolerance):
         found.append(Row("in a test", f"rtol={tolerance.rtol:g}, atol={tolerance.atol:g}"))
@@ -123,13 +123,18 @@ def rows(comparison: Comparison) -> list[Row]:
         found.append(Row("in a test", f"{advice} {comparison.only_if} to get one"))
     if details:
         found += [*_weight_rows(details), *_language_rows(details), *_coverage_rows(comparison, details)]
-        found += [Row("" if place else "notes", note) for place, note in enumerate(comparison.assumptions)]
+        found += _under("notes", comparison.assumptions)
     elif comparison.assumptions:
         found.append(Row("assumed", "; ".join(comparison.assumptions)))
     return found
 
 
-def _weight_rows(details: Implementations) -> Iterator[Row]:
+def _under(label: str, texts: Iterable[str]) -> list[Row]:
+    """Return a row for each text, with the label on the first."""
+    return [Row("" if place else label, text) for place, text in enumerate(texts)]
+
+
+def _weight_rows(details: Implementations) -> list[Row]:
     pairs = [each for each in details.weights if each.a and each.b]
     lines = [f"A's {each.a} differs from B's {each.b}: {each.pattern}" for each in pairs[:_WEIGHTS_SHOWN]]
     if len(pairs) > _WEIGHTS_SHOWN:
@@ -139,7 +144,7 @@ def _weight_rows(details: Implementations) -> Iterator[Row]:
     for label, names in (("A", only_a), ("B", only_b)):
         if names:
             lines.append(f"only {label} has the values of {some(folded(names))}")
-    return (Row("" if place else "weights", line) for place, line in enumerate(lines))
+    return _under("weights", lines)
 
 
 def _language_rows(details: Implementations) -> Iterator[Row]:
@@ -161,9 +166,10 @@ def _coverage_rows(comparison: Comparison, details: Implementations) -> Iterator
     layers: dict[tuple[str, str], list[str]] = {}
     for part in details.judged:
         layers.setdefault((part.side, part.why), []).append(part.layer)
-    for place, ((side, why), names) in enumerate(layers.items()):
-        part_of_side = side if "" in names else f"in {side}, {some(folded(names))}"
-        yield Row("" if place else "judged", f"{part_of_side}: {why}")
+    lines = []
+    for (side, why), names in layers.items():
+        lines.append(f"{side}: {why}" if "" in names else f"in {side}, {some(folded(names))}: {why}")
+    yield from _under("judged", lines)
 
 
 def _dtype_rows(entries: tuple[PairResult, ...]) -> list[Row]:
@@ -194,14 +200,12 @@ def distance_rows(distance: Distance, a: str, b: str) -> list[Row]:
             ),
             Row("bias", bias if distance.biased else "none to speak of"),
         ]
-    for position, element in enumerate(distance.worst):
-        digits = math.ceil((distance.unit or FP64).fraction_bits * math.log10(2)) + 2
+    digits, worst = math.ceil((distance.unit or FP64).fraction_bits * math.log10(2)) + 2, []
+    for element in distance.worst:
         ulps = f"  ({_count(element.ulps)} ULPs)" if distance.unit and math.isfinite(element.ulps) else ""
         place = f"{list(element.index)}  " if element.index else ""
-        rows.append(
-            Row("" if position else "worst", f"{place}{element.a:.{digits}g} against {element.b:.{digits}g}{ulps}")
-        )
-    return rows
+        worst.append(f"{place}{element.a:.{digits}g} against {element.b:.{digits}g}{ulps}")
+    return rows + _under("worst", worst)
 
 
 def _closer(closeness: Closeness) -> str:

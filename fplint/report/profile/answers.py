@@ -13,14 +13,14 @@ from fplint.domain.formats import FP16
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.recipes import HIGHEST, RECIPES
-from fplint.domain.results import Outcome, Profile, Verdict
+from fplint.domain.results import OVERFLOWS, Outcome, Profile, Verdict
 from fplint.domain.schemes import SCHEMES
 from fplint.domain.training import Curve
 from fplint.domain.wording import listed
 from fplint.report.profile import blame_words, training_answers, training_words, words
 from fplint.report.profile.words import PLAN, TODAY, label, percent
 
-_AS_GOOD = 1.03
+_AS_GOOD = 1.03  # a plan must beat what runs today by this factor to be worth a change
 _REFUSED: dict[Verdict, tuple[str, str]] = {  # for one, and for several
     "over budget": ("loses too much", "lose too much"),
     "low headroom": ("is close to overflow", "are close to overflow"),
@@ -96,7 +96,7 @@ def _problem(outcome: Outcome, profile: Profile) -> str:
     if outcome.verdict == "low headroom":
         return f"is close to overflow: {_peak(outcome)}"
     if outcome.verdict == "unsafe":
-        return f"is unsafe: {'it overflows' if outcome.reason == 'overflows' else outcome.reason}"
+        return f"is unsafe: {'it overflows' if outcome.reason == OVERFLOWS else outcome.reason}"
     return "was not scored" if outcome.verdict == "not scored" else words.verdict(outcome, profile.budget)
 
 
@@ -108,11 +108,11 @@ def _peak(outcome: Outcome) -> str:
 def _today(profile: Profile) -> str:
     good = "keeps your score" if profile.scoring else "is accurate enough"
     if current := profile.current:
-        how = [f"autocast-{current.autocast}"] if current.autocast else []
-        how += [f"{current.stored} weights"] if current.stored else []
+        autocast = current.autocast and f"autocast-{current.autocast}"
+        how = " on ".join(filter(None, (autocast, current.stored and f"{current.stored} weights")))
         state = good if _holds(current.outcome) else _problem(current.outcome, profile)
         plain = "FP64" if profile.from_fp64 else label(current.flag)
-        return f"What you run today, {' on '.join(how) or plain}, {state}."
+        return f"What you run today, {how or plain}, {state}."
     if not _holds(fp32 := profile.recipes[HIGHEST.name]):
         return f"{'Plain' if profile.plan.meets_budget else 'Even'} FP32 {_problem(fp32, profile)}."
     refused: dict[Verdict, list[str]] = {}
@@ -121,7 +121,10 @@ def _today(profile: Profile) -> str:
             refused.setdefault(each.verdict, []).append(label(name))
     if len(profile.recipes) > 1 and not profile.asked and all(map(_holds, _usual(profile).values())):
         return f"Every usual setting {'with FP32 weights ' if profile.training else ''}{good}, whichever you run."
-    clauses = [f"{listed(names)} {_REFUSED[key][len(names) > 1]}" for key, names in refused.items()]
+    clauses = []
+    for verdict, names in refused.items():
+        singular, plural = _REFUSED[verdict]
+        clauses.append(f"{listed(names)} {plural if len(names) > 1 else singular}")
     return f"FP32 {good}{', but ' if clauses else ''}{'; '.join(clauses)}."
 
 
@@ -132,13 +135,13 @@ def _usual(profile: Profile) -> dict[str, Outcome]:
 
 
 def _keeps_today(profile: Profile) -> bool:
-    """Whether the plan would gain nothing. One that trains in fp16 always has its loss scale to show."""
+    """Whether the plan would gain nothing. One that trains in fp16 is always shown, for its loss scale."""
     today = profile.current and profile.current.outcome
     if not (today and _holds(today) and profile.plan.meets_budget) or profile.checked:
         return False
-    return _merit(today, profile) * _AS_GOOD >= (_merit(profile.outcome, profile) or 1) and not (
-        profile.training and profile.outcome.headroom
-    )
+    if profile.training and profile.outcome.headroom:
+        return False
+    return _merit(today, profile) * _AS_GOOD >= (_merit(profile.outcome, profile) or 1)
 
 
 def _merit(outcome: Outcome, profile: Profile) -> float:
@@ -196,8 +199,10 @@ def _why(profile: Profile) -> Iterator[str]:
     outcome = profile.current.outcome if profile.current and _keeps_today(profile) else profile.outcome
     if outcome.failure or outcome.error == math.inf:
         return
-    facts, whose = [], "its" if profile.plan.meets_budget or profile.checked else "FP32's"
-    if whose == "its" and not profile.checked and profile.current and not _holds(profile.current.outcome):
+    facts, whose = [], "its"
+    if not profile.checked and not profile.plan.meets_budget:
+        whose = "FP32's"
+    elif not profile.checked and profile.current and not _holds(profile.current.outcome):
         whose = "the advised setting's"
     if scoring := profile.scoring:
         allowed = f"In FP32 it is {words.score(scoring.baseline)}, and it may drop by {words.score(scoring.max_drop)}"
@@ -220,12 +225,14 @@ def _why(profile: Profile) -> Iterator[str]:
 def _unused(profile: Profile) -> Iterator[str]:
     """Give the reason for each format that was asked for and is not advised."""
     plan, gpu = profile.plan, GPUS[profile.gpu]
+    if profile.checked or not plan.meets_budget:
+        return
     used = {RECIPES[plan.recipe].format.name, "fp32", *plan.overrides.values()}
     reasons: dict[str, list[str]] = {}
-    for name in profile.asked if plan.meets_budget and not profile.checked else ():
-        tried = [each for row, each in words.outcomes(profile).items() if _format_of(row) == name]
+    for name in profile.asked:
         if name in used:
             continue
+        tried = [each for row, each in words.outcomes(profile).items() if _format_of(row) == name]
         if not SCHEMES[name].runs_on(gpu):
             reason = f"the {gpu.label} lacks it"
         elif not tried:
@@ -245,8 +252,9 @@ def _format_of(row: str) -> str:
 
 def asked_rows(profile: Profile) -> dict[str, Outcome]:
     """Return the table's rows for the formats that were named, beside FP32, today and the plan."""
-    always = (TODAY, HIGHEST.name, words.chosen(profile))
-    rows = words.outcomes(profile).items() if profile.asked else ()
+    if not profile.asked:
+        return {}
+    always, rows = (TODAY, HIGHEST.name, words.chosen(profile)), words.outcomes(profile).items()
     return {row: each for row, each in rows if row in always or (_format_of(row) in profile.asked and row != "medium")}
 
 
@@ -263,8 +271,8 @@ def causes(profile: Profile) -> tuple[dict[str, Blame], list[Hazard]]:
     return blame, sorted((each for each in narrowed if each.recipes), key=lambda each: own.isdisjoint(each.recipes))
 
 
-def is_own(name: str, profile: Profile) -> bool:
-    """Whether this run's lines to blame come before the hazards, which say why the plan is as it is."""
+def precedes_hazards(name: str, profile: Profile) -> bool:
+    """Whether this run's lines to blame are shown before the hazards: it is today's, FP32's, or was asked about."""
     return name in (TODAY, HIGHEST.name, profile.explained)
 
 
@@ -272,6 +280,5 @@ def own_curves(profile: Profile) -> dict[str, Curve]:
     """Return the loss curves of FP64, FP32, today, the plan and the formats that were named."""
     advised = training_answers.curve_of(profile, keeps_today=_keeps_today(profile))
     wanted = {"fp64", HIGHEST.name, TODAY, advised, *asked_rows(profile)}
-    return {
-        name: each for name, each in (profile.training.curves if profile.training else {}).items() if name in wanted
-    }
+    curves = profile.training.curves if profile.training else {}
+    return {name: each for name, each in curves.items() if name in wanted}

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from fplint.domain.blame import Blame, Line
 from fplint.domain.recipes import HIGHEST
-from fplint.domain.results import LOSS, Profile
+from fplint.domain.results import LOSS, UNSTABLE, Profile
 from fplint.report.profile import words
 
-_SHOWN, _LEAST, _ENOUGH = 8, 0.03, 0.9  # lines at most, each with this share, until they have that much
+_SHOWN = 8  # lines at most
+_LEAST, _ENOUGH = 0.03, 0.9  # the share of the error that one line needs, and the total at which the list ends
 _UNDOES = 0.2  # a negative share of this size is shown too, or the others would make no sense
 
 
@@ -41,7 +42,7 @@ def layer(line: Line) -> str:
 
 
 def where(line: Line) -> str:
-    """Name the layers and callers in which the line loses."""
+    """Name the layers and callers in which the line causes its error."""
     parts = [f"in {layer(line)}"] if line.layer and line.file else []
     if line.layers > 1:
         parts = [f"in {line.layers} layers, most in {layer(line)}"]
@@ -63,7 +64,7 @@ def repair(name: str, blame: Blame, profile: Profile) -> str:
     """Say what the repair is and what it gives, or that there is none. It is empty where none is needed."""
     outcome = words.outcomes(profile).get(name)
     if blame.repair:
-        luck = profile.fp64 and "unstable" in (profile.fp64.reason or "") and "float64" in blame.repair.edit
+        luck = profile.fp64 and profile.fp64.reason == UNSTABLE and "float64" in blame.repair.edit
         doubt = " That holds by luck alone, since the formula is unstable in FP64 too: rearrange it." if luck else ""
         result = "is off by" if blame.of == "error" else "is within budget, and off by"
         return f"Repair: {blame.repair.edit} Rerun that way, it {result} {words.percent(blame.repair.error)}.{doubt}"

@@ -11,7 +11,7 @@ from fplint.report.profile import torchao_code
 
 
 def code(profile: Profile, saved_as: str | None = None) -> list[str]:
-    """Return the lines to paste."""
+    """Return the code that follows the advice. `saved_as` is the plan's file, if there is one."""
     if profile.checked:
         return []
     if not profile.plan.meets_budget:

@@ -22,7 +22,7 @@ _COLOURS = {
 
 
 def recipes(profile: Profile, outcomes: Mapping[str, Outcome], width: int, *, has_key: bool) -> Iterator[str]:
-    """Without a key, the columns that would need one are left out."""
+    """Yield the table of settings. Without `has_key`, the legend is left out, and so are the columns that need it."""
     if not outcomes:
         return
     native = profile.execution == "native"
@@ -51,8 +51,9 @@ def recipes(profile: Profile, outcomes: Mapping[str, Outcome], width: int, *, ha
     yield from (style(line, dim=True) for line in lines[:2])
     for line, cells, each in zip(lines[2:], rows, outcomes.values(), strict=True):
         yield line.removesuffix(cells[-1]) + style(cells[-1], fg=_COLOURS[each.verdict])
-    key = paragraph(words.key(profile, [top for top, _ in columns]), width, "  ") if has_key else ()
-    yield from (style(line, dim=True) for line in key)
+    if has_key:
+        key = words.key(profile, [top for top, _ in columns])
+        yield from (style(line, dim=True) for line in paragraph(key, width, "  "))
 
 
 def layers(profile: Profile, width: int) -> Iterator[str]:

@@ -43,10 +43,12 @@ def _opening(profile: Profile, found: answers.Answers, width: int) -> Iterator[s
 def _code(profile: Profile, width: int, saved_as: str | None) -> Iterator[str]:
     plan, lines = profile.plan, snippets.code(profile, saved_as)
     if lines and torchao_code.lines(profile):
-        lines[:0] = [f"# Or, with fplint: model = fplint.apply(model, {quoted(saved_as)})"] if saved_as else []
+        if saved_as:
+            lines.insert(0, f"# Or, with fplint: model = fplint.apply(model, {quoted(saved_as)})")
     elif "import fplint" in lines and (saved_as or len(plan.overrides) > _INLINE):
         lines = snippets.code(profile, saved_as or "plan.json")
-        lines[lines.index("import fplint")] += "" if saved_as else "  # run again with --save-plan plan.json first"
+        if not saved_as:
+            lines[lines.index("import fplint")] += "  # run again with --save-plan plan.json first"
         lines += [line for each in words.overrides(plan, _NAMES) for line in paragraph(each, width - 4, "# ", "#   ")]
     return (style(f"    {line}", fg="cyan") for line in lines)
 
@@ -72,28 +74,32 @@ def _everything(profile: Profile, width: int) -> list[Iterable[str]]:
     ]
 
 
-class _Part(NamedTuple):
+class _Section(NamedTuple):
+    """Describes a section that can be shown in part, when the screen has no room for all of it."""
+
     render: Callable[[int], Iterable[str]]  # this many of its items
     items: int
     is_asked: bool = False
 
 
 def _on_one_screen(profile: Profile, found: answers.Answers, width: int, room: int) -> list[Iterable[str]]:
-    """Return what an option asked for, and why the program is broken. The rest take turns while there is room."""
+    """Return what an option asked for, and why the program is broken. Then add items in turn while there is room."""
     blames, hazards = answers.causes(profile)
     groups, notes = words.hazards_by_line(hazards), remarks.notes(profile)
 
-    def blamed(name: str) -> _Part:
+    def blamed(name: str) -> _Section:
         lines = blame_words.top_lines(blames[name].lines)
         is_asked = name == profile.explained
-        return _Part(lambda count: _blame(name, blames[name], lines[:count], profile, width), len(lines) or 1, is_asked)
+        return _Section(
+            lambda count: _blame(name, blames[name], lines[:count], profile, width), len(lines) or 1, is_asked
+        )
 
-    own = [name for name in blames if answers.is_own(name, profile)]
+    own = [name for name in blames if answers.precedes_hazards(name, profile)]
     parts = [
         *map(blamed, own),
-        _Part(lambda count: _hazards(groups[:count], count, width), len(groups)),
+        _Section(lambda count: _hazards(groups[:count], count, width), len(groups)),
         *(blamed(name) for name in blames if name not in own),
-        _Part(lambda count: _notes(notes[:count], width), len(notes), bool(profile.asked or profile.scoring)),
+        _Section(lambda count: _notes(notes[:count], width), len(notes), bool(profile.asked or profile.scoring)),
     ]
     is_fine = profile.plan.meets_budget and not found.is_broken  # then any cause can wait
     first = None if is_fine else next((part for part in parts if part.items), None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fplint.domain.recipes import RECIPES
-from fplint.domain.results import UNDERFLOWS, Outcome, Profile
+from fplint.domain.results import STAY_PUT, UNDERFLOWS, Outcome, Profile
 from fplint.domain.training import TrainingResult
 from fplint.domain.wording import listed
 from fplint.report.profile import training_words, words
@@ -42,7 +42,7 @@ def about_today(profile: Profile) -> Iterator[str]:
     if not (training and current and current.stored) or current.outcome.verdict == "within budget":
         return
     faults = [each.message for each in training.cautions if current.stored in each.formats]
-    if training.verdicts[current.stored] in ("slows", "stalls") or "stay put" in (current.outcome.reason or ""):
+    if training.verdicts[current.stored] in ("slows", "stalls") or STAY_PUT in (current.outcome.reason or ""):
         faults.insert(0, f"many steps of {training_words.setup(training)} are small enough to be rounded away")
     if faults:
         yield f"With today's {current.stored} weights, {listed(faults)}."
@@ -75,7 +75,7 @@ def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) ->
     if outcome.headroom is None:
         return "No: leave out GradScaler."
     if found and found.verdict == "fits":
-        if underflows_today(profile):  # once divided for accumulation
+        if underflows_today(profile):  # the script divides its loss, for gradient accumulation
             return f"Yes: {_SCALE}."
         return f"Not yet, but keep one, since gradients shrink: {_SCALE}."
     if found and found.verdict == "no scale fits":

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from fplint.domain.files import display_path
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import WIDE, Plan
@@ -51,9 +52,7 @@ def layer_name(name: str) -> str:
 
 
 def path(file: str) -> str:
-    """Return the path relative to the working directory, if it lies below it."""
-    given = Path(file)
-    return str(given.relative_to(Path.cwd())) if given.is_relative_to(Path.cwd()) else file
+    return display_path(Path(file))
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -137,6 +136,7 @@ def outcomes(profile: Profile) -> dict[str, Outcome]:
 
 
 def chosen(profile: Profile) -> str:
+    """Return the name of the table's row that is the advice."""
     plan = profile.plan
     if plan.recipe in profile.recipes and not plan.overrides:
         return plan.recipe
@@ -205,4 +205,5 @@ def hazard_sentence(hazard: Hazard) -> str:
 
 
 def under(hazard: Hazard) -> str:
+    """Name the settings under which the hazard happens."""
     return listed("what you run today" if name == TODAY else label(name) for name in hazard.recipes)

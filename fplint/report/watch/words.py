@@ -10,8 +10,8 @@ from fplint.domain.findings import Finding, Position
 from fplint.domain.hazards import FAILED_STEP, HAZARDS
 from fplint.domain.located import Located
 from fplint.domain.watching import Failure, RunHazard, WatchedRun
-from fplint.report.findings.formats import counted
 from fplint.report.plain import plain
+from fplint.report.profile.words import count
 
 
 def when(found: RunHazard | Failure) -> str:
@@ -62,7 +62,7 @@ def headline(run: WatchedRun) -> str:
 
 def totals(run: WatchedRun) -> str:
     skipped = f" ({run.skipped:,} skipped by the scaler)" if run.skipped and not run.failure else ""
-    return f"{counted(run.steps, 'step')}{skipped}, {counted(len(run.hazards), 'warning')}."
+    return f"{count(run.steps, 'step')}{skipped}, {count(len(run.hazards), 'warning')}."
 
 
 def notes(run: WatchedRun) -> list[str]:

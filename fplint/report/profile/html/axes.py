@@ -1,7 +1,7 @@
-"""Work out where a value lies along an axis, from 0 to 1, and which values get a tick."""
+"""Work out where a value lies along an axis, from 0 to 1, which values get a tick, and the points of a line chart."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _TICKS = 7  # at most, about
@@ -51,6 +51,27 @@ class Linear:
     def ticks(self) -> dict[str, float]:
         first, last = round(self.low / self.step), round(self.high / self.step)
         return {f"{index * self.step:g}": self.at(index * self.step) for index in range(first, last + 1)}
+
+
+@dataclass(frozen=True)
+class LineChart:
+    steps: dict[int, float]  # ticks
+    values: dict[str, float]
+    points: list[str]  # of each line, in a square of 100
+
+
+def line_chart(
+    lines: Iterable[Sequence[tuple[int, float]]], axis: Linear | Logarithmic, last_step: int, first_label: int = 0
+) -> LineChart:
+    """Lay out lines of steps and values. Steps count from 0, and their ticks from `first_label`."""
+    ticks = sorted({round(last_step * quarter / 4) for quarter in range(5)})
+
+    def point(step: int, value: float) -> str:
+        return f"{100 * step / last_step:.2f},{100 - 100 * axis.at(value):.2f}"
+
+    # The first point comes twice, or a line of one step would draw nothing.
+    points = [" ".join(point(*each) for each in (*line[:1], *line)) for line in lines]
+    return LineChart({step + first_label: step / last_step for step in ticks}, axis.ticks, points)
 
 
 def _clamped(share: float) -> float:

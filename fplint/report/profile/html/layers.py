@@ -25,11 +25,19 @@ class Shade:
         return cls("shade strong" if share > 0.795 else "shade", round(100 * share))
 
 
-def limit(profile: Profile) -> tuple[float, str]:
-    """Return the error that shades go up to, and its name. Where a score is the judge, that is the plan's own."""
+@dataclass(frozen=True)
+class Limit:
+    error: float
+    name: str
+    is_budget: bool = False
+
+
+def limit(profile: Profile) -> Limit:
+    """Return the error that shades go up to: the budget or, if a score replaces that, the plan's own error."""
     if profile.budget < math.inf:
-        return profile.budget, "budget"
-    return (profile.outcome.error, "the plan's error") if 0 < profile.outcome.error < math.inf else (1.0, "100%")
+        return Limit(profile.budget, "budget", is_budget=True)
+    error = profile.outcome.error
+    return Limit(error, "the plan's error") if 0 < error < math.inf else Limit(1.0, "100%")
 
 
 def shade(error: float, budget: float) -> Shade:

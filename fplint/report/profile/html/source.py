@@ -13,7 +13,7 @@ _WIDEST = 300
 
 
 @dataclass(frozen=True)
-class Row:
+class SourceRow:
     number: int
     text: str
     line: Line | None
@@ -21,7 +21,7 @@ class Row:
     is_repaired: bool
 
 
-def excerpts(blame: Blame) -> Iterator[tuple[str, list[Row]]]:
+def excerpts(blame: Blame) -> Iterator[tuple[str, list[SourceRow]]]:
     """Yield each stretch of a file that has a top line, a caller of one, or a line of the repair, the worst first."""
     top, repair = blame_words.top_lines(blame.lines), blame.repair or blame.closest
     repaired = [(each.file, each.line) for each in repair.lines] if repair else []
@@ -38,4 +38,7 @@ def excerpts(blame: Blame) -> Iterator[tuple[str, list[Row]]]:
             indent = min((len(text) - len(text.lstrip()) for text in texts if text), default=0)
             found = [lines.get((file, number)) for number in run]
             rows = zip(run, texts, found, strict=True)
-            yield file, [Row(at, text[indent:], line, line in top, (file, at) in repaired) for at, text, line in rows]
+            yield (
+                file,
+                [SourceRow(at, text[indent:], line, line in top, (file, at) in repaired) for at, text, line in rows],
+            )

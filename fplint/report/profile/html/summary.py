@@ -1,4 +1,4 @@
-"""Gather what several sections of the page list."""
+"""Group the hazards for the page, and say how each kind of figure was made."""
 
 from collections.abc import Iterable
 

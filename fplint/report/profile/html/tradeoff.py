@@ -70,10 +70,10 @@ def chart(profile: Profile) -> Chart:
     outcomes = words.outcomes(profile)
     drawn = {name: (each.speedup, each) for name, each in outcomes.items() if each.speedup and not each.failure}
     speed = Linear.covering([0, 1, *(speedup * 1.05 for speedup, _ in drawn.values())])
-    limit, called = layers.limit(profile)
+    limit = layers.limit(profile)
     errors = [each.error for _, each in drawn.values()]
-    room = 30 if max(errors, default=0) > limit else 1  # for labels above the budget
-    error = Logarithmic.covering([limit, room * limit, *errors])
+    room = 30 if max(errors, default=0) > limit.error else 1  # for labels above the budget
+    error = Logarithmic.covering([limit.error, room * limit.error, *errors])
     infinite = any(not math.isfinite(each.error) for _, each in drawn.values())
     height = FRAME.bottom - FRAME.top - (_INFINITE_ROW if infinite else 0)
 
@@ -92,7 +92,7 @@ def chart(profile: Profile) -> Chart:
         Point(", ".join(dict.fromkeys(map(words.label, names))), verdict, words.chosen(profile) in names, across, level)
         for (across, level, verdict), names in places.items()
     ]
-    budget, budget_text = y(error.at(limit)), f"{called} {words.error(limit)}"
+    budget, budget_text = y(error.at(limit.error)), f"{limit.name} {words.error(limit.error)}"
     taken = [
         Box(FRAME.left, budget - 1, FRAME.right, budget + 1),
         Box(FRAME.left, budget - _LINE - 2, FRAME.left + _LETTER * (len(budget_text) + 1), budget),

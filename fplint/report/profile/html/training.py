@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from fplint.domain.formats import FP64
 from fplint.domain.training import Curve, LossScaling
 from fplint.report.profile import training_words as words
-from fplint.report.profile.html.axes import Linear
+from fplint.report.profile.html.axes import Linear, LineChart, line_chart
 
-_REFERENCE = "fp64"
 _ROOM = 12  # powers of two beside the outermost mark, for its label
 _DEFAULT_SCALE = 2.0**16  # where torch.amp.GradScaler starts
 
@@ -40,39 +40,18 @@ def scales(scaling: LossScaling) -> Scales | None:
     )
 
 
-@dataclass(frozen=True)
-class Lines:
-    steps: dict[int, float]  # ticks
-    values: dict[str, float]
-    points: dict[str, str]  # of each run's polyline, in a square of 100
+def losses(curves: Mapping[str, Curve]) -> LineChart:
+    return _chart([curve.losses for curve in curves.values()])
 
 
-def losses(curves: Mapping[str, Curve]) -> Lines:
-    return _lines({name: curve.losses for name, curve in curves.items()})
-
-
-def gaps(curves: Mapping[str, Curve]) -> Lines:
+def gaps(curves: Mapping[str, Curve]) -> LineChart:
     """Plot each loss minus FP64's, since good curves lie on top of each other."""
-    reference = curves[_REFERENCE].losses
-    return _lines(
-        {name: [a - b for a, b in zip(curve.losses, reference, strict=False)] for name, curve in curves.items()}
-    )
+    exact = curves[FP64.name].losses
+    return _chart([[a - b for a, b in zip(curve.losses, exact, strict=False)] for curve in curves.values()])
 
 
-def _lines(runs: Mapping[str, Sequence[float]]) -> Lines:
+def _chart(runs: Sequence[Sequence[float]]) -> LineChart:
     """Lay out one line for each run, which ends where the run stops being finite."""
-    finite = {name: list(takewhile(math.isfinite, run)) for name, run in runs.items()}
-    axis = Linear.covering(value for run in finite.values() for value in run)
-    last = max(2, *map(len, runs.values())) - 1
-    return Lines(
-        steps={step + 1: step / last for step in sorted({round(last * quarter / 4) for quarter in range(5)})},
-        values=axis.ticks,
-        points={
-            # The first point twice, or a run of one step would draw nothing.
-            name: " ".join(
-                f"{100 * step / last:.2f},{100 - 100 * axis.at(value):.2f}"
-                for step, value in [*enumerate(run[:1]), *enumerate(run)]
-            )
-            for name, run in finite.items()
-        },
-    )
+    lines = [list(enumerate(takewhile(math.isfinite, run))) for run in runs]
+    axis = Linear.covering(value for line in lines for _, value in line)
+    return line_chart(lines, axis, max(2, *map(len, runs)) - 1, first_label=1)
