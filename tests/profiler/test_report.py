@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fplint
+from fplint.domain.wording import listed, some
 from fplint.report.table import table
 
 SCRIPT = """
@@ -96,6 +97,11 @@ def test_a_critic_in_the_loss_is_not_the_models_root(profile_file):
 def test_shortened_names_stay_apart(prefixes):
     first, second = table([[f"{prefix}.downsample.reduction", "x" * 60] for prefix in prefixes], "<<", 80)
     assert first != second
+
+
+def test_a_long_list_of_names_counts_the_rest():
+    assert [some(names) for names in ("", "abc", "abcde")] == ["", "a, b, c", "a, b, c and 2 more"]
+    assert [listed(names, most=3) for names in ("", "aa", "abc", "abcd")] == ["", "a", "a, b and c", "a, b and 2 more"]
 
 
 IN_FP16 = """

@@ -159,8 +159,10 @@ def exact_scalar(value: float) -> float:
     if not 1e-3 < abs(value) < 1e3 or float(f"{value:.5g}") == value:
         return value
     size = abs(value)
-    roots = (math.sqrt(round(size**2)), 1 / math.sqrt(max(1, round(size**-2))))
-    for known in (*_WELL_KNOWN, *(1 / each for each in _WELL_KNOWN), *(roots if 1 / 256 < size < 256 else ())):
+    candidates = [*_WELL_KNOWN, *(1 / each for each in _WELL_KNOWN)]
+    if 1 / 256 < size < 256:
+        candidates += [math.sqrt(round(size**2)), 1 / math.sqrt(max(1, round(size**-2)))]
+    for known in candidates:
         if abs(size - known) <= FP32.epsilon * known:
             return math.copysign(known, value)
     return value
