@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fplint.compare.distance import norm, ratio
+from fplint.domain.wording import some
 from fplint.ops.table import MASK_VALUE
 
 _SAMPLE = 256
@@ -16,7 +17,7 @@ _EXACT = 1e-11
 _FITS = 1e-3  # of the difference: what a pattern may leave unexplained
 
 
-def real(x: Tensor) -> Tensor:
+def as_fp64(x: Tensor) -> Tensor:
     """Return the values in FP64, with a complex number as two."""
     x = x.detach()
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).double()
@@ -50,12 +51,12 @@ def _layouts(a: Tensor, b: Tensor) -> Iterator[Tensor]:
         return {*accumulate(fewer.shape, mul)} <= {*accumulate(more.shape, mul)}
 
     yield b
-    for order in permutations(range(b.dim())) if a.dim() <= b.dim() <= 5 else ():
-        if merges(a, b.permute(order)):
-            yield b.permute(order)
-    for order in permutations(range(a.dim())) if b.dim() < a.dim() <= 5 else ():
-        if merges(b, a.permute(order)):
-            yield b.reshape(a.permute(order).shape).permute([*map(order.index, range(a.dim()))])
+    if a.dim() <= b.dim() <= 5:
+        yield from (view for view in map(b.permute, permutations(range(b.dim()))) if merges(a, view))
+    elif b.dim() < a.dim() <= 5:
+        for order in permutations(range(a.dim())):
+            if merges(b, a.permute(order)):
+                yield b.reshape(a.permute(order).shape).permute([*map(order.index, range(a.dim()))])
 
 
 def is_reordered(a: Tensor, b: Tensor) -> bool:
@@ -119,7 +120,5 @@ def _region(differs: Tensor) -> str:
     for axis in range(differs.dim()):
         agreeing = (~differs.movedim(axis, 0).reshape(differs.size(axis), -1).any(1)).nonzero().flatten().tolist()
         if 0 < len(agreeing) < differs.size(axis):
-            more = f" and {len(agreeing) - 3} more" if len(agreeing) > 3 else ""
-            where = f"{', '.join(map(str, agreeing[:3]))}{more} of axis {axis} (shape {tuple(differs.shape)})"
-            return f", but agree at index {where}"
+            return f", but agree at index {some(map(str, agreeing))} of axis {axis} (shape {tuple(differs.shape)})"
     return ""

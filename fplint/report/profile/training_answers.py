@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from fplint.domain.recipes import RECIPES
-from fplint.domain.results import UNDERFLOWS, Outcome, Profile
+from fplint.domain.results import STAY_PUT, UNDERFLOWS, Outcome, Profile
 from fplint.domain.training import TrainingResult
+from fplint.domain.wording import listed
 from fplint.report.profile import training_words, words
 from fplint.report.profile.training_words import share
 
@@ -41,10 +42,10 @@ def about_today(profile: Profile) -> Iterator[str]:
     if not (training and current and current.stored) or current.outcome.verdict == "within budget":
         return
     faults = [each.message for each in training.cautions if current.stored in each.formats]
-    if training.verdicts[current.stored] in ("slows", "stalls") or "stay put" in (current.outcome.reason or ""):
+    if training.verdicts[current.stored] in ("slows", "stalls") or STAY_PUT in (current.outcome.reason or ""):
         faults.insert(0, f"many steps of {training_words.setup(training)} are small enough to be rounded away")
     if faults:
-        yield f"With today's {current.stored} weights, {words.listed(faults)}."
+        yield f"With today's {current.stored} weights, {listed(faults)}."
 
 
 def underflows_today(profile: Profile) -> bool:
@@ -74,7 +75,7 @@ def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) ->
     if outcome.headroom is None:
         return "No: leave out GradScaler."
     if found and found.verdict == "fits":
-        if underflows_today(profile):  # once divided for accumulation
+        if underflows_today(profile):  # the script divides its loss, for gradient accumulation
             return f"Yes: {_SCALE}."
         return f"Not yet, but keep one, since gradients shrink: {_SCALE}."
     if found and found.verdict == "no scale fits":
@@ -87,7 +88,7 @@ def _loss_scale(profile: Profile, outcome: Outcome, training: TrainingResult) ->
 
 def _updates(profile: Profile, training: TrainingResult, stored: str | None) -> str:
     cautions = [each.message for each in training.cautions if (stored or "fp32") in each.formats]
-    but = f" But {words.listed(cautions)}." if cautions else ""
+    but = f" But {listed(cautions)}." if cautions else ""
     if stored:
         verdict = f"{stored} weights {training_words.verdict(training, stored)} under {training_words.setup(training)}"
         return f"{'Yes' if training.verdicts[stored] == 'keeps' else 'No'}: {verdict}.{but}"

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from fplint.domain.files import display_path
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
+from fplint.domain.wording import listed, some
 
 PLAN, TODAY = "the plan", "today"
 
@@ -50,9 +52,7 @@ def layer_name(name: str) -> str:
 
 
 def path(file: str) -> str:
-    """Return the path relative to the working directory, if it lies below it."""
-    given = Path(file)
-    return str(given.relative_to(Path.cwd())) if given.is_relative_to(Path.cwd()) else file
+    return display_path(Path(file))
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -103,11 +103,6 @@ def row_label(name: str) -> str:
     return f"{label(name)} ({name})" if name in RECIPES and RECIPES[name].kind == "flag" else label(name)
 
 
-def listed(items: Iterable[str], last: str = "and") -> str:
-    *others, final = [*dict.fromkeys(items)] or [""]
-    return f"{', '.join(others)} {last} {final}" if others else final
-
-
 def plan_name(plan: Plan) -> str:
     sizes = Counter(map(format_label, plan.overrides.values()))
     parts = listed(f"{count(number, 'layer')} in {name}" for name, number in sizes.most_common())
@@ -141,6 +136,7 @@ def outcomes(profile: Profile) -> dict[str, Outcome]:
 
 
 def chosen(profile: Profile) -> str:
+    """Return the name of the table's row that is the advice."""
     plan = profile.plan
     if plan.recipe in profile.recipes and not plan.overrides:
         return plan.recipe
@@ -208,9 +204,6 @@ def hazard_sentence(hazard: Hazard) -> str:
     return f"{layer_name(hazard.layer)}: {hazard.message} [{', '.join(hazard.recipes)}]"
 
 
-def some(items: Sequence[str], most: int) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
 def under(hazard: Hazard) -> str:
+    """Name the settings under which the hazard happens."""
     return listed("what you run today" if name == TODAY else label(name) for name in hazard.recipes)
