@@ -92,6 +92,12 @@ def test_a_long_text_is_refused_and_not_shortened(saved, refusal):
     assert "takes at most 64" in refusal(saved(gpt2()), texts=("a " * 100,))
 
 
+def test_a_model_whose_embeddings_are_a_plain_table_takes_text(saved, subject):
+    model = transformers.MambaForCausalLM(transformers.MambaConfig(hidden_size=8, num_hidden_layers=1, **TOKENS))
+    found = subject(saved(model), texts=("hi",))
+    assert found.call(found.model, found.batches[0]).logits.shape == (1, 4, len(VOCABULARY))
+
+
 def test_remote_code_needs_the_flag(write, refusal):
     write("open('ran', 'w')", name="custom/code.py")
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}

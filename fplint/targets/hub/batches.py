@@ -87,7 +87,8 @@ class BatchEncoder:
     def _longest(self) -> int | None:
         config = self.model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
-        reserved = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", -1) + 1  # RoBERTa's
+        padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)
+        reserved = 0 if padding is None else padding + 1  # RoBERTa's positions start after its padding's
         return positions - reserved if isinstance(positions, int) and positions > 0 else None
 
     def _texts(self) -> list[Encoded]:
