@@ -271,6 +271,12 @@ def test_numpys_float64_is_rounded_for_a_model_that_fails_on_it(write, subject, 
     assert sum("float64 inputs were rounded" in note for note in found.assumptions) == 1
 
 
+def test_initialising_a_lazy_layer_leaves_a_frozen_one_frozen(write, subject):
+    write("def get_model(): return nn.Sequential(nn.LazyLinear(2), nn.BatchNorm1d(2).eval())")
+    found = subject("model.py", input_specs=("3x4",), train=True)
+    assert [part.training for part in found.model.modules()] == [True, True, False]
+
+
 def test_float64_stays_for_a_model_that_needs_its_digits(write, subject):
     write("""
         class Clock(nn.Linear):

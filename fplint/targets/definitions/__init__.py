@@ -131,6 +131,7 @@ def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = Non
 def _initialise_lazy_layers(subject: Subject) -> None:
     if subject.batches and any(map(nn.parameter.is_lazy, subject.model.parameters())):
         with user_code(f"calling {subject.name}", subject.input_advice), torch.no_grad():
-            was_training = subject.model.training
+            modes = {part: part.training for part in subject.model.modules()}
             subject.call(subject.model.eval(), subject.batches[0])
-            subject.model.train(was_training)
+            for part, was_training in modes.items():  # parents come first, so each part ends in its own mode
+                part.train(was_training)
