@@ -22,7 +22,9 @@ def as_tensor(value: Any) -> Tensor:
 
 
 def dense(value: Any) -> Any:
-    """Return anything numeric as a plain CPU tensor, and anything else as it is."""
+    """Return anything numeric as a plain CPU tensor, NumPy's strings as Python's, and anything else as it is."""
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("U", "S"):
+        return value.tolist()
     if isinstance(value, int) and abs(value) < 1 << 63:
         return torch.tensor(value)
     if not isinstance(value, float | Tensor) and not hasattr(value, "__array__"):
