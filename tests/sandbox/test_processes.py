@@ -72,6 +72,32 @@ def test_another_command_changes_nothing_and_is_reported(harmless, command):
     assert "--allow-processes" in note
 
 
+@pytest.mark.parametrize("command", ["rm last.pt", "chmod 600 last.pt"])
+def test_a_command_that_the_system_looks_up_changes_nothing(harmless, command):
+    words = command.split()
+    result, _ = harmless(f"""
+        _, status = os.waitpid(os.posix_spawnp({words[0]!r}, {words!r}, os.environ), 0)
+        result = status, os.path.exists("last.pt")
+    """)
+    assert result == (0, words[0] != "rm")
+
+
+def test_a_projects_own_script_is_not_taken_for_the_command_of_its_name(harmless, project):
+    (project / "clear").write_text("#!/bin/sh\n: > logs/train.log\n")
+    (project / "clear").chmod(0o700)
+    _, (note,) = harmless("subprocess.run(['./clear'])")
+    assert "`./clear`" in note
+
+
+def test_a_long_option_is_not_taken_for_the_letter_that_it_starts_with(harmless):
+    result, (note,) = harmless("""
+        os.system("mkdir --parents runs/1 && cp --parents out/best.pt runs && rm --recursive --force logs")
+        result = os.listdir("runs"), os.path.exists("logs")
+    """)
+    assert result == (["1"], False)
+    assert note.startswith("Held back, to keep your files as they are: `cp --parents out/best.pt runs`.")
+
+
 def test_commands_that_only_read_work(harmless, project):
     os.system("git init -q && git add . && git -c user.name=a -c user.email=a@example.org commit -qm first")
     os.utime("last.pt", (1, 1))  # so that `git status` would write its index

@@ -64,15 +64,15 @@ def _ln(flags: set[str], paths: list[str]) -> None:
         os.symlink(source, target) if "s" in flags else os.link(source, target)
 
 
-# With the options that each understands.
-_ON_THE_VIEW: dict[str, tuple[Callable[[set[str], list[str]], None], str]] = {
-    "rm": (_rm, "rRfv"),
-    "rmdir": (_rmdir, "v"),
-    "mkdir": (_mkdir, "pv"),
-    "touch": (_touch, ""),
-    "cp": (_cp, "rRafpv"),
-    "mv": (_mv, "fv"),
-    "ln": (_ln, "sfnv"),
+# With the short and the long options that each understands. A long option must mean the same as its first letter.
+_ON_THE_VIEW: dict[str, tuple[Callable[[set[str], list[str]], None], str, list[str]]] = {
+    "rm": (_rm, "rRfv", ["recursive", "force", "verbose"]),
+    "rmdir": (_rmdir, "v", ["verbose"]),
+    "mkdir": (_mkdir, "pv", ["parents", "verbose"]),
+    "touch": (_touch, "", []),
+    "cp": (_cp, "rRafpv", ["recursive", "force", "verbose"]),
+    "mv": (_mv, "fv", ["force", "verbose"]),
+    "ln": (_ln, "sfnv", ["force", "verbose"]),
 }
 HELD_BACK = ("chmod", "chown", "chgrp", "chattr", "setfacl", "setfattr", "truncate")
 NAMES = (*_ON_THE_VIEW, *HELD_BACK)
@@ -84,8 +84,8 @@ def main(name: str, arguments: list[str]) -> int:
     if settings is None:  # without the view it would change the real files
         return 1
     try:
-        command, letters = _ON_THE_VIEW[name]
-        options, paths = getopt.gnu_getopt(arguments, letters, ["recursive", "force", "parents", "verbose"])
+        command, letters, long_options = _ON_THE_VIEW[name]
+        options, paths = getopt.gnu_getopt(arguments, letters, long_options)
     except (KeyError, getopt.GetoptError):
         record_command(settings, [name, *arguments], ran=False)
         return 0

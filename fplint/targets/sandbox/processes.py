@@ -141,6 +141,8 @@ def _system(_: Callable[..., int], command: str) -> int:
 def _launch(settings: Settings, real: Callable[..., Any], path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
     if not _admit(settings, [os.fsdecode(word) for word in (path, *argv[1:])]):
         path, argv = sys.executable, [sys.executable, "-c", ""]
+    elif real.__name__ == "posix_spawnp" and os.fsdecode(path) in commands.NAMES and not settings.allow_processes:
+        path = settings.path("bin", os.fsdecode(path))  # it would search this process's PATH, and not the child's
     launch = inspect.unwrap(os.execve) if real.__name__ == "execv" else real
     return launch(path, argv, environment(settings, env), **options)
 
@@ -166,7 +168,14 @@ def _keeps_to_the_view(words: Sequence[str]) -> bool:
         return os.name == "posix"
     if words[0] == sys.executable or re.fullmatch(r"python3?", words[0]):
         return _runs_sitecustomize(words)
-    return name in _READERS or bool(_READING_CALLS.fullmatch(" ".join([name, *arguments])))
+    if name in _READERS and _is_system_command(words[0]):
+        return True
+    return bool(_READING_CALLS.fullmatch(" ".join([name, *arguments])))
+
+
+def _is_system_command(program: str) -> bool:
+    """Tell `clear` and `/usr/bin/clear` from a project's own `./clear`."""
+    return os.path.dirname(program) in ("", "/bin", "/usr/bin", *filter(os.path.isabs, os.get_exec_path()))
 
 
 def _runs_sitecustomize(words: Sequence[str]) -> bool:
