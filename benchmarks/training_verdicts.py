@@ -22,9 +22,9 @@ from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
 from fplint.profiler.ranks import Ranks
 from fplint.report.profile.snippets import code
-from fplint.targets.definitions import training_of
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
+from fplint.targets.training import training_of
 
 WIDTH, BATCH = 16, 64
 PLAIN = ["loss = loss_fn(model(*inputs), targets)", "loss.backward()", "optimizer.step()"]

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from click import unstyle
-from torch import nn
 
 from fplint.domain.blame import Blame
 from fplint.domain.errors import FplintError
 from fplint.domain.hazards import Hazard
 from fplint.domain.plans import Plan
 from fplint.domain.results import Layer, Profile
-from fplint.ops.wrappers import unwrap
 from fplint.profiler.options import Options
 from fplint.profiler.pipeline import run_profile
 from fplint.profiler.ranks import Ranks
@@ -20,12 +18,12 @@ from fplint.profiler.subject import Subject
 from fplint.report.profile import html
 from fplint.report.profile.data import as_dict
 from fplint.report.profile.text import text
-from fplint.targets.definitions import training_of
-from fplint.targets.definitions.construction import signature_of
 from fplint.targets.inputs import from_function
 from fplint.targets.labels import with_labels_apart
+from fplint.targets.signatures import function_of, signature_of
 from fplint.targets.sizing import fit
 from fplint.targets.subjects import subject_of
+from fplint.targets.training import training_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,10 +95,13 @@ def profile(
     With `train`, `loss(output, *inputs)` gives the loss and `optimizer` is the optimizer or a function of the model
     that builds one. The other options are those of `fplint profile`.
     """
-    newer: dict[str, Any] = {"max_batches": max_batches, "explain": explain, "evaluate": evaluate}
-    newer |= {"max_drop": max_drop, "optimize": optimize, "batch_size": batch_size}
-    theirs = {name: newer.pop(name) for name in list(newer) if newer[name] is not None and _declares(model, name)}
-    subject = subject_of(model, args, kwargs | theirs)
+    # These go to the model if it has a parameter of the same name, as many have a `batch_size`.
+    shared: dict[str, Any] = {"max_batches": max_batches, "explain": explain, "evaluate": evaluate}
+    shared |= {"max_drop": max_drop, "optimize": optimize, "batch_size": batch_size}
+    for name in signature_of(function_of(model)).parameters:
+        if shared.get(name) is not None:
+            kwargs[name] = shared.pop(name)
+    subject = subject_of(model, args, kwargs)
     options = Options.of(
         budget=budget,
         gpu=gpu,
@@ -111,7 +112,7 @@ def profile(
         train=train,
         lr=lr,
         steps=steps,
-        **newer | scoring_by(newer.get("evaluate")),
+        **shared | scoring_by(shared.get("evaluate")),
     )
     return profile_with(options, subject, batches, loss, optimizer)
 
@@ -127,6 +128,7 @@ def scoring_by(evaluate: Any) -> dict[str, Any]:
 def profile_with(
     options: Options, subject: Subject, batches: Iterable[Any] | None, loss: Any, optimizer: Any
 ) -> Report:
+    """Profile the subject, with the `batches`, `loss` and `optimizer` that `profile` takes."""
     if batches is not None:
         if subject.batches[0].args or subject.batches[0].kwargs:
             raise FplintError("give the model's arguments or `batches`, not both")
@@ -138,9 +140,3 @@ def profile_with(
     if options.train:
         subject = replace(subject, training=training_of(loss, optimizer, subject.model))
     return Report(run_profile(subject, options, Ranks(), fit))
-
-
-def _declares(model: Any, keyword: str) -> bool:
-    """Whether the model takes a keyword of this name. Options newer than the first release give way to it."""
-    model = unwrap(model)
-    return keyword in signature_of(model.forward if isinstance(model, nn.Module) else model).parameters

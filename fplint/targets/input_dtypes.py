@@ -1,4 +1,4 @@
-"""Fit inputs that have a dtype only by default to a model that cannot take it: NumPy's FP64, or `--input`'s FP32."""
+"""Cast inputs whose dtype is only a default, NumPy's FP64 or `--input`'s FP32, for a model that fails on it."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +13,7 @@ from fplint.targets.request import Request
 
 
 def with_inputs_fitted(subject: Subject, request: Request) -> Subject:
-    """Cast such inputs to the weights' dtype, unless the model runs on them: it may need their digits."""
+    """Cast those inputs to the weights' dtype. A model that runs on them keeps them, since it may need their digits."""
     weight = next((each for each in subject.model.parameters() if each.is_floating_point()), None)
     default = torch.float64 if request.inputs_file else torch.float32
     if weight is None or weight.dtype == default or not (request.inputs_file or request.input_specs):

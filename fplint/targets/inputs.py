@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,10 +18,10 @@ from fplint.profiler.subject import Batch
 from fplint.profiler.usercode import user_code
 from fplint.targets.request import Request
 
-MOST_BATCHES = 8
+_MOST_BATCHES = 8
 RANDOM_INPUTS = "The inputs are random, which can hide overflow. Give real ones with --inputs FILE."
-INPUT_HELP = "Give other inputs with --input, such as 8x3x224x224 or 2x128:int64:50257 for token ids, or --inputs FILE."
 
+_HELP = "Give other inputs with --input, such as 8x3x224x224 or 2x128:int64:50257 for token ids, or --inputs FILE."
 _MOST_ELEMENTS = 2**30
 _SPEC = re.compile(
     r"(?:(?P<name>[A-Za-z_]\w*)=)?"
@@ -36,7 +36,7 @@ class Inputs:
     batches: tuple[Batch, ...]
     warnings: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
-    help: str = INPUT_HELP
+    help: str = _HELP  # how to give others, if the model fails on these
 
 
 def given_inputs(request: Request) -> Inputs | None:
@@ -75,7 +75,7 @@ def _random(spec: re.Match[str], generator: torch.Generator) -> torch.Tensor:
         raise FplintError(f"--input {spec[0]} has {math.prod(shape):,} elements: give from 1 to {_MOST_ELEMENTS:,}")
     name = spec["dtype"] or "float32"
     dtype = getattr(torch, _SHORT_DTYPES.get(name, name), None)
-    if not any(dtype is getattr(torch, known) for known in _DTYPES) or not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype, torch.dtype) or dtype not in [getattr(torch, known) for known in _DTYPES]:
         raise FplintError(f"--input {spec[0]} has an unknown dtype: choose from {', '.join(_DTYPES)}")
     if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         if spec["high"]:
@@ -103,11 +103,10 @@ def _from_file(path: Path) -> Batch:
 
 
 def from_function(get_inputs: Callable[[], Any], most: int | None, called: str = "get_inputs()") -> Inputs:
-    most = most or MOST_BATCHES
+    most = most or _MOST_BATCHES
     with user_code(called):
         value = get_inputs()
-        several = inspect.isgenerator(value) or isinstance(value, DataLoader) or hasattr(value, "__next__")
-        values = list(islice(value, most + 1)) if several else [value]
+        values = list(islice(value, most + 1)) if isinstance(value, Iterator | DataLoader) else [value]
     if not values:
         raise FplintError(f"{called} yields no batch")
     note = f"Only the first {most} batches of {called} are used: --max-batches raises that."

@@ -8,20 +8,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch, Subject
+from fplint.targets.signatures import function_of
 from fplint.targets.sizing.dry_run import NeedsValues, dry_run
 
 Split = Callable[[Batch], Batch]
 
 
 def with_labels_apart(subject: Subject) -> Subject:
-    """Return the subject with what the model does not take kept as labels. A model that takes it all gets it all."""
+    """Return the subject with each batch split into as many inputs as the model can run on, and labels."""
     first = subject.batches[0] if subject.batches else Batch(())
     if len(first.args) + len(first.kwargs) < 2:
         return subject
     try:
-        signature = inspect.signature(subject.function or unwrap(subject.model).forward)
+        signature = inspect.signature(subject.function or function_of(subject.model))
     except (TypeError, ValueError):
         return subject
     fitting = [split for split in _splits(first, signature) if _binds(signature, split(first))]
@@ -30,10 +30,9 @@ def with_labels_apart(subject: Subject) -> Subject:
     if split is None or not split(first).targets:
         return subject
     count = len(split(first).targets)
-    what = ", ".join(key for key in first.kwargs if key not in signature.parameters) or (
-        "the last item" if count == 1 else f"the last {count} items"
-    )
-    note = f"Of each batch, the model is not given {what}, taken to be labels."
+    keys = ", ".join(key for key in first.kwargs if key not in signature.parameters)
+    items = "the last item" if count == 1 else f"the last {count} items"
+    note = f"Of each batch, the model is not given {keys or items}, taken to be labels."
     return replace(subject, batches=tuple(map(split, subject.batches)), assumptions=(*subject.assumptions, note))
 
 

@@ -1,4 +1,4 @@
-"""Running a script for real, as `python` would. This imports no torch, so the script can still set it up."""
+"""Run a script for real, as `python` would. This imports no torch, so the script can still set it up."""
 
 import builtins
 import os
@@ -42,7 +42,8 @@ def run_script(script: str, source: bytes, arguments: Sequence[str]) -> BaseExce
 def _without_fplint(entry: TracebackType | None) -> TracebackType | None:
     entries = []
     while entry:
-        entries += [] if entry.tb_frame.f_globals.get("__name__", "").startswith("fplint.") else [entry]
+        if not entry.tb_frame.f_globals.get("__name__", "").startswith("fplint."):
+            entries.append(entry)
         entry = entry.tb_next
     for each in reversed(entries):
         entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)

@@ -21,7 +21,7 @@ from fplint.profiler.usercode import user_code
 from fplint.targets.definitions import defined_subject
 from fplint.targets.definitions.building import Builder, look_up
 from fplint.targets.hub.model import hub_subject
-from fplint.targets.hub.yardsticks import YARDSTICKS
+from fplint.targets.hub.scores import SCORES
 from fplint.targets.input_dtypes import with_inputs_fitted
 from fplint.targets.process.cuda import cuda_on_cpu
 from fplint.targets.process.importing import import_file
@@ -70,10 +70,10 @@ def load_callable(spec: str) -> Callable[..., Any]:
 
 def load_scorer(spec: str, target: str, subject: Subject) -> Callable[..., Any]:
     """Return the function that `--evaluate` names."""
-    if spec in YARDSTICKS and is_hub(target):
-        return YARDSTICKS[spec](subject)
+    if spec in SCORES and is_hub(target):
+        return SCORES[spec](subject)
     if not (_FILE.fullmatch(spec) or _MODULE.fullmatch(spec)):
-        own = " or ".join(YARDSTICKS)
+        own = " or ".join(SCORES)
         raise FplintError(f"cannot find the score {spec!r}: give --evaluate FILE.py:NAME or, for an hf: model, {own}")
     return load_callable(spec)
 
@@ -112,11 +112,14 @@ def _instead_of_script(
         advice = ["Or profile a class of it, on random weights and inputs:"] if commands else []
         raise FplintError("\n".join([str(error), *advice, *commands])) from cause
     (subject,) = _defined(request, place, "", draws)
-    notes = (f"Run as a script, {place} stopped before it called a model: {cause!r}.",) if cause else ()
-    return (replace(subject, assumptions=(*notes, *subject.assumptions)),)
+    if cause is None:
+        return (subject,)
+    note = f"Run as a script, {place} stopped before it called a model: {cause!r}."
+    return (replace(subject, assumptions=(note, *subject.assumptions)),)
 
 
 def _runs_as_script(request: Request, source: Source) -> bool:
+    """Return whether to run the file. It is only imported if it offers a model, or has a class and inputs for it."""
     if source.offers_model and not (request.script_args or request.model):
         return False
     has_inputs = request.has_inputs or (source.binds("get_inputs") and not source.trains)
@@ -130,6 +133,7 @@ def _defined(request: Request, place: str, name: str, draws: RandomTracker) -> t
 
 
 def _split(target: str) -> tuple[str, str]:
+    """Return the file or module, and what follows the colon."""
     if match := _FILE.fullmatch(target) or _MODULE.fullmatch(target):
         return match["place"], (match["name"] or "").strip()
     path = Path(target)

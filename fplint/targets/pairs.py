@@ -1,6 +1,5 @@
 """Load two targets into one process, and give them the same inputs."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,14 +19,14 @@ from fplint.ops.state import seeded
 from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch, Subject, call_forward
 from fplint.profiler.usercode import user_code
-from fplint.targets.definitions import training_of
-from fplint.targets.definitions.construction import signature_of
 from fplint.targets.loading import is_hub, process, subjects_of
 from fplint.targets.request import Request, file_of
+from fplint.targets.signatures import function_of, signature_of, takes_any_keyword
 from fplint.targets.subjects import Function
+from fplint.targets.training import call_loss
 
-_FOR_HUB = {"texts": (), "images": (), "audio": (), "trust_remote_code": False}
-_FOR_SCRIPT = {"model": None, "script_args": ()}
+_NO_HUB_OPTIONS = {"texts": (), "images": (), "audio": (), "trust_remote_code": False}
+_NO_SCRIPT_OPTIONS = {"model": None, "script_args": ()}
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class _SideRequest(Request):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedPair:
     pairs: list[tuple[Side, Side]]  # one for each batch
     notes: tuple[str, ...]
 
@@ -48,10 +47,10 @@ def side_of(label: str, function: Any, args: tuple[Any, ...], kwargs: Mapping[st
         raise FplintError(f"{label} is the class {function.__name__}: give an instance of it")
     inner = unwrap(function)
     name = getattr(inner, "__name__", type(inner).__name__)
-    of_batch = training_of(loss, None).loss
     guard = partial(user_code, f"running {label} ({name})")
     model, captured = holdings(function)
-    return Side(label, name, function, (args, kwargs), model, guard, captured, of_batch and partial(_loss, of_batch))
+    checked_loss = partial(_loss, partial(call_loss, loss)) if loss else None
+    return Side(label, name, function, (args, kwargs), model, guard, captured, checked_loss)
 
 
 def _loss(of_batch: Callable[[Any, Batch], Any], output: Any, inputs: Inputs) -> Tensor:
@@ -64,7 +63,7 @@ def _loss(of_batch: Callable[[Any, Batch], Any], output: Any, inputs: Inputs) ->
 
 
 @contextmanager
-def load_pair(request: Request, other: str) -> Iterator[Loaded]:
+def load_pair(request: Request, other: str) -> Iterator[LoadedPair]:
     """Yield the request's target as A and the other as B. As with `load`, use a process that is thrown away."""
     requests = _requests(request, other)
     with process():
@@ -73,7 +72,7 @@ def load_pair(request: Request, other: str) -> Iterator[Loaded]:
         ]
         if not any(subject.batches for subject in subjects):
             subjects[0] = _subject("A", replace(requests[0], infers_inputs=True), requests[1])
-        # A Transformers model's own samples are the last resort.
+        # Take a Transformers model's inputs if the user gave it samples. Its built-in ones are the last resort.
         is_given = any(getattr(request, option) for option in ("texts", "images", "audio"))
         source = max((0, 1), key=lambda i: (bool(subjects[i].batches), is_hub(requests[i].target) == is_given))
         notes = [f"{label}: {note}" for label, subject in zip("AB", subjects, strict=True) for note in _notes(subject)]
@@ -93,19 +92,20 @@ def load_pair(request: Request, other: str) -> Iterator[Loaded]:
             ]
             for label, each, subject, loss in zip("AB", requests, subjects, losses, strict=True)
         ]
-        yield Loaded(list(zip(*sides, strict=True)), tuple(notes))
+        yield LoadedPair(list(zip(*sides, strict=True)), tuple(notes))
 
 
 def _requests(request: Request, other: str) -> list[_SideRequest]:
     """Return a request for each side, without the options that only the other side can use."""
-    both = [replace(_SideRequest(**vars(request)), target=target) for target in (request.target, other)]
-    for index, each in enumerate(list(both)):
-        beside = both[1 - index].target
-        if is_hub(beside) and not is_hub(each.target):
-            both[index] = replace(both[index], **_FOR_HUB)  # type: ignore[arg-type]
-        if beside.endswith(".py") and not each.target.endswith(".py"):
-            both[index] = replace(both[index], **_FOR_SCRIPT)  # type: ignore[arg-type]
-    return both
+    requests = []
+    for target, beside in ((request.target, other), (other, request.target)):
+        fields = vars(request) | {"target": target}
+        if is_hub(beside) and not is_hub(target):
+            fields |= _NO_HUB_OPTIONS
+        if beside.endswith(".py") and not target.endswith(".py"):
+            fields |= _NO_SCRIPT_OPTIONS
+        requests.append(_SideRequest(**fields))
+    return requests
 
 
 def _subject(label: str, request: Request, beside: Request) -> Subject:
@@ -113,9 +113,8 @@ def _subject(label: str, request: Request, beside: Request) -> Subject:
         with seeded(), _own_modules(request.target, beside.target):
             subjects = subjects_of(request)
     except FplintError as error:
-        message = str(error).replace(
-            f"fplint profile {request.target.partition(':')[0]}", f"{label}: {request.target.partition(':')[0]}"
-        )
+        place = request.target.partition(":")[0]
+        message = str(error).replace(f"fplint profile {place}", f"{label}: {place}")  # in the commands that it suggests
         raise FplintError(f"cannot load {label} ({request.target}): {message}") from error.__cause__
     if len(subjects) > 1:
         names = ", ".join(subject.name for subject in subjects)
@@ -161,8 +160,7 @@ def _side(label: str, target: str, subject: Subject, batch: Batch, loss: Any) ->
     model = subject.model
     function = model.function if isinstance(model, Function) else model
     if subject.call is call_forward:
-        inner = unwrap(function)
-        batch = _adapted(inner.forward if isinstance(inner, nn.Module) else inner, batch)
+        batch = _adapted(function_of(function), batch)
     side = side_of(label, function, batch.args, batch.kwargs)
     call = function if subject.call is call_forward else lambda *args, **kw: subject.call(model, Batch(args, kw))
     if subject.today and subject.today.autocast:
@@ -180,16 +178,16 @@ def _side(label: str, target: str, subject: Subject, batch: Batch, loss: Any) ->
 
 
 def _adapted(function: Callable[..., Any], batch: Batch) -> Batch:
-    """Drop the keywords that the function lacks and that say nothing, and pass its first tensors by position."""
+    """Pass the keywords that the function lacks by position, or drop them if they would have no effect."""
     parameters = signature_of(function).parameters
-    if not parameters or any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values()):
+    if not parameters or takes_any_keyword(function):
         return batch
     named = {key: value for key, value in batch.kwargs.items() if key in parameters}
-    rest = [value for key, value in batch.kwargs.items() if key not in named and not _says_nothing(key, value)]
+    rest = [value for key, value in batch.kwargs.items() if key not in named and not _has_no_effect(key, value)]
     return Batch((*batch.args, *rest), named)
 
 
-def _says_nothing(key: str, value: Any) -> bool:
+def _has_no_effect(key: str, value: Any) -> bool:
     if not isinstance(value, Tensor):
         return key == "use_cache"
     return (key == "attention_mask" and bool(value.all())) or (key == "token_type_ids" and not value.any())

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from fplint.ops.calls import function_name
 from fplint.ops.containers import tensors_in
 
 _DRAWS = re.compile(r"rand(n|int)?(_like)?|normal|(\w+_)?(normal|uniform|orthogonal|random)_")
@@ -27,12 +28,15 @@ class RandomTracker(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
+        name = function_name(func)
         self.saw_training |= name == "backward"
         if name in _REPLACES:
             target, *sources = (*args, *(kwargs or {}).values())
             if (replaced := _storage(target)) is not None and target.nbytes == replaced.nbytes():
-                (self._random.add if any(map(self._is_random, sources)) else self._random.discard)(replaced)
+                if any(map(self._is_random, sources)):
+                    self._random.add(replaced)
+                else:
+                    self._random.discard(replaced)
         elif (made := _storage(result)) is not None and (_DRAWS.fullmatch(name) or (args and self._is_random(args[0]))):
             self._random.add(made)
         return result
@@ -41,12 +45,12 @@ class RandomTracker(TorchFunctionMode):
         storage = _storage(value)
         return storage is not None and storage in self._random
 
-    def share(self, tensors: Iterable[torch.Tensor]) -> float:
+    def _random_share(self, tensors: Iterable[torch.Tensor]) -> float:
         sizes = [(tensor.numel(), self._is_random(tensor)) for tensor in tensors]
         return sum(size for size, is_random in sizes if is_random) / max(1, sum(size for size, _ in sizes))
 
     def weight_warnings(self, model: nn.Module) -> tuple[str, ...]:
-        share = self.share(weight for weight in model.parameters() if weight.dim() > 1)
+        share = self._random_share(weight for weight in model.parameters() if weight.dim() > 1)
         if share == 0:
             return ()
         which = "The weights are" if share > 0.9 else f"{max(share, 0.001):.1%} of the weights are"
@@ -54,7 +58,7 @@ class RandomTracker(TorchFunctionMode):
 
     def are_random(self, inputs: Any) -> bool:
         """Return whether the inputs are random. Noise or random time steps beside real data do not count."""
-        return self.share(tensors_in(inputs)) > 0.9
+        return self._random_share(tensors_in(inputs)) > 0.9
 
 
 def _storage(value: Any) -> torch.UntypedStorage | None:

@@ -20,6 +20,7 @@ _OPTIONS = {
 
 
 def file_of(target: str) -> str:
+    """Return `model.py` for `model.py:Net`, and any other target as it is."""
     return target.partition(".py:")[0] + ".py" if ".py:" in target else target
 
 
@@ -40,10 +41,10 @@ class Request:
 
     # These are not options. A side of a comparison sets them.
     as_written = False  # keep torch.compile and TorchScript
-    infers_inputs = True  # or else leave a model that offers none without batches
+    infers_inputs = True  # if False, a target that offers no inputs gets no batches
 
     def allow_only(self, *fields: str) -> None:
-        """Refuse the options that this kind of target would ignore."""
+        """Refuse any other option that was given, since this kind of target would ignore it."""
         for field, (option, reason) in _OPTIONS.items():
             if getattr(self, field) and field not in fields:
                 raise FplintError(f"{option} {reason}")

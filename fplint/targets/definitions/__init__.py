@@ -9,18 +9,17 @@ from torch import nn
 
 from fplint.domain.errors import FplintError
 from fplint.ops.sites import code_owner
-from fplint.ops.wrappers import unwrap
-from fplint.profiler.subject import Batch, Subject, Training
+from fplint.profiler.subject import Subject
 from fplint.profiler.usercode import user_code
 from fplint.targets.definitions.building import Builder, Built
-from fplint.targets.definitions.construction import required, signature_of
 from fplint.targets.definitions.inference import NoGuess, infer_specs
 from fplint.targets.input_dtypes import with_inputs_fitted
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_function, from_specs, given_inputs, matched_to
 from fplint.targets.labels import with_labels_apart
-from fplint.targets.optimizers import optimizer_factory
 from fplint.targets.randomness import RandomTracker
+from fplint.targets.signatures import function_of, required, signature_of
 from fplint.targets.subjects import subject_of
+from fplint.targets.training import training_of
 from fplint.targets.weights import load_weights
 
 _SHAPES = (
@@ -34,25 +33,27 @@ def defined_subject(builder: Builder, name: str, draws: RandomTracker) -> Subjec
     inputs = given_inputs(request)
     built = builder.named(name) if name else builder.unnamed()
     subject = subject_of(built.model, as_written=request.as_written)
-    function = unwrap(subject.model).forward if isinstance(built.model, nn.Module) else built.model
+    function = function_of(subject.model) if isinstance(built.model, nn.Module) else built.model
     if getattr(function, "__func__", None) is nn.Module.forward:
         raise _without_forward(builder, built, subject.model)
     if inputs is None and hasattr(module, "get_inputs"):
         inputs = from_function(module.get_inputs, request.max_batches)
         if draws.are_random([batch.tensors() for batch in inputs.batches]):
             inputs = replace(inputs, warnings=(RANDOM_INPUTS,))
-    inputs = inputs or (_inferred_inputs(builder, built, subject, function) if request.infers_inputs else Inputs(()))
+    if inputs is None:
+        inputs = _inferred_inputs(builder, built, subject, function) if request.infers_inputs else Inputs(())
     batches = tuple(matched_to(function, batch) if request.inputs_file else batch for batch in inputs.batches)
     subject = with_labels_apart(replace(subject, batches=batches, input_help=inputs.help))
     notes = load_weights(subject.model, request.weights, request.train) if request.weights else ()
     subject = with_inputs_fitted(subject, request)
     _initialise_lazy_layers(subject)
-    hooks = (getattr(module, hook, None) for hook in ("get_loss", "get_optimizer"))
+    get_loss, get_optimizer = getattr(module, "get_loss", None), getattr(module, "get_optimizer", None)
     is_trained = request.weights or draws.saw_training
+    about_weights = () if is_trained else draws.weight_warnings(subject.model)
     return replace(
         subject,
-        training=training_of(next(hooks), next(hooks), subject.model) if request.train else None,
-        warnings=(*(() if is_trained else draws.weight_warnings(subject.model)), *inputs.warnings),
+        training=training_of(get_loss, get_optimizer, subject.model) if request.train else None,
+        warnings=(*about_weights, *inputs.warnings),
         assumptions=(*built.assumptions, *inputs.assumptions, *subject.assumptions, *notes),
     )
 
@@ -88,44 +89,6 @@ def _without_forward(builder: Builder, built: Built, model: nn.Module) -> Fplint
     commands = [_command(builder, name, function) for name, function in (methods or parts).items()]
     problem = f"{type(model).__name__} has no `forward`. Profile the script that uses it, or one of these:"
     return FplintError("\n".join([problem, *commands, _SHAPES]))
-
-
-def training_of(get_loss: Any, get_optimizer: Any, model: nn.Module | None = None) -> Training:
-    """Build a `Training` from `get_loss(output, *inputs)` and `get_optimizer(model)`, either of which may be None.
-
-    Given the model, an optimizer that was built for it will do too. It is copied and never stepped.
-    """
-
-    # Taken now: while the model is profiled, it holds stand-ins for its weights.
-    names = {id(weight): name for name, weight in model.named_parameters()} if model is not None else {}
-
-    def loss(output: Any, batch: Batch) -> Any:
-        assert get_loss is not None
-        parameters = signature_of(get_loss.forward if isinstance(get_loss, nn.Module) else get_loss).parameters
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        # Keyword inputs go by name where the function has those names, and otherwise in order.
-        named = {key: value for key, value in batch.kwargs.items() if takes_all or key in parameters}
-        ordered = [*batch.args, *(() if named else batch.kwargs.values())]
-        if not (takes_any := any(p.kind is p.VAR_POSITIONAL for p in parameters.values())):
-            ordered = ordered[: max(0, len(parameters) - len(named) - takes_all - 1 - len(batch.targets))]
-        # Labels come last, so `get_loss(output, y)` and `get_loss(output, x, y)` both work.
-        free = [name for name in list(parameters)[1 + len(ordered) :] if name not in named]
-        labels = () if named else batch.targets[: None if takes_any else len(free)]
-        named |= dict(zip(free, batch.targets if named else (), strict=False))
-        with user_code("get_loss()"):
-            return get_loss(output, *ordered, *labels, **named)
-
-    def optimizer(twin: nn.Module) -> torch.optim.Optimizer:
-        assert get_optimizer is not None
-        with user_code("get_optimizer()"):
-            result = get_optimizer if isinstance(get_optimizer, torch.optim.Optimizer) else get_optimizer(twin)
-        if not isinstance(result, torch.optim.Optimizer):
-            raise FplintError(f"get_optimizer() gives a {type(result).__name__}: it must give one torch optimizer")
-        held = {id(weight) for group in result.param_groups for weight in group["params"]}
-        with user_code("copying the optimizer"):
-            return optimizer_factory(result, names)(twin) if held & names.keys() else result
-
-    return Training(loss if get_loss else None, optimizer if get_optimizer else None)
 
 
 def _initialise_lazy_layers(subject: Subject) -> None:

@@ -22,11 +22,10 @@ from fplint.targets.definitions.construction import (
     has_blank,
     is_config_class,
     namespace_of,
-    required,
-    signature_of,
 )
 from fplint.targets.definitions.project import Project
 from fplint.targets.request import Request
+from fplint.targets.signatures import required, signature_of, takes_any_positional
 from fplint.targets.sizing import built_if_it_fits
 from fplint.targets.source import Source
 
@@ -60,6 +59,7 @@ class Builder:
         return Project(self.source)
 
     def unnamed(self) -> Built:
+        """Choose and build the model of a target that names only a file."""
         if callable(get_model := getattr(self.module, "get_model", None)) and not required(get_model):
             return self.named("get_model")
         if inspect.isclass(model := getattr(self.module, "Model", None)) and issubclass(model, nn.Module):
@@ -82,7 +82,7 @@ class Builder:
             why = f"the longest of the classes that its project builds ({', '.join(names)})"
             names = [max(names, key=lambda name: len(ast.dump(self.source.definitions[name])))]
         if len(names) > 1:
-            calls = instances or [self._plan(name).call for name in names]
+            calls = instances or [self._construction(name).call for name in names]
             fill = ", and fill in each ..." if any(BLANK in call for call in calls) else ""
             raise self._suggesting(f"{self.place} has several models. Name one{fill}:", calls)
         built = self.named(names[0])
@@ -92,6 +92,7 @@ class Builder:
         return replace(built, assumptions=(note, *built.assumptions))
 
     def named(self, name: str) -> Built:
+        """Build what follows the target's colon: an instance, a class, a function or a call."""
         try:
             tree = ast.parse(name, mode="eval")
         except (SyntaxError, ValueError) as error:
@@ -117,23 +118,23 @@ class Builder:
             return True
         if not inspect.isfunction(value) and not inspect.ismethod(value):
             return False
-        return not required(value) and all(p.kind is not p.VAR_POSITIONAL for p in _parameters(value))
+        return not required(value) and not takes_any_positional(value)
 
-    def _plan(self, name: str) -> Construction:
+    def _construction(self, name: str) -> Construction:
         """Return the class's own call, unless a factory for it leaves less to fill in."""
         names = [name, *(factory for factory, made in self._factories.items() if made == name)]
-        plans = [construction(name, self.module, self._project) for name in names]
-        return min(plans, key=lambda plan: plan.call.count(BLANK))
+        options = [construction(each, self.module, self._project) for each in names]
+        return min(options, key=lambda option: option.call.count(BLANK))
 
     def _constructed(self, name: str) -> Built:
-        plan = self._plan(name)
-        if BLANK in plan.call:
+        chosen = self._construction(name)
+        if BLANK in chosen.call:
             problem = f"{name} needs arguments that {self.place} does not give. Fill in each {BLANK}:"
-            raise self._suggesting(problem, [plan.call])
+            raise self._suggesting(problem, [chosen.call])
         try:
-            return Built(self._evaluate(plan.call), plan.call, (f"It was built as {plan}.",))
+            return Built(self._evaluate(chosen.call), chosen.call, (f"It was built as {chosen}.",))
         except UserCodeError as error:
-            raise self._suggesting(f"{error}\nCorrect its arguments:", [plan.call]) from error.__cause__
+            raise self._suggesting(f"{error}\nCorrect its arguments:", [chosen.call]) from error.__cause__
         except FplintError as error:
             smaller = construction(name, self.module, self._project, ask_for=_SIZES).call
             raise self._suggesting(f"{error}:", [smaller]) from error

@@ -7,8 +7,8 @@ from types import ModuleType
 
 from torch import nn
 
-from fplint.targets.definitions.construction import signature_of
 from fplint.targets.definitions.project import Project
+from fplint.targets.signatures import signature_of
 from fplint.targets.source import Source, calls_in, last_name, names_in
 
 _MULTIPLIES = re.compile(
@@ -24,7 +24,7 @@ def model_classes(source: Source, module: ModuleType) -> dict[str, type[nn.Modul
 
 
 def outermost(source: Source, classes: dict[str, type[nn.Module]], project: Project) -> list[str]:
-    """Return the classes that are not part of another, narrowed down while some evidence tells them apart."""
+    """Return the classes that may be the whole model. Each test below drops those that fail it, unless all do."""
     reach = {name: _reach(source, name) - {name} for name in classes}
     for call in calls_in(source.tree):  # ResNet(BasicBlock, ...)
         if (name := last_name(call.func)) in reach:
@@ -70,7 +70,9 @@ def factories(source: Source, classes: dict[str, type[nn.Module]]) -> dict[str, 
     """Map each of the file's functions that build and return a model to the class that it builds, if that is known."""
     found = {}
     for name, function in source.definitions.items():
-        nodes = [] if isinstance(function, ast.ClassDef) or name.startswith("_") else list(ast.walk(function))
+        if isinstance(function, ast.ClassDef) or name.startswith("_"):
+            continue
+        nodes = list(ast.walk(function))
         assigned = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
         for value in (node.value for node in nodes if isinstance(node, ast.Return) and node.value):
             made = assigned.get(ast.unparse(value), value)

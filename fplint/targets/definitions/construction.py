@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fplint.targets.definitions.project import Project
+from fplint.targets.signatures import required, signature_of
 from fplint.targets.source import calls_in
 
 BLANK = "..."
@@ -62,18 +63,6 @@ def namespace_of(module: ModuleType) -> dict[str, Any]:
     return {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "SimpleNamespace": SimpleNamespace} | vars(module)
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):
-        return inspect.Signature()
-
-
-def required(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    parameters = signature_of(function).parameters.values()
-    return [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
 def construction(
     name: str, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None = None
 ) -> Construction:
@@ -87,7 +76,8 @@ class _CallWriter:
     def __init__(self, module: ModuleType, project: Project, ask_for: re.Pattern[str] | None) -> None:
         self._ask_for = ask_for
         self._names = vars(module)
-        self._project, self._measuring = project, replace(project, data_size=_DATA_SIZE)
+        self._project = project
+        self._with_data_sizes = replace(project, data_size=_DATA_SIZE)
         self.taken_from: list[str] = []
         self.guessed: list[str] = []
 
@@ -110,12 +100,16 @@ class _CallWriter:
         return self._value(name, lambda project: self._from_call_sites(project, owner, name))
 
     def _value(self, name: str, trace: Callable[[Project], tuple[str, str] | None]) -> str:
-        """Return the project's own value, or a guess where the name or the project shows that the data decides it."""
+        """Return the project's own value, or a guess where the name or the project shows that the data decides it.
+
+        `trace` looks the argument up in a project, and gives its value and where that was found.
+        """
         if found := trace(self._project):
             self.taken_from.append(found[1])
             return found[0]
         guess = next((value for pattern, value in _GUESSES.items() if re.fullmatch(pattern, name, re.IGNORECASE)), None)
-        guess = guess or (trace(self._measuring) or [None])[0]
+        if guess is None and (found := trace(self._with_data_sizes)):
+            guess = found[0]
         if guess:
             self.guessed.append(name)
         return guess or BLANK

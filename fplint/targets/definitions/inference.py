@@ -1,4 +1,4 @@
-"""Guess a model's inputs: its first layers propose shapes, and trial calls decide."""
+"""Guess a model's inputs, by trying the shapes that its first layers suggest until one runs."""
 
 import copy
 import re
@@ -14,9 +14,9 @@ from torch import nn
 from fplint.ops.containers import tensors_in
 from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.usercode import failure
-from fplint.targets.definitions.construction import required
 from fplint.targets.definitions.proposals import Proposal, joined, later_proposals, proposals
 from fplint.targets.inputs import from_specs
+from fplint.targets.signatures import required
 from fplint.targets.sizing.dry_run import CHEAP, Cost, DryRun, Forward, NeedsValues, dry_run
 
 _MOST_TRIALS = 200
@@ -33,7 +33,7 @@ _TOO_SMALL = re.compile(r"too small|can't be greater|smaller than kernel|more th
 class _Attempt:
     cost: Cost | None = None  # of a call that worked
     error: str = ""
-    growth: int = 0  # whether the size should go up or down, where the error tells
+    growth: int = 0  # 1 if the error shows that the size is too small, and -1 if too large
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class _Search:
         self._trials = 0
 
     def complete(self, guess: _Guess) -> tuple[str, ...] | None:
+        """Return the guess as `--input` values, with a size and a number of samples that work, if there are any."""
         found = self._size(guess)
         if found is None:
             return None
@@ -91,7 +92,9 @@ class _Search:
         # More samples steady the figures of a small model, and one is enough for a large one.
         share = cost.share_of(_HEAVY)
         samples = 1 if share > 1 else 16 if share < 0.005 else _SAMPLES
-        return guess.specs(samples if samples == _SAMPLES or self._try(guess, size, samples).cost else _SAMPLES, size)
+        if samples != _SAMPLES and not self._try(guess, size, samples).cost:
+            samples = _SAMPLES
+        return guess.specs(samples, size)
 
     def _size(self, guess: _Guess) -> tuple[int, Cost] | None:
         """Try the usual sizes, and then bisect between those that were too small and too large."""
@@ -108,7 +111,8 @@ class _Search:
                 return size, outcome.cost
             errors.append(outcome.error)
             if outcome.growth:
-                low, high, has_clue = (size, high, True) if outcome.growth > 0 else (low, size, True)
+                low, high = (size, high) if outcome.growth > 0 else (low, size)
+                has_clue = True
             elif not waiting or errors.count(outcome.error) > 2:  # The size is not what is wrong.
                 break
         return None
@@ -132,7 +136,7 @@ class _Search:
                 tried = f"The first guess, {' '.join(guess.specs(samples, size))},"
                 self.first_failure = self.first_failure or failure(tried, error)
                 return _Attempt(error=str(error), growth=_growth(str(error), samples))
-        if any(swapped[:1]):
+        if swapped and swapped[0]:
             return _Attempt(error="the samples were taken for steps")
         rows = [out.shape[0] for out in tensors_in(result.output) if out.dim() == 2]
         if guess.first.free_dims > 1 and rows and all(count > samples for count in rows):

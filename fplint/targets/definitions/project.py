@@ -1,4 +1,4 @@
-"""Read the values that a model's own project builds it with from the files around it, without running them."""
+"""Find the arguments that a project builds its model with, by reading the files around it and running none."""
 
 import ast
 from collections.abc import Iterator

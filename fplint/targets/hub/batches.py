@@ -12,10 +12,10 @@ import torch
 from fplint.domain.errors import FplintError
 from fplint.profiler.subject import Batch
 from fplint.profiler.usercode import user_code
-from fplint.targets.definitions.construction import signature_of
 from fplint.targets.hub import samples
 from fplint.targets.inputs import RANDOM_INPUTS, Inputs, from_specs, given_inputs, matched_to
 from fplint.targets.request import Request
+from fplint.targets.signatures import signature_of
 
 _OPTIONS = {"input_ids": "--text", "pixel_values": "--image", "input_features": "--audio", "input_values": "--audio"}
 _BUILT_IN = len(samples.TEXTS)
@@ -60,6 +60,7 @@ class BatchEncoder:
         return self._completed(Inputs(batches, warnings, notes, f"Give other inputs with {takes[0]} or --inputs FILE."))
 
     def _options(self) -> list[str]:
+        """Return the options whose samples the model takes."""
         if hasattr(self.model, "get_text_features") and hasattr(self.model, "get_image_features"):
             return ["--text", "--image"]
         if self.model.main_input_name not in _OPTIONS:
@@ -85,6 +86,7 @@ class BatchEncoder:
         return self._preprocessor("AutoTokenizer")
 
     def _longest(self) -> int | None:
+        """Return how many tokens the model takes, if its config says."""
         config = self.model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
         padding = getattr(getattr(self.model.base_model, "embeddings", None), "padding_idx", None)

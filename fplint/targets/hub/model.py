@@ -71,7 +71,7 @@ def _config(library: Any, name: str, trust_remote_code: bool) -> Any:
 def _loader(library: Any, config: Any, trust_remote_code: bool) -> tuple[Any, dict[str, bool]]:
     """Return the class to load with, and the options that an Auto class needs."""
     architecture = (config.architectures or [""])[0]
-    remote = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
+    remote = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
     autos = [auto for auto in remote if auto.startswith("AutoModel") and hasattr(library, auto)]
     if not autos and hasattr(library, architecture):
         return getattr(library, architecture), {}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fplint.ops.containers import tensors_in
+from fplint.ops.promotion import widened
 from fplint.profiler.subject import Batch, Subject, Training
 
 _LEARNING_RATE = 5e-5  # the default of Transformers' Trainer
@@ -57,18 +58,15 @@ def _masked(batch: Batch, mask: int) -> Batch:
     return replace(masked, targets=(ids.long().masked_fill(~hidden, _IGNORED),))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _token_loss(output: Any, batch: Batch) -> Tensor:
-    return functional.cross_entropy(_widened(output["logits"]).flatten(0, -2), batch.targets[0].flatten())
+    logits = widened(output["logits"], torch.float32)
+    return functional.cross_entropy(logits.flatten(0, -2), batch.targets[0].flatten())
 
 
 def _stand_in_loss(output: Any, batch: Batch) -> Tensor:
     """Return cross-entropy for an output that has classes, and otherwise the squared distance to a random vector."""
     logits = [output[key] for key in output if key.endswith("logits") and output[key].shape[-1] > 1]
-    first = _widened((logits or [tensor for tensor in tensors_in(output) if tensor.is_floating_point()])[0])
+    first = widened((logits or [each for each in tensors_in(output) if each.is_floating_point()])[0], torch.float32)
     # Each batch gets labels of its own, and the same ones in every run.
     generator = torch.Generator().manual_seed(batch.targets[0])
     if not logits:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Three registers, since a model's largest activations differ a great deal from one kind of text to another.
+# A story, a report and code, since a model's largest activations differ a great deal from one kind of text to another.
 TEXTS = (
     "The ferry left the harbour at six, an hour before the fog lifted. Marta had crossed to the island every autumn "
     "since her grandfather died, to close up the house and bring back the apples. This year the orchard wall had "

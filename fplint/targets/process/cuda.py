@@ -14,11 +14,12 @@ import torch.utils.flop_counter  # Imported later, it would take this for a CUDA
 from torch.overrides import TorchFunctionMode
 
 from fplint.ops import private
+from fplint.ops.calls import function_name
 from fplint.ops.patches import Patches, nothing
 
 _really_available = torch.cuda.is_available
 _CPU = torch.device("cpu")
-_GPUS = ("cuda", "mps")  # Apple's has no FP64
+_GPUS = ("cuda", "mps")  # Apple's GPU is avoided too, since it has no FP64
 _MEMORY = 80 * 2**30
 _CARD = SimpleNamespace(
     name="CPU standing in for a GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108, uuid=""
@@ -73,7 +74,7 @@ class _OnCpu(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
+        name = function_name(func)
         if name in ("cuda", "pin_memory", "record_stream"):
             return args[0]
         if name in ("to", "_parse_to"):
@@ -108,7 +109,10 @@ def _always(answer: Any) -> Callable[..., Any]:
 
 
 def _pretending(answer: Any, truth: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a query that gives `answer` to all but torch and fplint. Autocast and GradScaler get it, to stay on."""
+    """Return a query that gives the user's code `answer`, and torch and fplint the truth.
+
+    Autocast and GradScaler get `answer` too, or they would switch themselves off.
+    """
 
     def query(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")

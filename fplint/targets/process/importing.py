@@ -12,13 +12,13 @@ from fplint.targets.source import Source
 def make_importable(source: Source) -> str:
     """Put the file's folder and its package's parent on the path, and return the package that the file is in."""
     folder = root = source.path.absolute().parent
-    levels = max((getattr(node, "level", 0) for node in source.tree.body), default=0)
+    levels = max((getattr(node, "level", 0) for node in source.tree.body), default=0)  # the dots of `from ..a import b`
+    has_relative_imports = levels > 0
     while root != root.parent and (levels > 0 or (root / "__init__.py").exists()):
         root, levels = root.parent, levels - 1
     sys.path[:0] = [str(folder)]
     sys.path += [str(root), str(folder.parent)]
     importlib.invalidate_caches()
-    has_relative_imports = any(getattr(node, "level", 0) for node in source.tree.body)
     return ".".join(folder.relative_to(root).parts) if has_relative_imports else ""
 
 

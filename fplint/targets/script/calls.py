@@ -1,10 +1,11 @@
 """Record what has been seen of each model that a script calls."""
 
 import sys
+import traceback
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fplint.ops.sites import code_owner
 from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch
-from fplint.targets.script.losses import Tape
+from fplint.targets.script.losses import LossTape
 from fplint.targets.script.precision import Precision
 
 BATCHES = 3
@@ -35,20 +36,20 @@ class CalledModel:
     model: nn.Module
     names: tuple[str, ...]  # the script's variables for it, outermost first
     wanted: int  # batches
-    count: int = 0
+    count: int = 0  # of all its calls, of which `calls` keeps the first few
     calls: list[ModelCall] = field(default_factory=list)
-    open_tapes: deque[tuple[ModelCall, Tape]] = field(default_factory=deque)
-    accumulates: bool = False
-    kept_losses: tuple[str, ...] | None = None
+    open_tapes: deque[tuple[ModelCall, LossTape]] = field(default_factory=deque)
+    accumulates: bool = False  # a backward pass found gradients that had not been zeroed
+    kept_losses: tuple[str, ...] | None = None  # the attributes in which a call leaves losses
     first_state: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.open_tapes = deque(maxlen=_KEPT * self.wanted)
 
-    def is_called(self, name: str) -> bool:
+    def has_name(self, name: str) -> bool:
         return name in (*self.names, *(own.rpartition(".")[2] for own in self.names), type(self.model).__name__)
 
-    def note(self, call: ModelCall) -> None:
+    def add(self, call: ModelCall) -> None:
         self.count += 1
         alike = [other for other in self.calls if other.with_gradients == call.with_gradients]
         if len(alike) < _KEPT * self.wanted and not _continues_a_cache(call.batch):
@@ -111,16 +112,15 @@ def _continues_a_cache(batch: Batch) -> bool:
 def variable_names(model: nn.Module) -> tuple[str, ...]:
     """Return what the script's running functions call the model: `netG`, or `gan.generator`."""
     direct, indirect = [], []
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        variables = frame.f_globals | dict(frame.f_locals) if code_owner(frame.f_code.co_filename) == "user" else {}
-        for name, value in variables.items():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if code_owner(frame.f_code.co_filename) != "user":
+            continue
+        for name, value in (frame.f_globals | dict(frame.f_locals)).items():
             if isinstance(value, nn.Module) and unwrap(value) is model:
                 if name != "self":
                     direct.append(name)
             else:
                 indirect += [f"{name}.{key}".removeprefix("self.") for key, part in _parts(value) if part is model]
-        frame = frame.f_back
     return tuple(dict.fromkeys((*reversed(direct), *indirect)))
 
 

@@ -7,8 +7,6 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -18,17 +16,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fplint.ops.patches import Patches, nothing
 from fplint.ops.sites import code_owner
-from fplint.targets.definitions.construction import signature_of
 from fplint.targets.process.cuda import has_cuda
+from fplint.targets.script.constructors import adjust_arguments
 
 _LAUNCHER = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
 def confine(patches: Patches, text: str) -> None:
+    """Patch what the script may use to outlive or leave this process. `text` is its source."""
     _end_with_the_script(patches)
     _run_as_only_process(patches, text)
     _keep_lightning_on_one_device(patches, text)
-    _adjust_arguments(patches, DataLoader, _without_workers)
+    adjust_arguments(patches, DataLoader, _without_workers)
     _keep_models_eager(patches)
 
 
@@ -79,7 +78,7 @@ def _run_as_only_process(patches: Patches, text: str) -> None:
     patches.set(dist, "init_process_group", init_alone)
     patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
     if not has_cuda():
-        _adjust_arguments(patches, DistributedDataParallel, lambda _: {"device_ids": None, "output_device": None})
+        adjust_arguments(patches, DistributedDataParallel, lambda _: {"device_ids": None, "output_device": None})
         patches.set(dist, "barrier", nothing)
         # With one process it is the same layer, and it refuses a CPU.
         patches.set(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", staticmethod(lambda module, *_, **__: module))
@@ -91,24 +90,12 @@ def _keep_lightning_on_one_device(patches: Patches, text: str) -> None:
         if re.search(rf"(import|from) {package}\b", text) and importlib.util.find_spec(package):
             module = importlib.import_module(package)
             for kind in filter(None, (module.Trainer, getattr(module, "Fabric", None))):
-                _adjust_arguments(patches, kind, lambda _: {"devices": 1, "num_nodes": 1, "strategy": "auto"})
+                adjust_arguments(patches, kind, lambda _: {"devices": 1, "num_nodes": 1, "strategy": "auto"})
 
 
 def _without_workers(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Drop a loader's workers. Three batches do not repay them, and a spawned one would rerun the script untraced."""
+    """Drop a loader's workers. They are slow to start, and a spawned one would rerun the script untraced."""
     if isinstance(arguments["dataset"], IterableDataset) and sys.platform == "linux":
         return {"pin_memory": False}  # It may ask which worker it is in.
     alone = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
     return alone | {"multiprocessing_context": None, "pin_memory": False}
-
-
-def _adjust_arguments(patches: Patches, kind: Any, adjust: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    init = kind.__init__
-
-    @wraps(init)
-    def adjusted(*args: Any, **kwargs: Any) -> None:
-        arguments = signature_of(init).bind(*args, **kwargs).arguments
-        arguments |= adjust(arguments)
-        init(arguments.pop("self"), **arguments)
-
-    patches.set(kind, "__init__", adjusted)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fplint.ops import flags
-from fplint.ops.calls import call_from, function_name, is_in_place
+from fplint.ops.calls import Call, call_from, function_name, is_in_place
 from fplint.ops.containers import leaves_in, map_leaves, map_tensors, tensors_in
 from fplint.ops.sites import calling_line
 from fplint.ops.state import seeded
@@ -40,7 +40,7 @@ class _TapeStep:
     results: tuple[_Slot, ...]
     under_autocast: bool
     outside_autocast: bool  # although the model ran under it
-    call: Callable[..., Any]
+    call: Call  # makes the call from the script's line
 
     @property
     def name(self) -> str:
@@ -70,7 +70,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-class Loss:
+class RecordedLoss:
     """Replays one batch's recorded loss. It is the last of that batch's targets, after its labels."""
 
     def __init__(
@@ -111,14 +111,19 @@ class Loss:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        held = (
-            "Only the gradient through one call's output is followed, not penalties on weights, other calls or hooks."
-        )
-        moved = f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
-        notes = (held,) if self._partial else ()
-        return (*notes, moved) if any(step.name == _REFUSES_AUTOCAST for step in self._steps) else notes
+        notes = []
+        if self._partial:
+            notes.append(
+                "Only the gradient through one call's output is followed, "
+                "not penalties on weights, other calls or hooks."
+            )
+        if any(step.name == _REFUSES_AUTOCAST for step in self._steps):
+            notes.append(
+                f"CUDA's autocast refuses {_REFUSES_AUTOCAST}, so it is taken to run outside, on `output.float()`."
+            )
+        return tuple(notes)
 
-    def without_accumulation(self) -> tuple["Loss", int]:
+    def without_accumulation(self) -> tuple["RecordedLoss", int]:
         """Return the loss before a last division by a whole number, and that number."""
         last = self._steps[-1] if self._steps else None
         if last is None or len(last.args) != 2 or type(last.args[1]) not in (int, float) or not last.args[1]:
@@ -126,7 +131,8 @@ class Loss:
         count = last.args[1] if last.name in _DIVISIONS else 1 / last.args[1] if last.name in _MULTIPLICATIONS else 0
         if count < 2 or abs(count - round(count)) > 1e-6:
             return self, 1
-        return Loss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self._partial), round(count)
+        undivided = RecordedLoss(self._outputs, self._labels, self._steps[:-1], last.args[0], partial=self._partial)
+        return undivided, round(count)
 
 
 def _arguments(step: _TapeStep, values: Mapping[_Slot, Tensor], constants: Container[_Slot]) -> Any:
@@ -154,7 +160,7 @@ def _arguments(step: _TapeStep, values: Mapping[_Slot, Tensor], constants: Conta
     return map_leaves(_Slot | Tensor, read, (step.args, step.kwargs))
 
 
-def recorded_loss(output: Any, batch: Batch) -> Tensor:
+def replay_loss(output: Any, batch: Batch) -> Tensor:
     *labels, loss = batch.targets
     return loss(output, labels)  # type: ignore[no-any-return]
 
@@ -166,7 +172,7 @@ def _cut_shape(shape: torch.Size, elements: int, cut_sizes: set[int]) -> list[in
     return [size * elements // shape.numel() if dim == chosen else size for dim, size in enumerate(shape)]
 
 
-class Tape:
+class LossTape:
     """Follows one output of a model through the torch calls that use it."""
 
     def __init__(self, model: nn.Module, output: Any, autocast: torch.dtype | None) -> None:
@@ -198,6 +204,7 @@ class Tape:
         uses = self.reaches if isinstance(function, OtherModel) else lambda tensor: id(tensor) in self._values
         if not any(map(uses, tensors)) or len(self._steps) > _MOST_STEPS:
             return None
+        # These have a value for each class. As labels they would be cut with the batch.
         per_class = (
             ("pos_weight", "weight") if function_name(function) in ("cross_entropy", "nll_loss") else ("pos_weight",)
         )
@@ -222,13 +229,13 @@ class Tape:
             results = tuple(self._bind(tensor, differentiable and tensor.requires_grad) for tensor in made)
             self._steps.append(replace(step, results=results))
 
-    def broken_loss(self) -> Tensor | None:
+    def non_finite_loss(self) -> Tensor | None:
         """Return the last scalar that depends on the output, if it is not finite."""
         scalars = [tensor for tensor, slot in self._values.values() if slot.differentiable and not tensor.dim()]
         return scalars[-1] if scalars and not scalars[-1].isfinite() else None
 
     def targets(self, loss: Tensor) -> tuple[Any, ...] | None:
-        """Return the labels and the `Loss`, or None if running the recording again does not give the script's loss."""
+        """Return the labels and the `RecordedLoss`, or None if replaying it does not give the script's loss."""
         loss, result = self._values[id(loss)]
         needed, steps = {result}, []
         for step in reversed(self._steps):
@@ -242,11 +249,11 @@ class Tape:
         labels = [value for value in self._constants if value in needed]
         others = [step.function.model for step in steps if isinstance(step.function, OtherModel)]
         partial = bool(needed & self._trained_constants) or any(other is self._model for other in others)
-        recorded = Loss(self._outputs, labels, steps[::-1], result, partial=partial)
+        recorded = RecordedLoss(self._outputs, labels, steps[::-1], result, partial=partial)
         tensors = [self._constants[label] for label in labels]
-        return None if not others and not self._reproduces(recorded, tensors, loss, steps) else (*tensors, recorded)
+        return (*tensors, recorded) if others or self._reproduces(recorded, tensors, loss, steps) else None
 
-    def _reproduces(self, recorded: Loss, labels: list[Tensor], loss: Tensor, steps: list[_TapeStep]) -> bool:
+    def _reproduces(self, recorded: RecordedLoss, labels: list[Tensor], loss: Tensor, steps: list[_TapeStep]) -> bool:
         if any(is_in_place(step.name) for step in steps):
             return True  # The output that was kept may have been overwritten.
         try:

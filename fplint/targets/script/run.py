@@ -23,7 +23,7 @@ from fplint.targets.request import Request
 from fplint.targets.sandbox.notes import about_failure
 from fplint.targets.script.calls import CalledModel
 from fplint.targets.script.confinement import confine
-from fplint.targets.script.losses import recorded_loss
+from fplint.targets.script.losses import replay_loss
 from fplint.targets.script.tracer import ScriptTracer
 from fplint.targets.source import Source
 from fplint.targets.subjects import method_call, subject_of
@@ -36,23 +36,24 @@ class NoModelCall(FplintError):
 
 def script_subjects(request: Request, source: Source, draws: RandomTracker) -> tuple[Subject, ...]:
     tracer, notes = _run(request, source)
-    seen = tracer.models() if source.trains or request.model else _without_blocks(tracer.models())
+    seen = tracer.models() if source.trains or request.model else _without_parts(tracer.models())
     models = _picked(request, seen)
     trained = [called for called in models if called.chosen()[0].reached_backward]
     if trained and (others := [_title(called) for called in models if called not in trained]):
         models, notes = trained, (*notes, f"Left out, since the script does not train them: {', '.join(others)}.")
-    # A generator's input is rightly noise, and then its critic's is not.
+    # A generator's input is meant to be noise, so warn only if every model's is.
     on_noise = all(draws.are_random(called.chosen()[0].batch.tensors()) for called in tracer.models())
     warnings = ("The script's inputs are random, which can hide overflow.",) if on_noise else ()
     subjects = []
     for called in models:
         subject = _subject(called, tracer, train=request.train)
         loaded = load_weights(subject.model, request.weights, request.train) if request.weights else ()
+        about_weights = () if request.weights else draws.weight_warnings(subject.model)
         subjects.append(
             replace(
                 subject,
                 name=_title(called) if len(seen) > 1 else subject.name,
-                warnings=(*(() if request.weights else draws.weight_warnings(subject.model)), *warnings),
+                warnings=(*about_weights, *warnings),
                 assumptions=(*notes, *subject.assumptions, *loaded),
             )
         )
@@ -104,8 +105,8 @@ def _no_call(source: Source) -> str:
     )
 
 
-def _without_blocks(models: list[CalledModel]) -> list[CalledModel]:
-    """Drop blocks and repeats: a file's self-test often calls each of its classes, or one class with many settings."""
+def _without_parts(models: list[CalledModel]) -> list[CalledModel]:
+    """Drop models of a class that is part of another, and repeats. A file's self-test often calls each of them."""
     inner = {type(part) for outer in models for part in outer.model.modules() if type(part) is not type(outer.model)}
     own = [called for called in models if type(called.model).__module__ == "__main__"]
     whole = [called for called in models if called not in own or type(called.model) not in inner] or models
@@ -115,7 +116,7 @@ def _without_blocks(models: list[CalledModel]) -> list[CalledModel]:
 
 def _picked(request: Request, models: list[CalledModel]) -> list[CalledModel]:
     choices = ", ".join(map(_title, models))
-    picked = [called for called in models if not request.model or called.is_called(request.model)]
+    picked = [called for called in models if not request.model or called.has_name(request.model)]
     if not picked:
         raise FplintError(f"the script calls no model named {request.model!r}. --model takes one of: {choices}")
     if request.weights and len(picked) > 1:
@@ -172,7 +173,7 @@ def _detach_from_framework(called: CalledModel) -> None:
 
 
 def _without_step_total(batch: Batch) -> tuple[Batch, int]:
-    """Return the batch without Trainer's divisor, the labels in a whole step, and the batches in that step."""
+    """Return the batch without Trainer's count of the labels in a whole step, and how many batches that step has."""
     kwargs = dict(batch.kwargs)
     if "labels" not in kwargs or (total := kwargs.pop("num_items_in_batch", None)) is None:
         return batch, 1
@@ -190,11 +191,11 @@ def _with_training(subject: Subject, called: CalledModel, tracer: ScriptTracer) 
             accumulation *= divisor
             batch = Batch(batch.args, batch.kwargs, (*batch.targets[:-1], loss))
         batches.append(batch)
-    if not batches[0].targets and called.chosen()[0].reached_backward:
-        notes += ("The script's loss could not be run again from the model's output alone.",)
-    elif batches[0].targets:
-        notes += batches[0].targets[-1].assumptions
     loss = batches[0].targets[-1] if batches[0].targets else None
+    if loss:
+        notes += loss.assumptions
+    elif called.chosen()[0].reached_backward:
+        notes += ("The script's loss could not be run again from the model's output alone.",)
     is_outside = bool(loss and loss.is_outside_autocast)
-    training = Training(recorded_loss if loss else None, found.factory, found.peak_lr, accumulation, is_outside)
+    training = Training(replay_loss if loss else None, found.factory, found.peak_lr, accumulation, is_outside)
     return replace(subject, batches=tuple(batches), training=training, assumptions=notes)

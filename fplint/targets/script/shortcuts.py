@@ -1,4 +1,4 @@
-"""Answer a script's model calls without computing what a GPU would, since a batch can be far too much for a CPU."""
+"""Give a script's model calls a cheap stand-in for their output, where the whole batch is too much for a CPU."""
 
 import time
 from collections.abc import Callable
@@ -17,9 +17,9 @@ from fplint.targets.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
 from fplint.targets.sizing.dry_run import CHEAP, Cost, NeedsValues, dry_run
 
 _AFFORDABLE = Cost(50e9, 3e9)
-_PATIENCE_SECONDS = 5
+_SLOW_SECONDS = 5  # spent on one model's calls, after which an evaluation gets its last output again
 _MOST_FILLED_BYTES = 2**28
-_TOKEN_GRADIENT = 1e-20  # moves no weight, and still shows whether the script has zeroed its gradients
+_TINY_GRADIENT = 1e-20  # moves no weight, and still shows whether the script has zeroed its gradients
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Shortcuts:
         if key not in self._plans and (len(self._plans) < 3 or any(self._plans.values())):
             self._plans[key] = self._plan(batch)
         plan = self._plans.get(key)
-        is_slow = plan is not None or (self._seconds > _PATIENCE_SECONDS and not torch.is_grad_enabled())
+        is_slow = plan is not None or (self._seconds > _SLOW_SECONDS and not torch.is_grad_enabled())
         if may_repeat and is_slow and self._last[0] == key:
             return self._attached(self._last[1], batch)
         start = time.process_time()
@@ -61,8 +61,10 @@ class Shortcuts:
         with suppress(Exception), torch.no_grad():  # The real call will show what is wrong, if anything is.
             whole = dry_run(self._model, call_forward, batch, train=self._model.training, real_up_to=CHEAP * 0.25)
             share = whole.cost.share_of(_AFFORDABLE)
+            if share <= 1:
+                return None
             dims = (1, 0) if is_sequence_first(self._model) and 2 <= lead(batch).dim() <= 3 else (0,)
-            for cut in (cut for dim in dims if share > 1 for cut in cuts_along(batch, dim)):
+            for cut in (cut for dim in dims for cut in cuts_along(batch, dim)):
                 samples = max(2, int(cut.samples(batch) / share))
                 if samples < cut.samples(batch) and self._accepts(cut.keep(batch, slice(samples))):
                     return _Shortcut(cut, samples, [tensor.shape for tensor in tensors_in(whole.output)])
@@ -106,4 +108,4 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(torch.full((), _TOKEN_GRADIENT, dtype=dtype).expand(shape) for shape, dtype in ctx.sources)
+        return None, *(torch.full((), _TINY_GRADIENT, dtype=dtype).expand(shape) for shape, dtype in ctx.sources)

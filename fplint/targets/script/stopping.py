@@ -9,7 +9,7 @@ from fplint.ops.sites import code_owner
 
 
 class Stop(BaseException):
-    """Passes through `except Exception` and `except KeyboardInterrupt`."""
+    """Ends the script. Neither `except Exception` nor `except KeyboardInterrupt` catches it."""
 
 
 class Stopper:
@@ -33,7 +33,7 @@ class Stopper:
         raise Stop
 
     def again_if_stopped(self) -> None:
-        """Stop again if the script swallowed the stop with a bare `except`. The handler's first line raises too."""
+        """Stop again if a bare `except` swallowed the stop. This time the first line of any handler raises too."""
         if not self.has_stopped:
             return
         frame: FrameType | None = sys._getframe()

@@ -21,7 +21,8 @@ from fplint.ops.wrappers import unwrap
 from fplint.profiler.subject import Batch
 from fplint.targets.request import Request
 from fplint.targets.script.calls import BATCHES, CalledModel, ModelCall, snapshot, variable_names
-from fplint.targets.script.losses import OtherModel, Tape
+from fplint.targets.script.constructors import after_init
+from fplint.targets.script.losses import LossTape, OtherModel
 from fplint.targets.script.optimizers import Optimizers
 from fplint.targets.script.precision import Precision
 from fplint.targets.script.shortcuts import Shortcuts
@@ -29,7 +30,7 @@ from fplint.targets.script.stopping import Stopper
 
 # The script is stopped at any of these, whatever is still missing.
 _MOST_BACKWARDS = 40
-_MOST_CALLS = {False: 500, True: 5000}  # by --train, which has to sit through a first evaluation
+_MOST_CALLS = {False: 500, True: 5000}  # by --train, which may have to wait out an evaluation before training starts
 _MOST_MODELS = 12
 _MOST_SECONDS = 180
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
@@ -56,7 +57,7 @@ class ScriptTracer(TorchFunctionMode):
         self._called: dict[int, CalledModel] = {}
         self._shortcuts: dict[int, Shortcuts] = {}
         self._wrapped: set[type] = set()
-        self._place = (os.getpid(), threading.get_ident())
+        self._thread = (os.getpid(), threading.get_ident())
         self._is_paused = False
         self._current: tuple[nn.Module, ModelCall] | None = None
         self._method: _Method | None = None
@@ -71,13 +72,13 @@ class ScriptTracer(TorchFunctionMode):
                 self._stopper.run(script)
         finally:
             self._is_paused = True  # Bound methods that the script has kept still lead here.
-            self._take_broken_losses()
+            self._record_non_finite_losses()
 
-    def _take_broken_losses(self) -> None:
-        """Take a loss that is not finite as one, although the script noticed and stopped before `backward`."""
+    def _record_non_finite_losses(self) -> None:
+        """Record a loss that is not finite, even if the script noticed it and stopped before `backward`."""
         for called in self._called.values():
             for call, tape in called.open_tapes:
-                if (loss := tape.broken_loss()) is not None:
+                if (loss := tape.non_finite_loss()) is not None:
                     call.batch = replace(call.batch, targets=tape.targets(loss) or ())
                     call.reached_backward = True
 
@@ -88,12 +89,7 @@ class ScriptTracer(TorchFunctionMode):
         return [called for called in seen if id(called.model) not in inner]
 
     def _install(self) -> None:
-        init, scale = nn.Module.__init__, torch.amp.GradScaler.scale
-
-        @wraps(init)
-        def init_traced(module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            init(module, *args, **kwargs)
-            self._wrap_methods(type(module))
+        scale = torch.amp.GradScaler.scale
 
         def scale_unrecorded(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             self.scales_loss |= scaler.is_enabled()
@@ -104,7 +100,7 @@ class ScriptTracer(TorchFunctionMode):
                     tape.alias(scaled, outputs)
             return scaled
 
-        self._patches.set(nn.Module, "__init__", init_traced)
+        after_init(self._patches, nn.Module, lambda module: self._wrap_methods(type(module)))
         self._patches.set(torch.amp.GradScaler, "scale", scale_unrecorded)
         self._wrap(nn.Module, "__call__", self._on_forward)
 
@@ -131,7 +127,7 @@ class ScriptTracer(TorchFunctionMode):
             if self._current and self._current[0] is module and name == "forward":
                 # Accelerate turns autocast on between `__call__` and `forward`.
                 self._current[1].precision = Precision.now(module)
-            if self._is_paused or self._place != (os.getpid(), threading.get_ident()) or not _has_matrices(module):
+            if self._is_paused or self._thread != (os.getpid(), threading.get_ident()) or not _is_model(module):
                 return function(module, *args, **kwargs)
             return handle(module, partial(function, module), Batch(args, kwargs))
 
@@ -194,7 +190,7 @@ class ScriptTracer(TorchFunctionMode):
         if id(model) not in self._called:
             self._called[id(model)] = CalledModel(model, variable_names(model), self._request.max_batches or BATCHES)
         self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS)
-        self._called[id(model)].note(call)
+        self._called[id(model)].add(call)
         self._stop_if_done()
         return self._called[id(model)]
 
@@ -207,13 +203,14 @@ class ScriptTracer(TorchFunctionMode):
         with self._paused():
             called.keep_state()
             if self._request.train and call.with_gradients and any(call is kept for kept in called.calls):
-                tape = Tape(called.model, called.with_kept_losses(output), call.precision.autocast)
+                tape = LossTape(called.model, called.with_kept_losses(output), call.precision.autocast)
                 called.open_tapes.append((call, tape))
 
-    def _tapes(self) -> list[Tape]:
+    def _tapes(self) -> list[LossTape]:
         return [tape for called in self._called.values() for _, tape in called.open_tapes]
 
     def _recorded(self, function: Any, batch: Batch, run: Callable[[], Any]) -> Any:
+        """Run a call, and add it to each open tape whose output it uses."""
         with self._paused():
             steps = [(tape, tape.before(function, batch.args, dict(batch.kwargs))) for tape in self._tapes()]
             result = run()
@@ -264,7 +261,7 @@ class ScriptTracer(TorchFunctionMode):
         wanted, models = self._request.model, self.models()
         used = {id(weight) for called in models for weight in called.model.parameters()}
         if wanted:
-            models = [called for called in models if called.is_called(wanted)]
+            models = [called for called in models if called.has_name(wanted)]
         elif any(trained and not trained & used for trained in self.optimizers.matrices()):
             return False
         if self._waits_for_training and not any(c.with_gradients for seen in self.models() for c in seen.calls):
@@ -279,7 +276,7 @@ class ScriptTracer(TorchFunctionMode):
         return len(chosen) >= called.wanted and (chosen[0].reached_backward or not self._request.train)
 
 
-def _has_matrices(module: Any) -> bool:
+def _is_model(module: Any) -> bool:
     """Return whether a module is a model: not a loss, a transform, or a wrapper that calls the model inside."""
     if not isinstance(module, nn.Module) or not hasattr(module, "training") or unwrap(module) is not module:
         return False

@@ -1,4 +1,4 @@
-"""The usual scores of a Transformers model, on the texts or sounds that it is profiled with. Higher is better."""
+"""Score a Transformers model for `--evaluate`, on the texts or sounds that it is profiled with. Higher is better."""
 
 import math
 from collections.abc import Callable
@@ -19,13 +19,13 @@ _NOT_PROMPTS = ("decoder_input_ids", "use_cache")
 
 def perplexity(subject: Subject) -> Evaluate:
     """Return a function that gives minus the perplexity, over every token that follows another."""
-    given: Any = subject.model
-    if not given.can_generate() or given.config.is_encoder_decoder or given.main_input_name != "input_ids":
-        other = "use agreement" if given.can_generate() else "write a function, and give it as FILE.py:NAME"
+    original: Any = subject.model
+    if not original.can_generate() or original.config.is_encoder_decoder or original.main_input_name != "input_ids":
+        other = "use agreement" if original.can_generate() else "write a function, and give it as FILE.py:NAME"
         raise FplintError(
             f"perplexity is for a model that predicts a text's next token, and not {subject.name}: {other}"
         )
-    if all(_inputs(batch, given)["input_ids"].shape[-1] < 2 for batch in subject.batches):
+    if all(_inputs(batch, original)["input_ids"].shape[-1] < 2 for batch in subject.batches):
         raise FplintError("perplexity needs a --text of two tokens or more")
 
     @torch.no_grad()
@@ -51,16 +51,19 @@ def agreement(subject: Subject) -> Evaluate:
     if not subject.model.can_generate():  # type: ignore[operator]
         raise FplintError(f"{subject.name} generates no tokens: write a function, and give it as FILE.py:NAME")
     generated: list[Tensor] = []
-    expected: list[Tensor] = []
+    expected: Tensor | None = None
 
     @torch.no_grad()
     def evaluate(model: Any) -> float:
+        nonlocal expected
         prompts = [_inputs(batch, model) for batch in subject.batches]
-        generated[:] = generated or [_generated(model, inputs) for inputs in prompts]
+        if not generated:
+            generated.extend([_generated(model, inputs) for inputs in prompts])
         logits = (_logits(model, inputs, tokens) for inputs, tokens in zip(prompts, generated, strict=True))
         chosen = torch.cat([each.argmax(-1).where(~each.isnan().any(-1), -1).flatten().cpu() for each in logits])
-        expected[:] = expected or [chosen]
-        return float((chosen == expected[0]).double().mean()) if chosen.min() >= 0 else math.nan
+        if expected is None:
+            expected = chosen
+        return float((chosen == expected).double().mean()) if chosen.min() >= 0 else math.nan
 
     return evaluate
 
@@ -103,4 +106,4 @@ def _logits(model: Any, inputs: dict[str, Any], tokens: Tensor) -> Tensor:
     return whole[:, ids.shape[1] - 1 :]
 
 
-YARDSTICKS: dict[str, Callable[[Subject], Evaluate]] = {"perplexity": perplexity, "agreement": agreement}
+SCORES: dict[str, Callable[[Subject], Evaluate]] = {"perplexity": perplexity, "agreement": agreement}
