@@ -109,7 +109,7 @@ def test_an_interrupted_profile_leaves_nothing(project, temp, snapshot, send, nu
     )
     assert b"ready\n" in process.stderr
     send(process.pid, number)
-    process.communicate(timeout=60)  # the pipe closes once the worker and the janitor have ended
+    process.communicate(timeout=60)  # the pipe closes once the worker and the cleanup process have ended
     assert process.returncode == status
     assert snapshot(project) == before
     assert not list(temp.iterdir())

@@ -48,8 +48,10 @@ def _cp(flags: set[str], paths: list[str]) -> None:
     for source, target in _pairs(paths):
         if os.path.isdir(source) and flags & {"r", "R", "a"}:
             shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+        elif flags & {"p", "a"}:
+            shutil.copy2(source, target)
         else:
-            shutil.copy2(source, target) if flags & {"p", "a"} else shutil.copy(source, target)
+            shutil.copy(source, target)
 
 
 def _mv(flags: set[str], paths: list[str]) -> None:
@@ -58,10 +60,15 @@ def _mv(flags: set[str], paths: list[str]) -> None:
 
 
 def _ln(flags: set[str], paths: list[str]) -> None:
-    for source, target in [(paths[0], paths[-1])] if "n" in flags and os.path.islink(paths[-1]) else _pairs(paths):
+    replaces_link = "n" in flags and os.path.islink(paths[-1])  # even one that leads to a folder
+    pairs = [(paths[0], paths[-1])] if replaces_link else _pairs(paths)
+    for source, target in pairs:
         if "f" in flags:
             _rm(flags, [target])
-        os.symlink(source, target) if "s" in flags else os.link(source, target)
+        if "s" in flags:
+            os.symlink(source, target)
+        else:
+            os.link(source, target)
 
 
 # With the short and the long options that each understands. A long option must mean the same as its first letter.

@@ -21,7 +21,7 @@ def _cache_root() -> Path:
 
 
 def download_caches() -> Iterator[Path]:
-    """A home that holds other things too, as with `HF_HOME=/data`, is not real as a whole: only its caches are."""
+    """Yield each library's home, or only the caches in it if it holds other things too, as with `HF_HOME=/data`."""
     for variable, (name, caches, others) in _HOMES.items():
         home = Path(os.path.expanduser(os.environ.get(variable) or _cache_root() / name))
         held = {name for name in os.listdir(home) if not name.startswith(".")} if os.access(home, os.R_OK) else set()

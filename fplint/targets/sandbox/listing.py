@@ -8,7 +8,10 @@ from typing import Any, Self
 
 
 class Listing(Iterator[Any]):
-    """`native` lists the real folder. It is given if the view has not changed it, to save a `stat` for each file."""
+    """Iterates over a folder's entries.
+
+    `native` lists the real folder. It is given if the view has not changed that, to save a `stat` for each file.
+    """
 
     def __init__(self, given: Any, folder: str, names: list[Any], native: Callable[[], Any] | None) -> None:
         known = {}
@@ -31,7 +34,7 @@ class Listing(Iterator[Any]):
 
 
 class _DirEntry:
-    """`os.DirEntry` cannot be made or subclassed in Python."""
+    """Stands in for `os.DirEntry`, which cannot be made or subclassed in Python."""
 
     def __init__(self, given: Any, folder: str, name: Any) -> None:
         self.name = name

@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from fplint.domain.wording import some
 from fplint.targets.sandbox.settings import Settings
 from fplint.targets.sandbox.view import View
 
 _MUCH_BYTES, _MANY_FILES = 10**7, 1000
-_MOST_NAMED, _LONGEST_COMMAND = 3, 80
+_LONGEST_COMMAND = 80
 _ABOUT_FILES = re.compile(
     r"\b(permission|denied|errno 13|os error|f?open|writ|creat|sav(e|ing)|read-?only|no such file|does not exist)",
     re.IGNORECASE,
@@ -49,7 +50,7 @@ def about_commands(settings: Settings) -> list[str]:
                 f"`{line if len(line) <= _LONGEST_COMMAND else line[:_LONGEST_COMMAND] + '...'}`" for line in lines
             ]
             notes.append(
-                f"{what}: {_some(shown)}. --allow-processes lets commands change them. "
+                f"{what}: {some(shown)}. --allow-processes lets commands change them. "
                 "--writable DIR makes a folder real for commands and your code alike."
             )
     return notes
@@ -72,7 +73,7 @@ def about_discarded_files(view: View) -> list[str]:
     largest = [key for share, key in reversed(shares) if share >= min(0.1, shares[-1][0])]
     folders = [Path(os.path.commonpath([folder for folder, _ in groups[key]])) for key in largest]
     names = [str(folder.relative_to(here) if folder.is_relative_to(here) else folder) for folder in folders]
-    where = _some(["the current folder" if name == "." else name for name in names])
+    where = some(["the current folder" if name == "." else name for name in names])
     size_of = f"{total / 1e6:,.0f} MB in " if total >= 1e6 else ""
     return [
         f"Your code wrote {size_of}{count:,} file{'' if count == 1 else 's'}, mostly in {where}, which "
@@ -89,8 +90,3 @@ def about_failure(error: BaseException | None) -> str:
         return ""  # the view itself answered, as the real files would have
     is_about_files = isinstance(error, PermissionError) or _ABOUT_FILES.search(f"{error} {frames[-1].line}")
     return NATIVE_CODE if is_about_files else ""
-
-
-def _some(items: list[str]) -> str:
-    rest = len(items) - _MOST_NAMED
-    return ", ".join(items[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,4 +1,4 @@
-"""Child processes, which must be no way round the view.
+"""Keeping child processes from changing the real files.
 
 Python programs and the commands in `commands` get the same view. Under Landlock any other program runs, and the kernel
 refuses its writes. Without Landlock it runs only if it is known to only read, and is held back otherwise.
@@ -98,7 +98,7 @@ def _start_folder(view: View, path: str, words: Sequence[str]) -> str:
 
 
 def _set_variable(settings: Settings, real: Callable[..., None], name: Any, *value: Any) -> None:
-    """multiprocessing starts Python with the process's own environment, which must keep leading to the view."""
+    """Set or unset a variable, but keep those that lead to the view: multiprocessing's children inherit them."""
     real(name, *value)
     kept = inherited_variables(settings, {os.fsdecode(name): os.fsdecode(value[0])} if value else {})
     if os.fsdecode(name) in kept:
@@ -126,6 +126,7 @@ def inherited_variables(settings: Settings, own: Mapping[str, str]) -> dict[str,
 
 
 def _first(folder: str, folders: str) -> str:
+    """Return a search path with the folder at its front."""
     return os.pathsep.join([folder, *(other for other in folders.split(os.pathsep) if other and other != folder)])
 
 
@@ -135,7 +136,9 @@ def _is_path(value: object) -> bool:
 
 def _system(_: Callable[..., int], command: str) -> int:
     status = subprocess.call(command, shell=True)
-    return status if os.name == "nt" else -status if status < 0 else status << 8
+    if os.name == "nt":
+        return status
+    return -status if status < 0 else status << 8  # as `os.wait` encodes a signal, or an exit status
 
 
 def _launch(settings: Settings, real: Callable[..., Any], path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
@@ -157,6 +160,7 @@ def _admit(settings: Settings, words: Sequence[str]) -> bool:
 
 
 def _keeps_to_the_view(words: Sequence[str]) -> bool:
+    """Return whether the command is known to only read, or to write only to the view."""
     if not words:
         return True
     if re.match(r"(?!PATH|PYTHON|FPLINT|GIT|LD_|DYLD_)\w+=", words[0]):

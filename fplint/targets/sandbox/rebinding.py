@@ -13,7 +13,7 @@ _CAN_BE_SUBCLASSED = 1 << 10  # Py_TPFLAGS_BASETYPE
 
 
 class _Replacement:
-    """Like a built-in and unlike a function, it binds no `self` when it is a class's attribute."""
+    """Stands in for a built-in function. It is no Python function, which would bind `self` as a class's attribute."""
 
     __name__: str
 

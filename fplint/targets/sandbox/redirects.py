@@ -73,7 +73,7 @@ def naming(path: Any, second: Any = None) -> Iterator[None]:
 
 
 class _Redirects:
-    """Each method takes the real function, and then that function's arguments."""
+    """Runs `os`'s functions on the view. Each public method takes the real function, and then its arguments."""
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -199,7 +199,7 @@ class _Redirects:
 
 
 def native_folder(view: View, folder: Entry) -> str:
-    """Return the real folder in which native code sees the most of this one, and `View.cwd` gives its name."""
+    """Return the real folder to work in: this one, or its upper path if only the view has it under this name."""
     folder.require_folder()
     return folder.path if folder.lower == folder.path else view.copy_up(folder)
 

@@ -13,7 +13,7 @@ class Settings:
     writable: list[str]  # folders that stay real; these paths, and `scratch`, hold no symbolic links
     allow_processes: bool
     landlock: bool  # whether the kernel refuses the writes that the view misses
-    process_group: int  # the janitor's, which child processes join so that it can end them
+    process_group: int  # the cleanup process's, which child processes join so that it can end them
     made: list[str]  # the writable folders that fplint had to make
 
     def to_json(self) -> str:

@@ -35,7 +35,7 @@ sys.exit(commands.main(sys.argv[1], sys.argv[2:]))
 
 
 def enter(settings: Settings) -> None:
-    """Furnish the scratch folder and restrict this process, which must have started no thread yet."""
+    """Set up the scratch folder and restrict this process, which must have started no thread yet."""
     view = View(settings.scratch, settings.writable)
     os.environ["TMPDIR"] = view.overlay("t", os.path.realpath(tempfile.gettempdir()))
     tempfile.tempdir = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, TypeVar, cast
 
 from fplint.domain.errors import NO_DISK, FplintError
-from fplint.targets.sandbox import folders, janitor, landlock, notes
+from fplint.targets.sandbox import cleanup, folders, landlock, notes
 from fplint.targets.sandbox.settings import Settings
 from fplint.targets.sandbox.view import View
 from fplint.targets.sandbox.worker import JOB, NO_ROOM, RESULT
@@ -64,11 +64,14 @@ def run_sandboxed(
 
 @contextmanager
 def _scratch_folder(real: Sequence[Path]) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Yield a new folder, and the janitor. Landlock can only allow a folder that exists, so `real` is made."""
+    """Yield a new folder, and the process that will remove it.
+
+    The missing folders of `real` are made, since Landlock can only allow one that exists.
+    """
     missing = list(dict.fromkeys(path for folder in real for path in (*folder.parents[::-1], folder)))
     missing = [path for path in missing if not os.path.lexists(path)]
     scratch = os.path.realpath(tempfile.mkdtemp(prefix="fpl"))  # short, since a socket in it must fit 104 bytes
-    command = [sys.executable, "-IS", janitor.__file__, scratch, *map(str, missing)]
+    command = [sys.executable, "-IS", cleanup.__file__, scratch, *map(str, missing)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, bufsize=0, process_group=0 if os.name == "posix" else None
     ) as process:

@@ -195,7 +195,7 @@ class View:
             self._note_change()
 
     def _is_writable_root(self, entry: Entry) -> bool:
-        """Such a folder's contents are real, but the folder itself stays: removing it only hides it."""
+        """Whether this is a writable folder itself. Its contents are real, but removing it only hides it."""
         return entry.path in self._writable and not entry.is_real
 
     def remove(self, entry: Entry, *, folder: bool) -> None:
