@@ -7,11 +7,13 @@ from fplint.domain.errors import FplintError
 from fplint.domain.formats import BF16, FP16, FP32, TF32, Format
 from fplint.domain.schemes import Scheme, scheme_of
 
+RecipeKind = Literal["flag", "autocast", "cast"]  # set_float32_matmul_precision, torch.autocast, or model.to(dtype)
+
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    kind: Literal["flag", "autocast", "cast"]  # set_float32_matmul_precision, torch.autocast, or model.to(dtype)
+    kind: RecipeKind
     format: Format  # of its matmuls; cuDNN's FP32 convolutions and RNNs use TF32 under every recipe
 
     @property

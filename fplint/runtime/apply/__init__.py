@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from os import PathLike
@@ -15,11 +15,12 @@ from fplint.domain.errors import FplintError
 from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, recipe_named
 from fplint.domain.schemes import IN_FP32, SCHEMES, Scheme
+from fplint.domain.wording import some
 from fplint.ops.private import uncompiled_path
 from fplint.ops.wrappers import unwrap
 from fplint.runtime.apply import layers
 from fplint.runtime.apply.overrides import dtype_for
-from fplint.runtime.apply.quantising import Obstacles, quantise
+from fplint.runtime.apply.quantising import Obstacles, Quantised, quantise
 from fplint.runtime.emulate.halves import HALVES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,7 +38,7 @@ def apply(model: Model, plan: Plan | Mapping[str, Any] | str | PathLike[str]) ->
 
 
 def put_under_plan(model: Model, plan: Plan, *, is_trial: bool) -> Model:
-    """Apply a checked plan. A trial needs no torchao, and leaves it to the report to say what is emulated."""
+    """Apply a checked plan. The profiler's trials need no torchao, and give no warning that a kernel is emulated."""
     modules = modules_of(model)
     _check_made_for(plan, model, modules)
     recipe = recipe_named(plan.recipe)
@@ -45,56 +46,47 @@ def put_under_plan(model: Model, plan: Plan, *, is_trial: bool) -> Model:
         raise FplintError(f"the model's weights were cast by the recipe {earlier!r}: load it again for {plan.recipe!r}")
     low_bit = _low_bit_layers(plan, modules)
     schemes = _schemes(plan, modules)
-    whole = {module for path, module in modules.items() if plan.override_of(path) == WIDE}
+    wide = {module for path, module in modules.items() if plan.override_of(path) == WIDE}
     dtype = dtype_for(recipe.format.name)
-    wide = {
-        module for module, scheme in schemes.items() if not SCHEMES[scheme].is_quantised and dtype_for(scheme) != dtype
-    }
-    common = layers.Setting(recipe.name, recipe.kind, recipe.format.name, mixed=recipe.kind == "cast" and bool(wide))
-    common = replace(common, widens=bool(plan.widen_to_fp32))
-    members = [module for module in dict.fromkeys(modules.values()) if _is_swappable(module)]
+    uncast = {module for module, name in schemes.items() if not SCHEMES[name].is_quantised and dtype_for(name) != dtype}
+    is_mixed = recipe.kind == "cast" and bool(uncast)
+    common = layers.Setting(
+        recipe.name, recipe.kind, recipe.format.name, mixed=is_mixed, widens=bool(plan.widen_to_fp32)
+    )
 
     # All that can fail comes before the first change.
-    subclasses = [layers.subclass_of(module) for module in members]
-    casts = _cast_tensors(modules, wide, dtype) if recipe.kind == "cast" else {}
-    for tensor in (each for module in whole for each in _own_tensors(module)):
+    subclasses = {module: layers.subclass_of(module) for module in modules.values() if _is_swappable(module)}
+    casts = _cast_tensors(modules, uncast, dtype) if recipe.kind == "cast" else {}
+    for tensor in _own_tensors(wide):
         casts.pop(tensor, None)  # even if a narrow layer shares it
-    widened = (each for module in (modules.values() if plan.widen_to_fp32 else whole) for each in _own_tensors(module))
+    widened = _own_tensors(modules.values() if plan.widen_to_fp32 else wide)
     casts |= {tensor: tensor.detach().float() for tensor in widened if tensor.dtype in HALVES and tensor not in casts}
-    settings = {module: setting for module in low_bit if (setting := layers.setting_of(module)) and setting.low_bit}
-    fresh = {module: scheme for module, scheme in low_bit.items() if module not in settings}
-    for module, scheme in fresh.items():
-        if not scheme.keeps_dtype:
-            casts |= {tensor: tensor.detach().to(dtype_for(scheme.name)) for tensor in _own_tensors(module)}
-    weights: dict[Any, Any] = {module: module.weight for module in low_bit}
-    held = {module: casts.pop(weight, weight) for module, weight in weights.items()}
-    made = quantise({module: (scheme, held[module]) for module, scheme in fresh.items()}, needs_torchao=not is_trial)
-    if not is_trial and (emulated := {fresh[module].name for module, each in made.items() if each.is_emulated}):
-        warnings.warn(
-            f"this device has no kernel for {' or '.join(sorted(emulated))}, so the same rounding is emulated, slowly. "
-            "To get the kernels, move the model to a GPU that has them before the plan is applied",
-            stacklevel=3,
-        )
+    made = _quantise_new(low_bit, casts, is_trial=is_trial)
 
     if casts:
         _install(modules, casts)
-    for module, each in made.items():
-        module.weight = each.weight
-        settings[module] = replace(common, low_bit=fresh[module].name, rounds_input=each.rounds_input)
-    for module, subclass in zip(members, subclasses, strict=True):
+    for module, subclass in subclasses.items():
         bypasses = isinstance(module, _BYPASS_CHILDREN) and not {*schemes, *low_bit}.isdisjoint(module.modules())
-        routed = module in schemes or bypasses
-        setting = replace(common, format=schemes.get(module, ""), is_root=module is modules[""], routed=routed)
-        if own := settings.get(module):
-            setting = replace(setting, low_bit=own.low_bit, rounds_input=own.rounds_input)
-        layers.put_under(module, subclass, replace(setting, is_wide=module in whole))
+        setting = replace(
+            common,
+            format=schemes.get(module, ""),
+            is_root=module is modules[""],
+            routed=module in schemes or bypasses,
+            is_wide=module in wide,
+        )
+        if module in made:
+            module.weight = made[module].weight
+            setting = replace(setting, low_bit=low_bit[module].name, rounds_input=made[module].rounds_input)
+        elif before := layers.setting_of(module):
+            setting = replace(setting, low_bit=before.low_bit, rounds_input=before.rounds_input)
+        layers.put_under(module, subclass, setting)
     return model
 
 
 def undo(model: Model) -> Model:
     """Take the model out from under its plan, if it has one. Returns the model."""
     modules = modules_of(model)
-    _low_bit_layers(Plan(HIGHEST.name), modules)
+    _low_bit_layers(Plan(HIGHEST.name), modules)  # refuses a model with quantised weights
     if recipe := _cast_recipe(modules):
         raise FplintError(f"the recipe {recipe!r} rounded the weights, which cannot be undone: load the model again")
     for module in modules.values():
@@ -131,8 +123,7 @@ def _check_made_for(plan: Plan, model: nn.Module, modules: Mapping[str, nn.Modul
     if not missing and plan.model in (None, name) and plan.fingerprint in (None, fingerprint(model)):
         return
     if missing:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        problem = f"has no layer {', '.join(map(repr, missing[:5]))}{more}"
+        problem = f"has no layer {some(map(repr, missing), 5)}"
         if close := get_close_matches(missing[0], modules, 1):
             problem += f" (the nearest is {close[0]!r})"
     else:
@@ -143,12 +134,14 @@ def _check_made_for(plan: Plan, model: nn.Module, modules: Mapping[str, nn.Modul
 
 
 def _is_swappable(module: nn.Module) -> bool:
+    """Whether the module has a Python `forward`, which a subclass can wrap."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
 def _schemes(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Module, str]:
+    """Return the name of each overridden module's scheme, low-bit layers aside. That of a wide module is FP32."""
     if isinstance(modules[""], torch.jit.ScriptModule):
         raise FplintError("a plan cannot govern TorchScript: apply it to the model that was scripted or traced")
     schemes: dict[nn.Module, str] = {}
@@ -191,14 +184,39 @@ def _low_bit_layers(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[nn.Mod
     return wanted
 
 
+def _quantise_new(
+    low_bit: Mapping[nn.Module, Scheme], casts: dict[Tensor, Tensor], *, is_trial: bool
+) -> dict[nn.Module, Quantised]:
+    """Return weights for the low-bit layers that have none yet. `casts` gains their biases, and loses their weights."""
+    new: dict[nn.Module, tuple[Scheme, Tensor]] = {}
+    for module, scheme in low_bit.items():
+        weight: Any = module.weight
+        if (setting := layers.setting_of(module)) and setting.low_bit:
+            casts.pop(weight, None)
+            continue
+        if not scheme.keeps_dtype:
+            casts |= {tensor: tensor.detach().to(dtype_for(scheme.name)) for tensor in _own_tensors([module])}
+        new[module] = scheme, casts.pop(weight, weight)
+    made = quantise(new, needs_torchao=not is_trial)
+    if not is_trial and (emulated := {low_bit[module].name for module, each in made.items() if each.is_emulated}):
+        warnings.warn(
+            f"this device has no kernel for {' or '.join(sorted(emulated))}, so the same rounding is emulated, slowly. "
+            "To get the kernels, move the model to a GPU that has them before the plan is applied",
+            stacklevel=4,
+        )
+    return made
+
+
 def _cast_recipe(modules: Mapping[str, nn.Module]) -> str | None:
     settings = filter(None, map(layers.setting_of, modules.values()))
     return next((setting.recipe for setting in settings if setting.kind == "cast"), None)
 
 
-def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
-    yield from module.parameters(recurse=False)
-    yield from module.buffers(recurse=False)
+def _own_tensors(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    """Yield the parameters and buffers that these modules hold themselves, and not through their children."""
+    for module in modules:
+        yield from module.parameters(recurse=False)
+        yield from module.buffers(recurse=False)
 
 
 def _holders(layer: nn.Module) -> Iterator[nn.Module]:
@@ -210,10 +228,10 @@ def _holders(layer: nn.Module) -> Iterator[nn.Module]:
             yield from child.modules()
 
 
-def _cast_tensors(modules: Mapping[str, nn.Module], wide: set[nn.Module], dtype: torch.dtype) -> dict[Tensor, Tensor]:
+def _cast_tensors(modules: Mapping[str, nn.Module], uncast: set[nn.Module], dtype: torch.dtype) -> dict[Tensor, Tensor]:
     """Return new values for each floating parameter and buffer that some narrow layer uses."""
-    kept = {holder for layer in wide for holder in _holders(layer)}
-    narrow = {tensor for module in modules.values() if module not in kept for tensor in _own_tensors(module)}
+    kept = {holder for layer in uncast for holder in _holders(layer)}
+    narrow = set(_own_tensors(module for module in modules.values() if module not in kept))
     return {tensor: tensor.detach().to(dtype) for tensor in narrow if tensor.is_floating_point()}
 
 

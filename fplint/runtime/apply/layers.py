@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fplint.domain.errors import FplintError
+from fplint.domain.recipes import RecipeKind
 from fplint.domain.schemes import SCHEMES, Scheme
 from fplint.numerics.quantisers import quantised
 from fplint.ops import flags
@@ -30,11 +31,11 @@ class Setting:
     """Holds one module's share of a plan. Saved models hold these, so a new field needs a default."""
 
     recipe: str
-    kind: str  # the recipe's
+    kind: RecipeKind
     recipe_format: str
     format: str = ""  # the module's override, if any
     is_root: bool = False
-    routed: bool = False  # whether the calls in its forward must be looked at
+    routed: bool = False  # whether its forward needs a Router
     mixed: bool = False  # whether the plan is a cast with wider overrides
     widens: bool = False  # whether 16-bit inputs are cast to FP32
     is_wide: bool = False  # whether all of the module's ops run in FP32, and not only its matmuls
@@ -99,8 +100,9 @@ def _subclass(base: Any) -> type:
             return _enter_layer(self, setting, "", call, args, kwargs)
         return call(*args, **kwargs)
 
-    # torch.compile allows each code object only a few variants, and leaves RNNs alone.
+    # torch.compile keeps only a few variants of one code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    # It does not trace RNNs, so it must not trace their wrapper either.
     method = torch.compiler.disable(forward) if issubclass(base, nn.RNNBase) else forward
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": method, "__reduce_ex__": _reduce, "__prepare_scriptable__": _refuse_scripting}
@@ -133,6 +135,7 @@ def _rebuilt(build: Callable[..., nn.Module], arguments: Any, setting: Setting |
     return _with_setting(build(*arguments), setting)
 
 
+# Saved models find these by name, under a module that will not move.
 Setting.__module__ = _blank.__module__ = _rebuilt.__module__ = "fplint.runtime.layers"
 
 
@@ -173,6 +176,7 @@ def _enter_model(module: nn.Module, setting: Setting, call: Forward, args: Any, 
 
 
 def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, args: Any, kwargs: Any) -> Any:
+    """Run a module under its override. `flag` is as for `Router`."""
     if setting.mixed and isinstance(module, nn.RNNBase):  # it checks its input's dtype before it calls anything
         args, kwargs = cast_floats((args, kwargs), module.all_weights[0][0].dtype)
     if setting.is_wide:
@@ -191,7 +195,7 @@ def _enter_layer(module: nn.Module, setting: Setting, flag: str, call: Forward, 
 
 
 def _low_bit_call(layer: Any, setting: Setting, call: Forward, input: Tensor) -> Tensor:
-    """Run a quantised layer in the dtype of its weight, and return the input's."""
+    """Run a quantised layer in its weight's dtype, and return the result in the input's."""
     if not input.numel():  # as for an idle expert, which torchao's INT8 cannot take
         return input.new_zeros(*input.shape[:-1], layer.weight.shape[0])
     held = input.to(layer.weight.dtype).contiguous()  # some of torchao's kernels take nothing else

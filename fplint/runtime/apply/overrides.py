@@ -14,21 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fplint.domain.schemes import (
-    IN_FP32,
-    IN_TF32,
-    SCHEMES,
-    Scheme,
-)
+from fplint.domain.schemes import IN_FP32, IN_TF32, SCHEMES, Scheme
 from fplint.numerics.rounding import dtype_of
 from fplint.ops.backward import in_both_passes
 from fplint.ops.flags import Pin, autocast_off, flags_for
-from fplint.ops.private import runs_compiled_graph, tree_leaves, tree_map_only
+from fplint.ops.private import aten_op, runs_compiled_graph, tree_leaves, tree_map_only
 from fplint.runtime.apply.pinned import Pinning
 from fplint.runtime.emulate import arithmetic
 
 Function = Callable[..., Any]
-
 
 _MATMULS = """
     addbmm addmm addmv baddbmm bilinear bmm cdist chain_matmul dot einsum inner matmul matrix_power mm mv tensordot vdot
@@ -48,15 +42,15 @@ _FUNCTIONS: dict[str, Function] = {
 _IN_PLACE = ("addbmm_", "addmm_", "addmv_", "baddbmm_")
 _OWN_FLAG = tuple(f"{_CONVOLUTIONS} {_RNNS}".split())  # cuDNN's, which no recipe touches
 _NOT_QUANTISED = tuple(f"{_RNNS} {_ATTENTION}".split())
+# When a 16-bit layer is handed FP32, the wide ones compute in FP32 and the narrow ones cast their input down.
 _WIDE_NORMS = ("layer_norm", "group_norm")
 _NARROW_NORMS = ("batch_norm", "instance_norm", "prelu")
 
 
 def _spellings(name: str) -> list[Any]:
     """Return the function, tensor method and ATen op of this name."""
-    owners = (torch, functional, Tensor, torch.ops.aten, getattr(torch.ops.aten, name, None))
-    found = [getattr(owner, attribute, None) for owner, attribute in zip(owners, [name] * 4 + ["default"], strict=True)]
-    return [function for function in [_FUNCTIONS.get(name), *found] if function is not None]
+    found = [getattr(owner, name, None) for owner in (torch, functional, Tensor, torch.ops.aten)]
+    return [function for function in [_FUNCTIONS.get(name), *found, aten_op(name)] if function is not None]
 
 
 _NAMES = {
@@ -69,7 +63,7 @@ def dtype_for(scheme: str) -> torch.dtype:
     return dtype_of(SCHEMES[scheme].result)
 
 
-class Scope(threading.local):
+class _PlanScope(threading.local):
     """Records which plan governs the code that this thread is running."""
 
     def __init__(self) -> None:
@@ -78,7 +72,7 @@ class Scope(threading.local):
         self.routed = False  # whether a Router is in place
 
 
-scope = Scope()
+scope = _PlanScope()
 
 
 class Router(TorchFunctionMode):
@@ -125,8 +119,8 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
 
 
 def _stays_fp32(values: Any) -> bool:
-    first = floats_in(values)[:1]
-    return any(x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type) for x in first)
+    floats = floats_in(values)
+    return len(floats) > 0 and floats[0].dtype == torch.float32 and not torch.is_autocast_enabled(floats[0].device.type)
 
 
 def _is_mixed(values: Any) -> bool:

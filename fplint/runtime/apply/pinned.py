@@ -1,7 +1,7 @@
 """Matmuls that carry their scheme with them, as custom ops.
 
-torch.compile drops a change of flags from its graph but cannot look inside such an op, and FP8 has no flag.
-They stand in for ATen's below autograd, so they need no derivatives of their own.
+torch.compile drops a change of flags from its graph, but it cannot look inside a custom op. FP8 has no flag at all.
+These ops replace ATen's below autograd, so they need no derivatives of their own.
 """
 
 from functools import partial
@@ -12,10 +12,7 @@ from torch import Tensor
 
 from fplint.domain.formats import E4M3, E5M2, FP32, Format
 from fplint.domain.gpus import DEFAULT_GPU
-from fplint.domain.schemes import (
-    SCHEMES,
-    Scheme,
-)
+from fplint.domain.schemes import SCHEMES, Scheme
 from fplint.numerics.rounding import dtype_of
 from fplint.ops import attention
 from fplint.ops.decompositions import decomposition_of
@@ -71,7 +68,7 @@ _PINNED = {op: _define(op) for op in MATMULS}
 
 
 class Pinning(TorchDispatchMode):
-    """Replaces each matmul by its twin in one scheme."""
+    """Replaces each matmul by the custom op that runs it in this scheme."""
 
     def __init__(self, scheme: Scheme) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
