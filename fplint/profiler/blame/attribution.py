@@ -1,5 +1,6 @@
 """Splitting a recorded run's error among its ops, or tracing its NaN to one of them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from fplint.profiler.blame.sweep import Shares, Sweep
 from fplint.profiler.capture.graph import info
 from fplint.profiler.hazards.faults import Fault
 
-_OFF = 0.1  # how far from 1 the shares may sum
+_TOLERANCE = 0.1  # how far from 1 the shares may sum
 _MUCH = 0.3
 _CANCELLING = 10.0  # shares whose sizes add up to more than this mostly cancel, and rank nothing
 
@@ -23,11 +24,11 @@ _CANCELLING = 10.0  # shares whose sizes add up to more than this mostly cancel,
 @dataclass(frozen=True)
 class Attribution:
     sweep: Sweep
-    shares: Shares  # where there is a fault, of the error that took its operand to a pole
+    shares: Shares  # where there is a fault, of the error that made its operand invalid, as 0 is for `log`
     fault: Fault | None = None
     schemes: Mapping[Site, Collection[Scheme]] = field(default_factory=dict)  # in which each line's matmuls ran
     names: Mapping[fx.Node, str] = field(default_factory=dict)  # of the weights, buffers and inputs
-    rounded: Mapping[fx.Node, Tensor] = field(default_factory=dict)  # the constants that were, with their exact values
+    rounded: Mapping[fx.Node, Tensor] = field(default_factory=dict)  # the exact values of the rounded constants
     under_autocast: bool = False
 
     def format_of(self, node: fx.Node) -> Format:
@@ -40,7 +41,7 @@ class Attribution:
     @property
     def cancellation(self) -> fx.Node | None:
         """The subtraction of nearly equal numbers that much of the error passes through, if there is one."""
-        return busiest({node: share for node, (share, _) in self.shares.cancelled.items()})
+        return first_major({node: share for node, (share, _) in self.shares.cancelled.items()})
 
     @property
     def total(self) -> float:
@@ -48,18 +49,21 @@ class Attribution:
 
     @property
     def is_trusted(self) -> bool:
-        by_line: dict[object, float] = {}
+        if self.fault:
+            return True
+        by_line: dict[Site, float] = defaultdict(float)
         for node, share in self.shares.own.items():
-            by_line[info(node).site.source_line] = by_line.get(info(node).site.source_line, 0.0) + share
-        return bool(self.fault) or (abs(self.total - 1) <= _OFF and sum(map(abs, by_line.values())) <= _CANCELLING)
+            by_line[info(node).site.source_line] += share
+        return abs(self.total - 1) <= _TOLERANCE and sum(map(abs, by_line.values())) <= _CANCELLING
 
 
-def busiest(shares: Mapping[fx.Node, float]) -> fx.Node | None:
+def first_major(shares: Mapping[fx.Node, float]) -> fx.Node | None:
     """Return the first op that much of the error passes through."""
     return next((node for node in reversed(list(shares)) if shares[node] >= _MUCH), None)
 
 
 def of_fault(sweep: Sweep, fault: Fault) -> Shares:
+    """Split the error in the operands that made the op fail."""
     drifts = {node: drift for node, drift in sweep.at_poles.get(fault.node, {}).items() if drift.any()}
     return sweep.shares(sweep.weights_along(drifts))
 
@@ -77,7 +81,7 @@ def of_outputs(sweep: Sweep, weights: Mapping[fx.Node, Tensor], reference: Mappi
     if not total:
         return Shares({}, {}, {})
     scaled = {node: each / total for node, each in weights.items()}
-    # A replay cannot take the other path that a choice made in Python would have. The choice answers for that.
+    # A replay cannot take the other branch of a Python `if`. So the error that it lacks goes to the flipped choices.
     if sweep.trace.decides and (choices := _first_flips(sweep)):
         drifts = {node: sweep.drifts[node] for node in choices}
         scaled |= sweep.weights_along(drifts, weighted(sweep.exact) / total)

@@ -53,7 +53,7 @@ class Explainer:
 
     @cached_property
     def _damage(self) -> Seen | None:
-        """What refuses a run whose error is within the budget. The shares are then of that."""
+        """The hazard for which a run is refused although its error is within the budget. The shares are then of it."""
         run = self._worst[0].run
         return run.damage[0] if run.damage and run.error <= self.budget else None
 
@@ -85,7 +85,7 @@ class Explainer:
         drifting = [node for node in damaged if sweep.drift(node).any()]
         flipped = [node for node in (drifting or sweep.flips) if node in sweep.flips]
         if trial.run.has_other_shape or (self._damage and self._damage.kind not in _IN_THE_OUTPUT and drifting):
-            nodes = [node for node in flipped if (info(node).name, info(node).site) == _op_of(flipped[0])]
+            nodes = [node for node in flipped if _op_of(node) == _op_of(flipped[0])]
             drifts = {node: sweep.drifts[node] for node in nodes} or {node: sweep.drift(node) for node in drifting[-1:]}
             what = f"error in {op_name(next(iter(drifts)))}" if drifts else "error"
             return sweep.shares(sweep.weights_along(drifts)), what
@@ -101,8 +101,8 @@ class Explainer:
         for (node, _), weight in zip(pairs, weights, strict=True):
             if node and (info(node).floating or node in sweep.flips):
                 by_node[node] = by_node[node] + weight if node in by_node else weight
-        exact = {node: _unscaled(each, 1 / scale) for node, each in pairs if node}
-        return attribution.of_outputs(sweep, by_node, exact), what
+        expected = {node: _unscaled(each, 1 / scale) for node, each in pairs if node}
+        return attribution.of_outputs(sweep, by_node, expected), what
 
     def blame(self, reruns: int) -> Blame:
         """Return the explanation. A repair is searched for with up to this many runs of the model."""
@@ -134,8 +134,8 @@ class Explainer:
         found = self.found[0]
         constants = found.sweep.trace.constants
         literals = [(constants[node], exact) for node, exact in found.rounded.items() if node not in found.names]
-        lines = frozenset(part.line for part in parts if not part.tensors)
-        return Region(lines, width(found), frozenset(name for part in parts for name in part.tensors), literals)
+        sites = frozenset(part.line for part in parts if not part.tensors)
+        return Region(sites, width(found), frozenset(name for part in parts for name in part.tensors), literals)
 
     def _rerun(self, region: Region, references: Sequence[Reference]) -> PlanResult:
         runner = replace(self.verifier.runner, region=region, metric=None)

@@ -1,8 +1,7 @@
-"""From each op's share to each source line's, with the reason in words."""
+"""Adding up the ops' shares by source line, and saying in words why each line loses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import torch
 from torch import fx
@@ -10,7 +9,7 @@ from torch import fx
 from fplint.domain.blame import Line, Place
 from fplint.domain.formats import FP16, FP32
 from fplint.ops.sites import Site
-from fplint.profiler.blame.attribution import Attribution, busiest
+from fplint.profiler.blame.attribution import Attribution, first_major
 from fplint.profiler.capture.graph import consumers, info, producer
 from fplint.profiler.hazards.faults import op_name, which_pass
 from fplint.profiler.hazards.seen import number
@@ -19,8 +18,8 @@ from fplint.profiler.measure.trial import INPUT
 _LEAST, _MOST = 0.005, 20  # the smallest share that is listed, and the most lines
 _MOST_OF = 0.85  # of a line's share, from few of its callers
 _SOME = 0.02  # of the worst layer's share, from which another layer counts
-_REPEATED = 16
-_ONE_ROUNDING = ("_to_copy", "mul", "div", "exp", "pow")
+_REPEATED = 16  # calls of one op, from which their number is given as a reason
+_ONE_ROUNDING = ("_to_copy", "mul", "div", "exp", "pow")  # where a large relative error means subnormal values
 
 
 def is_input_cast(node: fx.Node) -> bool:
@@ -37,7 +36,7 @@ def site_of(node: fx.Node) -> Site:
 
 
 def kind_of(path: str) -> str:
-    """Return a module's or weight's path without its layer numbers, if it has more to it than those."""
+    """Return a module's or weight's path with `*` for each layer number but a final one: `blocks.*.norm`."""
     parts = path.split(".")
     return ".".join(["*" if part.isdigit() else part for part in parts[:-1]] + parts[-1:])
 
@@ -51,12 +50,14 @@ def by_line(shares: Mapping[fx.Node, float]) -> dict[Site, dict[fx.Node, float]]
 
 
 def ranked(found: Attribution) -> tuple[Line, ...]:
+    """Return the lines with the largest shares, or the one that makes the first NaN."""
     if found.fault:
         return (_line(found, {found.fault.node: 1.0}, _fault_reason(found)),)
     if not found.is_trusted:
         return ()
     lines = by_line(found.shares.own).values()
-    least = max([_LEAST, *sorted(abs(sum(shares.values())) for shares in lines)[-_MOST : -_MOST + 1]])
+    sizes = sorted(abs(sum(shares.values())) for shares in lines)
+    least = max(_LEAST, sizes[-_MOST]) if len(sizes) >= _MOST else _LEAST
     return tuple(_line(found, each, _reason(found, each)) for each in lines if abs(sum(each.values())) >= least)
 
 
@@ -72,10 +73,12 @@ def _line(found: Attribution, shares: Mapping[fx.Node, float], reason: str) -> L
 
 def _callers(found: Attribution, site: Site, shares: Mapping[fx.Node, float]) -> tuple[Place, ...]:
     """Return the few calls that lose, if the line is reached from other places too."""
+    total = sum(shares.values())
+    if total <= 0:
+        return ()
     everywhere = (info(node).site for node in found.sweep.trace.steps)
     stacks = {each.callers for each in everywhere if (each.file, each.line) == (site.file, site.line)}
-    total = sum(shares.values())
-    for depth in range(max(map(len, stacks), default=0) if total > 0 else 0):
+    for depth in range(max(map(len, stacks), default=0)):
         calls = {stack[depth]: 0.0 for stack in stacks if depth < len(stack)}
         for node, share in shares.items():
             for call in site_of(node).callers[depth : depth + 1]:
@@ -93,13 +96,15 @@ def _reason(found: Attribution, shares: Mapping[fx.Node, float]) -> str:
     for node, share in shares.items():
         kinds[_subject(found, node), site_of(node).backward][node] = share
     total = sum(shares.values()) or 1.0
-    (key, nodes), *others = sorted(kinds.items(), key=lambda item: -sum(item[1].values()) * total)
+    ((subject, is_backward), nodes), *others = sorted(kinds.items(), key=lambda item: -sum(item[1].values()) * total)
     node = max(nodes, key=lambda each: nodes[each] * total)
     if fault := found.sweep.faults.made_by(node):
         return fault.why
-    subjects = [key[0]]
-    if others and sum(nodes.values()) / total < 0.6 and others[0][0][0] != key[0]:
-        subjects.append(others[0][0][0])
+    subjects = [subject]
+    if others and sum(nodes.values()) / total < 0.6:
+        (second, _), _ = others[0]
+        if second != subject:
+            subjects.append(second)
     is_stored = node.op == "placeholder" or is_input_cast(node)
     verb = "round" if subjects[1:] else "is rounded" if is_stored else "rounds"
     fmt = found.format_of(node).name if info(node).floating else "a whole number"
@@ -117,7 +122,7 @@ def _reason(found: Attribution, shares: Mapping[fx.Node, float]) -> str:
         reason += ", where values this small keep few digits"
     elif (calls := _calls(found, node)) >= _REPEATED:
         reason += f", {calls:,} times over"
-    return reason + (", in the backward pass" if key[1] else "")
+    return reason + (", in the backward pass" if is_backward else "")
 
 
 def _calls(found: Attribution, node: fx.Node) -> int:
@@ -148,7 +153,7 @@ def _fault_reason(found: Attribution) -> str:
     flushing = {
         node: 1.0 for node, share in found.shares.own.items() if share > 0.01 and found.sweep.roundings[node].flushed
     }
-    for shares in list(by_line(flushing or found.shares.own).values())[:1]:
+    if shares := next(iter(by_line(flushing or found.shares.own).values()), None):
         node = max(shares, key=shares.__getitem__)
         reason += f". That error arises{_at(node)}, where {_reason(found, shares)}"
     return reason
@@ -165,13 +170,13 @@ def notes(found: Attribution) -> Iterator[str]:
         _, gain = found.shares.cancelled[node]
         effect = f"magnifies their errors {number(gain)} times" if gain < 1e12 else "leaves only their errors"
         yield f"Subtracting nearly equal numbers{_at(node)} {effect}."
-    elif node := busiest({each: share for each, share in through.items() if each in sweep.gains}):
+    elif node := first_major({each: share for each, share in through.items() if each in sweep.gains}):
         yield f"{_capital(op_name(node))}{_at(node)} magnifies its operands' error {number(sweep.gains[node])} times."
     flips: dict[tuple[Site, str], list[fx.Node]] = defaultdict(list)
     for node in filter(sweep.flips.__contains__, through):
         flips[info(node).site.source_line, info(node).name].append(node)
     by_first = {nodes[0]: nodes for nodes in flips.values()}
-    if node := busiest({first: sum(map(through.__getitem__, nodes)) for first, nodes in by_first.items()}):
+    if node := first_major({first: sum(map(through.__getitem__, nodes)) for first, nodes in by_first.items()}):
         flipped, size = map(sum, zip(*map(sweep.flips.__getitem__, by_first[node]), strict=True))
         yield f"Rounding changes {flipped:,} of the {size:,} results of {op_name(node)}{_at(node)}."
 
@@ -184,7 +189,7 @@ def _why_short(found: Attribution) -> str:
 
 def _at(node: fx.Node) -> str:
     site = site_of(node)
-    return f" at {Path(site.file).name}:{site.line}" if site.file else f" in {site.layer or 'the model'}"
+    return f" at {site}" if site.file else f" in {site.layer or 'the model'}"
 
 
 def _capital(text: str) -> str:

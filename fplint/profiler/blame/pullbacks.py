@@ -60,6 +60,10 @@ def along(drift: Tensor, dtype: torch.dtype) -> Tensor:
     return drift.to(drift.dtype if drift.is_complex() else dtype) / size / size
 
 
+def is_complex(node: fx.Node) -> bool:
+    return (dtype := info(node).dtype) is not None and dtype.is_complex
+
+
 def is_linear(node: fx.Node) -> bool:
     if info(node).name == "_to_copy" or node.target is torch.ops.aten.view.dtype:
         return False
@@ -76,7 +80,7 @@ def _gradients(outputs: Any, weight: Weight, leaves: Mapping[fx.Node, Tensor]) -
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearPullback:
     """Serves views, copies and sums, whose derivative needs none of their values."""
 
     replay: Replay
@@ -89,8 +93,7 @@ class Linear:
             return {self.drifting[0]: {node.args[1]: like}}  # type: ignore[dict-item]
 
         def blank(source: fx.Node) -> Tensor:
-            is_complex = (dtype := info(source).dtype) is not None and dtype.is_complex
-            dtype = self.replay.dtype.to_complex() if is_complex else self.replay.dtype
+            dtype = self.replay.dtype.to_complex() if is_complex(source) else self.replay.dtype
             return torch.zeros((), dtype=dtype, device=like.device).expand(info(source).shape or ())
 
         blanks = {source: blank(source) for source in node.all_input_nodes}
@@ -100,7 +103,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Secant:
+class SecantPullback:
     """Serves elementwise ops by their true change over each operand's drift, across jumps, kinks and poles too."""
 
     slopes: Mapping[fx.Node, Tensor | None]  # None for 1
@@ -114,7 +117,7 @@ class Secant:
 
 
 @dataclass(frozen=True)
-class Midpoint:
+class MidpointPullback:
     """Serves any other op by its derivative halfway along the drift, which is exact for a product.
 
     What that leaves out, such as a flipped choice, or all of an op that has no derivative, is charged to the drift
@@ -134,10 +137,10 @@ class Midpoint:
         rest = owed - sum(inner(each, self.drifts[source]) for source, each in found.items())
         if abs(rest) <= 1e-3 * abs(owed):
             return found
-        bearers = self._bearers(found)
-        total = sum(inner(each, self.drifts[source]) for source, each in bearers.items())
+        charged = self._to_charge(found)
+        total = sum(inner(each, self.drifts[source]) for source, each in charged.items())
         if total:
-            found |= {source: found.get(source, 0) + each * (rest / total) for source, each in bearers.items()}
+            found |= {source: found.get(source, 0) + each * (rest / total) for source, each in charged.items()}
         return found
 
     def _derivative(self, weight: Weight) -> dict[fx.Node, Tensor]:
@@ -152,8 +155,8 @@ class Midpoint:
             return {source: each if each.sum().isfinite() else _finite(each) for source, each in found.items()}
         return {}
 
-    def _bearers(self, found: Mapping[fx.Node, Tensor]) -> dict[fx.Node, Tensor]:
-        """Return weights along the drifts: of flipped indices if any, else most where the derivative is largest."""
+    def _to_charge(self, found: Mapping[fx.Node, Tensor]) -> dict[fx.Node, Tensor]:
+        """Return weights for what the derivative misses: on flipped indices, or else most where it is largest."""
         dtype = self.replay.dtype
         if flipped := [source for source in self.drifts if not info(source).floating]:
             return {source: along(self.drifts[source], dtype) for source in flipped}

@@ -20,7 +20,8 @@ from fplint.profiler.blame.lines import by_line, is_input_cast, kind_of, site_of
 from fplint.profiler.capture.graph import info, producer
 from fplint.profiler.capture.recorder import is_matrix
 
-_NEXT, _BEYOND = 0.95, 0.2  # of a score: for an op that takes the value, and for those after one that rounds it
+# The part of a score that passes to an op that takes the value, and to the ops after one that rounds it.
+_NEXT, _BEYOND = 0.95, 0.2
 _LEAST = 1e-3
 MOST_LINES = 12
 _FEW_MATMULS = 4
@@ -62,9 +63,10 @@ def ranked_parts(found: Attribution, dtype: torch.dtype, also: Iterable[Site] = 
             tensors[line][found.names[node]] = max(own, tensors[line].get(found.names[node], 0.0))
         elif own or not _is_view(node):
             lines[line] = max(lines[line], own, _NEXT * taken)
-        for source in map(producer, node.all_input_nodes if own else ()):
-            if source in sweep.trace.weights and is_matrix(source) and source in found.rounded:
-                tensors[line][found.names[source]] = _NEXT * own
+        if own:
+            for source in map(producer, node.all_input_nodes):
+                if source in sweep.trace.weights and is_matrix(source) and source in found.rounded:
+                    tensors[line][found.names[source]] = _NEXT * own
         if (maker := _buffer_maker(node)) is not None:
             score = _NEXT * max(own, taken)
             if maker in found.names:
@@ -110,8 +112,9 @@ def needed_parts(found: Attribution, dtype: torch.dtype) -> tuple[Part, ...]:
 
 
 def within_limits(parts: Sequence[Part], found: Attribution) -> tuple[Part, ...]:
-    """Return the first parts. A region with many lines or most of the matmuls is not a repair."""
-    sites = set() if found.fault else {info(node).site for node in found.sweep.trace.matmuls}  # a NaN is worth any
+    """Return as many of the first parts as a repair may have: few lines, and at most half of the matmuls."""
+    # Any number of matmuls may go wide to cure a NaN.
+    sites = set() if found.fault else {info(node).site for node in found.sweep.trace.matmuls}
     matmuls = Counter(site.source_line for site in sites if not site.backward)
     left, lines = max(_FEW_MATMULS, matmuls.total() // 2), 0
     kept: list[Part] = []

@@ -1,4 +1,4 @@
-"""Replaying a narrow run beside its exact twin, to find each op's own rounding error and where that error goes."""
+"""Replaying a narrow run beside an exact one, to find each op's own rounding error and where that error goes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,16 +12,17 @@ from fplint.ops.flags import default_dtype
 from fplint.ops.private import tree_leaves
 from fplint.ops.table import MASK_VALUE, is_dense, is_elementwise
 from fplint.profiler.blame.pullbacks import (
-    Linear,
-    Midpoint,
+    LinearPullback,
+    MidpointPullback,
     Pullback,
-    Secant,
+    SecantPullback,
     Weight,
     along,
     compressed,
     difference,
     evaluate,
     inner,
+    is_complex,
     is_linear,
 )
 from fplint.profiler.capture.graph import Trace, info
@@ -53,16 +54,18 @@ class Cancelled:
 
 @dataclass(frozen=True)
 class Shares:
-    own: Mapping[fx.Node, float]  # of each op's rounding in the weighted error
-    through: Mapping[fx.Node, float]  # of all that passes through a flipped or magnifying op
-    cancelled: Mapping[fx.Node, tuple[float, float]]  # of what passes through a sum's cancelling elements; their gain
+    """Holds shares of the weighted error, by op."""
+
+    own: Mapping[fx.Node, float]  # what its own rounding causes
+    through: Mapping[fx.Node, float]  # all that passes through it, if it flips a choice or magnifies
+    cancelled: Mapping[fx.Node, tuple[float, float]]  # what passes through a sum's cancelling elements, and their gain
 
 
 class Sweep:
-    """Runs forward when it is made. The trace's results are used up.
+    """Replays the trace as soon as it is made, and takes the recorded results out of it to free their memory.
 
-    `originals` has the unrounded values of the constants that the run rounded. For the nodes in `wanted` it keeps
-    both values.
+    `originals` has the unrounded values of the constants that the run rounded. The exact and the narrow value are
+    kept only for the nodes in `wanted`.
     """
 
     def __init__(
@@ -73,7 +76,7 @@ class Sweep:
         self.narrow: Values = {}  # the same object as the exact one, where no error has reached it
         self.roundings: dict[fx.Node, Rounding] = {}
         self.flips: dict[fx.Node, tuple[int, int]] = {}  # how many elements of an integer or a mask differ, of how many
-        self.gains: dict[fx.Node, float] = {}
+        self.gains: dict[fx.Node, float] = {}  # by how much an op magnifies its operands' relative error
         self.cancelled: dict[fx.Node, Cancelled] = {}
         self.out_of_range: set[fx.Node] = set()  # their dtypes could not hold their exact values either
         self.drifts: dict[fx.Node, Tensor] = {}  # of the nodes that flip or magnify
@@ -86,7 +89,7 @@ class Sweep:
         trace.results.clear()
         with torch.no_grad(), default_dtype(dtype):
             for node, value in trace.constants.items():
-                self._place(node, value, originals.get(node, value))
+                self._add_constant(node, value, originals.get(node, value))
             for node in trace.steps:
                 self._step(node, results.pop(node, None))
                 self._replay.free(self.exact, node)
@@ -110,22 +113,23 @@ class Sweep:
                 if isinstance(weight, Tensor) and (part := self.cancelled.get(node)):
                     each = weight.reshape(-1)[part.places] * part.drift
                     cancelled[node] = float(each.sum()), float(part.gains[each.abs() >= each.abs().mean() / 2].median())
-                for source, passed in self._pullbacks[node](weight).items() if node in self._pullbacks else ():
-                    pending[source] = _added(pending[source], passed) if source in pending else passed
+                if node in self._pullbacks:
+                    for source, passed in self._pullbacks[node](weight).items():
+                        pending[source] = _added(pending[source], passed) if source in pending else passed
         return Shares(own, through, cancelled)
 
     def weights_along(self, drifts: Mapping[fx.Node, Tensor], total: float = 1.0) -> dict[fx.Node, Tensor]:
         """Return weights under which these drifts count alike, and add up to the total."""
         return {node: along(drift, self.dtype) * (total / len(drifts)) for node, drift in drifts.items()}
 
-    def _place(self, node: fx.Node, value: Tensor, original: Tensor) -> None:
+    def _add_constant(self, node: fx.Node, value: Tensor, original: Tensor) -> None:
         self.exact[node] = self.narrow[node] = original
         is_large = node in self.trace.weights and is_matrix(node)
         if not is_dense(value) or (is_large and not_finite(value) is None):
             return
         if original is not value:
             self._keep(node, value, original)
-        self._watch(node, original)
+        self._note_faults(node, original)
 
     def _step(self, node: fx.Node, result: Tensor | None) -> None:
         exact = wide = self.exact[node] = self.narrow[node] = evaluate(self._replay, node, self.exact)
@@ -140,33 +144,33 @@ class Sweep:
             self._measure(node, drifting)
         elif drifting and self.narrow[node] is not exact:
             self._relative[node] = max(self._relative.get(source, 0.0) for source in drifting)
-        self._watch(node, wide)
+        self._note_faults(node, wide)
 
     def _carry(self, node: fx.Node, drifting: list[fx.Node]) -> Any:
         """Return the op's wide result on the narrow run's operands, and note how to pass blame back through it."""
         exact = self.exact[node]
-        if info(node).name == "_to_copy" and info(node).floating and exact.is_complex() == _is_complex(drifting[0]):
-            self._pullbacks[node] = Secant({drifting[0]: None})
+        if info(node).name == "_to_copy" and info(node).floating and exact.is_complex() == is_complex(drifting[0]):
+            self._pullbacks[node] = SecantPullback({drifting[0]: None})
             source = self.narrow[drifting[0]]
             return source.to(exact.device) if info(drifting[0]).floating else source.to(exact)
         if is_linear(node):
-            self._pullbacks[node] = Linear(self._replay, node, drifting)
+            self._pullbacks[node] = LinearPullback(self._replay, node, drifting)
             return evaluate(self._replay, node, self.narrow)
         drifts = {source: self.drift(source) for source in drifting}
-        is_real = not any(map(_is_complex, (node, *drifting)))
+        is_real = not any(map(is_complex, (node, *drifting)))
         if is_elementwise(node.target) and info(node).shape is not None and is_real:
             operands, slopes, wide = {source: self.exact[source] for source in node.all_input_nodes}, {}, exact
             for source, drift in drifts.items():
                 operands[source] = self.narrow[source]
                 before, wide = wide, evaluate(self._replay, node, operands)
                 slopes[source] = difference(wide, before, self.dtype).div_(drift).nan_to_num_(0, 0, 0)
-            self._pullbacks[node] = Secant(slopes)
+            self._pullbacks[node] = SecantPullback(slopes)
             return wide
         operands = {source: self.narrow[source] for source in node.all_input_nodes}
         wide = evaluate(self._replay, node, operands)
         carried = {at: compressed(difference(*pair, self.dtype)) for at, pair in _pairs(wide, exact)}
         drifts = {source: compressed(drift) for source, drift in drifts.items()}
-        self._pullbacks[node] = Midpoint(self._replay, node, operands, drifts, carried)
+        self._pullbacks[node] = MidpointPullback(self._replay, node, operands, drifts, carried)
         return wide
 
     def _keep(self, node: fx.Node, result: Tensor, wide: Tensor) -> None:
@@ -216,7 +220,7 @@ class Sweep:
             terms, sums, drift = (each.reshape(-1)[places] for each in (term, exact, drift))
             self.cancelled[node] = Cancelled(places, drift, (terms / sums).abs())
 
-    def _watch(self, node: fx.Node, wide: Any) -> None:
+    def _note_faults(self, node: fx.Node, wide: Any) -> None:
         exact, narrow = self.exact[node], self.narrow[node]
         is_suspect = node.op == "placeholder" or not info(node).moves or node in self._errors
         is_suspect |= info(node).name == "getitem" or any(map(self.faults.is_broken, node.all_input_nodes))
@@ -226,12 +230,11 @@ class Sweep:
         narrows, exacts = (fx.node.map_arg(node.args, values.__getitem__) for values in (self.narrow, self.exact))
         fault = self.faults.note(node, marks, narrow, wide, narrows, exacts)
         if fault and not fault.overflows and marks is not None:
-            self.at_poles[node] = {
-                source: drift * marks if drift.shape == marks.shape else drift
-                for source in node.all_input_nodes
-                if info(source).shape is not None and self.narrow[source] is not self.exact[source]
-                for drift in [self.drift(source)]
-            }
+            self.at_poles[node] = {}
+            for source in node.all_input_nodes:
+                if info(source).shape is not None and self.narrow[source] is not self.exact[source]:
+                    drift = self.drift(source)
+                    self.at_poles[node][source] = drift * marks if drift.shape == marks.shape else drift
 
 
 def _pairs(wide: Any, exact: Any) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
@@ -247,12 +250,8 @@ def _merged(node: fx.Node, result: Tensor, wide: Tensor) -> tuple[int, int] | No
     return counts if counts[1] < counts[0] and bool(((wide - wide.round()).abs() < 1e-3).all()) else None
 
 
-def _is_complex(node: fx.Node) -> bool:
-    return (dtype := info(node).dtype) is not None and dtype.is_complex
-
-
 def _size(tensor: Tensor, dtype: torch.dtype) -> float:
-    """Return the norm, masks aside."""
+    """Return the norm, without the huge values that fill an attention mask."""
     tensor = tensor if tensor.is_complex() else tensor.to(dtype)
     size = norm(tensor)
     return size if size < 1e30 else norm(tensor.where(tensor.abs() < 1e30, 0))
