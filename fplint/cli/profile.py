@@ -25,7 +25,7 @@ from fplint.targets.sandbox.supervisor import run_sandboxed
 from fplint.workspace.measurements import Recorder
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
-_ABOUT_THE_PROFILE = (
+_PROFILE_OPTIONS = (
     *("budget", "gpu", "formats", "method", "logits", "metric"),
     *("train", "lr", "steps", "max_batches", "explain"),
     *("evaluate", "max_drop", "optimize", "batch_size"),
@@ -114,6 +114,7 @@ def command(
     TARGET is file.py, file.py:name, package.module:name or hf:owner/model. A script is run as far as its first few
     model calls, on a copy-on-write view of your files. Exits with 1 if nothing meets the budget.
     """
+    # `fplint run` saves a failed step as a folder with this file.
     if os.path.isfile(saved := Path(given["target"], "step.py")):  # noqa: PTH113 (a call may be too long for a name)
         given |= {"target": str(saved), "train": True}  # the failure may lie in its loss or its gradient
     _check_outputs(output, save_plan, list(files_named(given)))
@@ -123,7 +124,7 @@ def command(
     profiles = [replace(profile, notes=(*profile.notes, *notes)) for profile in profiles]
     if not profiles:  # under torchrun, rank 0 reports
         return
-    _keep(recorder, profiles, given["target"])
+    _keep_for_editors(recorder, profiles, given["target"])
     if save_plan and not profiles[0].plan.meets_budget:
         note(f"{save_plan} was not written, since the plan does not meet the budget")
         save_plan = None
@@ -163,7 +164,7 @@ def _check_outputs(output: Path | None, save_plan: Path | None, inputs: list[Pat
         raise FplintError(f"-o and --save-plan both name {output}: give each its own file")
 
 
-def _keep(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
+def _keep_for_editors(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
     from fplint.report.hints import hints
     from fplint.report.profile.data import as_findings
 
@@ -171,6 +172,7 @@ def _keep(recorder: Recorder, profiles: Sequence[Profile], target: str) -> None:
 
 
 def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Profile]:
+    """Load and profile the target. This runs in the sandbox's worker, which must import torch no sooner."""
     from fplint.profiler.options import Options
     from fplint.profiler.pipeline import run_profile
     from fplint.profiler.ranks import launched_ranks
@@ -180,7 +182,7 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
     plan = Plan.load(check) if check else None
     if plan:
         given = plan.completing(given)
-    options = Options.of(check=plan, **{name: given[name] for name in _ABOUT_THE_PROFILE})
+    options = Options.of(check=plan, **{name: given[name] for name in _PROFILE_OPTIONS})
     with load(Request(**{field.name: given[field.name] for field in fields(Request)})) as subjects:
         if len(subjects) > 1 and (one_model or plan or options.evaluate):
             what = "a plan" if one_model or plan else "--evaluate"

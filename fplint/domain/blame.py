@@ -16,7 +16,7 @@ class Line:
     layer: str  # the one in which the line loses most
     share: float  # of the error. It is negative where the line's rounding undoes another's
     reason: str  # a clause
-    layers: int = 1  # in which it loses
+    layers: int = 1  # how many layers it loses in
     callers: tuple[Place, ...] = ()  # where only some calls lose, the lines that make those
 
 
@@ -31,9 +31,9 @@ class Repair:
 @dataclass(frozen=True)
 class Blame:
     error: float
-    of: str  # what the lines have a share of
+    of: str  # what the lines have a share of, such as "error" or "NaN or infinity"
     lines: tuple[Line, ...]  # largest first. Empty where the shares cannot be trusted
-    total: float  # of all lines' shares, which checks them
+    total: float  # the sum of all lines' shares, which is near 1 if they can be trusted
     notes: tuple[str, ...] = ()  # sentences on what magnifies the error, or why there are no lines
     repair: Repair | None = None  # that brings the run within budget
     closest: Repair | None = None  # where the run misses the budget and no repair was found, the best that was tried

@@ -3,7 +3,7 @@
 import errno
 import re
 
-# torch has no one class for it, and is not imported here.
+# torch has no one exception class for a lack of memory, and is not imported here.
 _NO_MEMORY = re.compile("(can't|cannot) allocate memory|not enough memory|out of memory|std::bad_alloc", re.IGNORECASE)
 _NO_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NO_DISK = "out of disk space: free some, or point TMPDIR at a folder that has room"

@@ -56,7 +56,7 @@ FP16 = Format("fp16", "float16", 2, 10, -14, 65504.0)
 E4M3 = Format("e4m3", "float8_e4m3fn", 1, 3, -6, 448.0, has_infinity=False)
 E5M2 = Format("e5m2", "float8_e5m2", 1, 2, -14, 57344.0)
 
-# These are of use only with a scale. Whole numbers are a format with one binade, whose spacing is 1.
+# These are of use only with a scale. An integer format is written as a float whose spacing is 1 throughout.
 E2M1 = Format("e2m1", "float4_e2m1fn_x2", 1, 1, 0, 6.0, has_infinity=False, packed=2)
 INT8 = Format("int8", "int8", 1, 6, 6, 127.0, has_infinity=False)
 INT4 = Format("int4", "int4", 1, 2, 2, 7.0, has_infinity=False, packed=2)

@@ -15,14 +15,14 @@ class TensorCore:
     block: int  # products added in one step
     aligned_bits: int  # fraction bits that each term keeps below the largest exponent
     sum_bits: int = 23  # fraction bits that the step's sum keeps
-    checked: bool = True  # against results captured on hardware, as against only read
+    checked: bool = True  # against results captured on hardware; otherwise it is from the literature or a related card
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     label: str
-    tflops: Mapping[str, float] = field(compare=False)  # dense peak with FP32 accumulation; no entry, no format
+    tflops: Mapping[str, float] = field(compare=False)  # for each format that it has: dense peak with FP32 sums
     gigabytes_per_second: float
     tensor_cores: Mapping[str, TensorCore] = field(compare=False)
     truncates_tf32: bool = False

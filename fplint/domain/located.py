@@ -17,13 +17,13 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Place:
-    """A place is a position as the user sees it: in a notebook, `row` counts from the top of the cell."""
+class ShownPosition:
+    """This is a position as the user sees it: in a notebook, `row` counts from the top of the cell."""
 
     cell: int | None
     row: int
     column: int
-    file_row: int
+    file_row: int  # in the notebook's JSON
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,19 @@ class Located:
     scope: str = ""  # the classes and functions around it, such as "Block.forward"
     cells: tuple[Cell, ...] = ()
 
-    def place(self, position: Position) -> Place:
+    def place(self, position: Position) -> ShownPosition:
         for cell in reversed(self.cells):
             if cell.first_row <= position.row:
                 offset = position.row - cell.first_row
                 file_row = cell.file_rows[min(offset, len(cell.file_rows) - 1)]
-                return Place(cell.number, offset + 1, position.column, file_row)
-        return Place(None, position.row, position.column, position.row)
+                return ShownPosition(cell.number, offset + 1, position.column, file_row)
+        return ShownPosition(None, position.row, position.column, position.row)
 
     def home_of(self, cause: Cause) -> "Located":
-        """Returns the finding as if it were in the cause's file, so that the cause can be placed."""
+        """Return the finding as if it were in the cause's file, so that the cause can be placed."""
         return self if cause.filename is None else Located(display_path(Path(cause.filename)), self.finding)
 
     @property
     def statement(self) -> str:
-        """Returns the line without its layout, by which a finding is known again after code has moved."""
+        """Return the line without its spacing. It identifies the finding after the code has moved."""
         return " ".join(self.line.split())

@@ -80,7 +80,7 @@ class Scoring:
     name: str
     baseline: float  # FP32's score
     max_drop: float
-    noise: float  # by how much the score was seen to move for no fault of a plan's
+    noise: float  # how far the score moved with the random seed, or rose under a plan
     calls: int
 
 

@@ -41,7 +41,7 @@ class TorchaoConfig:
 
     code: str  # `{block}` stands for the weight's block size
     modules: tuple[str, ...] = ("torchao.quantization",)  # that define its names
-    weights_only: bool = False  # it stands in for a config that quantises the input too
+    weights_only: bool = False  # it leaves the input as it is, though the scheme quantises that too
 
 
 @dataclass(frozen=True)

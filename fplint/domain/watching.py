@@ -17,7 +17,7 @@ class RunHazard:
     line: int | None
     message: str
     value: float  # the number in the message
-    runs_out: int | None = None  # for headroom that shrinks, the step at which it is expected to
+    runs_out: int | None = None  # where headroom shrinks, the step at which none is expected to be left
     rank: int | None = None
 
 

@@ -95,5 +95,5 @@ def _compound(*errors: float) -> float:
 
 
 def _deviations(risk: float) -> float:
-    """Return how many root-sum-squares of its terms' limits a sum strays with that risk, by Hoeffding's inequality."""
+    """Return t: a sum of independent errors within +-c exceeds t * norm(c) with at most this risk (Hoeffding)."""
     return math.sqrt(2 * math.log(2 / risk))

@@ -1,4 +1,7 @@
-"""Store a weight in 16 bits and still add small steps to it. A new scheme is one class and one entry."""
+"""Store a weight in 16 bits and still add small steps to it. A new scheme is one class and one entry.
+
+In the formulas, w is the weight, d the step and RN rounding to nearest.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar

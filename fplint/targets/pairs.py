@@ -99,7 +99,7 @@ def _requests(request: Request, other: str) -> list[_SideRequest]:
     """Return a request for each side, without the options that only the other side can use."""
     requests = []
     for target, beside in ((request.target, other), (other, request.target)):
-        fields = vars(request) | {"target": target}
+        fields: dict[str, Any] = vars(request) | {"target": target}
         if is_hub(beside) and not is_hub(target):
             fields |= _NO_HUB_OPTIONS
         if beside.endswith(".py") and not target.endswith(".py"):
