@@ -1,4 +1,4 @@
-"""Child processes, which must be no way round the view.
+"""Keeping child processes from changing the real files.
 
 Python programs and the commands in `commands` get the same view. Under Landlock any other program runs, and the kernel
 refuses its writes. Without Landlock it runs only if it is known to only read, and is held back otherwise.
@@ -98,7 +98,7 @@ def _start_folder(view: View, path: str, words: Sequence[str]) -> str:
 
 
 def _set_variable(settings: Settings, real: Callable[..., None], name: Any, *value: Any) -> None:
-    """multiprocessing starts Python with the process's own environment, which must keep leading to the view."""
+    """Set or unset a variable, but keep those that lead to the view: multiprocessing's children inherit them."""
     real(name, *value)
     kept = inherited_variables(settings, {os.fsdecode(name): os.fsdecode(value[0])} if value else {})
     if os.fsdecode(name) in kept:
@@ -126,6 +126,7 @@ def inherited_variables(settings: Settings, own: Mapping[str, str]) -> dict[str,
 
 
 def _first(folder: str, folders: str) -> str:
+    """Return a search path with the folder at its front."""
     return os.pathsep.join([folder, *(other for other in folders.split(os.pathsep) if other and other != folder)])
 
 
@@ -135,12 +136,16 @@ def _is_path(value: object) -> bool:
 
 def _system(_: Callable[..., int], command: str) -> int:
     status = subprocess.call(command, shell=True)
-    return status if os.name == "nt" else -status if status < 0 else status << 8
+    if os.name == "nt":
+        return status
+    return -status if status < 0 else status << 8  # as `os.wait` encodes a signal, or an exit status
 
 
 def _launch(settings: Settings, real: Callable[..., Any], path: Any, argv: Any, env: Any = None, **options: Any) -> Any:
     if not _admit(settings, [os.fsdecode(word) for word in (path, *argv[1:])]):
         path, argv = sys.executable, [sys.executable, "-c", ""]
+    elif real.__name__ == "posix_spawnp" and os.fsdecode(path) in commands.NAMES and not settings.allow_processes:
+        path = settings.path("bin", os.fsdecode(path))  # it would search this process's PATH, and not the child's
     launch = inspect.unwrap(os.execve) if real.__name__ == "execv" else real
     return launch(path, argv, environment(settings, env), **options)
 
@@ -155,6 +160,7 @@ def _admit(settings: Settings, words: Sequence[str]) -> bool:
 
 
 def _keeps_to_the_view(words: Sequence[str]) -> bool:
+    """Return whether the command is known to only read, or to write only to the view."""
     if not words:
         return True
     if re.match(r"(?!PATH|PYTHON|FPLINT|GIT|LD_|DYLD_)\w+=", words[0]):
@@ -166,7 +172,14 @@ def _keeps_to_the_view(words: Sequence[str]) -> bool:
         return os.name == "posix"
     if words[0] == sys.executable or re.fullmatch(r"python3?", words[0]):
         return _runs_sitecustomize(words)
-    return name in _READERS or bool(_READING_CALLS.fullmatch(" ".join([name, *arguments])))
+    if name in _READERS and _is_system_command(words[0]):
+        return True
+    return bool(_READING_CALLS.fullmatch(" ".join([name, *arguments])))
+
+
+def _is_system_command(program: str) -> bool:
+    """Tell `clear` and `/usr/bin/clear` from a project's own `./clear`."""
+    return os.path.dirname(program) in ("", "/bin", "/usr/bin", *filter(os.path.isabs, os.get_exec_path()))
 
 
 def _runs_sitecustomize(words: Sequence[str]) -> bool:
