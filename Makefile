@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.profile
 	$(BIN)/fplint check examples/train_with_bugs.py --select FP201; test $$? -eq 1
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Uses $(PYTHON)'s own torch, and installs nothing.
+gpu:
+	$(PYTHON) tests/gpu/run.py $(ARGS)
 
 # The stem names the extra to install.
 $(VENV)/.%: pyproject.toml

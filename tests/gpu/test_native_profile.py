@@ -11,13 +11,10 @@ from torch.nn import functional as F
 
 import fplint
 from fplint.cli import main
+from fplint.domain.schemes import IN_BF16, IN_TF32
 from fplint.ops.flags import Pin
-from fplint.profiler.measure import native
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available() or not native.present_gpu(), reason="needs a known CUDA GPU"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 
 class Block(nn.Module):
@@ -33,63 +30,62 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
-def convolutions():
-    return nn.Sequential(*(part for _ in range(3) for part in (nn.Conv2d(128, 128, 3, padding=1), nn.ReLU())))
+def convolutions(width):
+    return nn.Sequential(*(part for _ in range(3) for part in (nn.Conv2d(width, width, 3, padding=1), nn.ReLU())))
+
+
+def mlp(width):
+    return nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
 
 
 MODELS = {
-    "mlp": lambda: (nn.Sequential(nn.Linear(2048, 4096), nn.GELU(), nn.Linear(4096, 2048)), torch.randn(256, 2048)),
-    "transformer": lambda: (nn.Sequential(Block(), Block()), torch.randn(2, 128, 1024)),
-    "convolutions": lambda: (convolutions(), torch.randn(4, 128, 28, 28)),
+    "mlp": lambda width: (mlp(2 * width), torch.randn(width // 4, 2 * width)),
+    "transformer": lambda width: (nn.Sequential(Block(width), Block(width)), torch.randn(2, width // 8, width)),
+    "convolutions": lambda width: (convolutions(width // 8), torch.randn(4, width // 8, 28, 28)),
 }
 
 
-def emulated(*args, **options):
+def emulated(gpu, *args, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fplint.profiler.options.local_gpu", lambda: "")
-        return fplint.profile(*args, **options).to_dict()
+        return fplint.profile(*args, gpu=gpu.name, **options).to_dict()
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def both(request):
-    torch.manual_seed(0)
-    model, x = MODELS[request.param]()
-    real, made_up = fplint.profile(model, x).to_dict(), emulated(model, x)
-    assert (real["execution"], made_up["execution"]) == ("native", "emulated")
+def native(*args, **options):
+    report = fplint.profile(*args, **options)
+    assert report.to_dict()["execution"] == "native", report.to_dict()["notes"]
+    return report
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_emulated_errors_and_estimated_speed_ups_match_the_device(name, gpu, stand_in, figures):
+    model, x = MODELS[name](64 if stand_in else 1024)
+    real, made_up = native(model, x).to_dict(), emulated(gpu, model, x)
+    assert made_up["execution"] == "emulated"
     assert not next(model.parameters()).is_cuda
-    for name, each in real["recipes"].items():
-        other = made_up["recipes"][name]
-        print(
-            f"{request.param:13}{name:14} error {each['error']:.2e} (emulated {other['error']:.2e})"
-            f"  speed-up {each['speedup']:.2f} (estimated {other['speedup']:.2f})"
-        )
-    return [(each, made_up["recipes"][name]) for name, each in real["recipes"].items()]
+    figures.note("notes", list(real["notes"]))
+    for recipe, each in real["recipes"].items():
+        error, other = each["error"], made_up["recipes"][recipe]
+        assert not each["failure"], each["failure"]
+        margin = max(0.15 * error, 2e-6)  # FP32's own error depends on the order of summation
+        figures.note(recipe, {"device's error": error, "timed speed-up": each["speedup"], "estimate": other["speedup"]})
+        figures.expect(f"{recipe} emulated error", other["error"], error - margin, error + margin)
+        ratio = other["speedup"] / each["speedup"]
+        figures.expect(f"{recipe} speed-up, estimated over timed", ratio, 0.5, 2, hardware_only=True)
 
 
-def test_emulated_errors_match_the_device(both):
-    for real, made_up in both:
-        # FP32's own error depends on the order of summation.
-        assert made_up["error"] == pytest.approx(real["error"], rel=0.15, abs=2e-6)
-
-
-def test_estimated_speed_ups_are_within_a_factor_of_2_of_timings(both):
-    for real, made_up in both:
-        assert 0.5 < made_up["speedup"] / real["speedup"] < 2
-
-
-def test_the_tensor_core_correction_matches_the_device():
-    torch.manual_seed(0)
-    model, x = nn.Linear(8192, 2048, bias=False), torch.rand(2048, 8192)
+def test_the_tensor_core_correction_matches_the_device(gpu, needs, stand_in, figures):
+    needs(IN_TF32)
+    rows, terms = (16, 256) if stand_in else (2048, 8192)
+    model, x = nn.Linear(terms, rows, bias=False), torch.rand(rows, terms)
     model.weight.data.uniform_()
     with Pin({"matmul": "tf32"}):
         on_device = x.cuda() @ model.weight.detach().cuda().T
     exact = x.cuda().double() @ model.weight.detach().cuda().double().T
     real = ((on_device - exact).norm() / exact.norm()).item()
-    (layer,) = emulated(model, x[:16], formats="tf32")["layers"]
-    print(
-        f"positive data, K = 8192: error {real:.2e}, corrected {layer['local_error']['tf32']:.2e}", layer["corrected"]
-    )
-    assert layer["local_error"]["tf32"] == pytest.approx(real, rel=0.2)
+    (layer,) = emulated(gpu, model, x[:16], formats="tf32")["layers"]
+    figures.note("device's error", real)
+    figures.expect("corrected error", layer["local_error"]["tf32"], 0.8 * real, 1.2 * real, hardware_only=True)
 
 
 @pytest.mark.parametrize(
@@ -101,32 +97,45 @@ def test_the_tensor_core_correction_matches_the_device():
     ],
     ids=["encoder", "lstm", "convolution"],
 )
-def test_a_model_on_the_device_gets_a_plan_that_holds_there(build):
+def test_a_model_on_the_device_gets_a_plan_that_holds_there(build, figures):
     model, x = (each.cuda() for each in build())
-    report = fplint.profile(model, x, budget=2e-4)
-    assert (report.to_dict()["execution"], report.to_dict()["uncovered"]) == ("native", [])
-    assert report.plan.meets_budget
+    report = native(model, x, budget=2e-4)
+    figures.note("plan", {"recipe": report.plan.recipe, **report.plan.overrides})
+    assert not report.to_dict()["uncovered"]
+    assert report.plan.meets_budget, report.text()
     exact, planned = copy.deepcopy(model).eval().double()(x.double()), fplint.apply(model.eval(), report.plan)(x)
     exact, planned = (each[0] if isinstance(each, tuple) else each for each in (exact, planned))
-    assert (planned - exact).norm() / exact.norm() < 2e-4
+    figures.expect("error", ((planned - exact).norm() / exact.norm()).item(), 0, 2e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_training_is_profiled_natively(device):
-    model, x = Block(256).to(device), torch.randn(2, 32, 256, device=device)
-    report = fplint.profile(model, x, train=True, loss=lambda output: output.square().mean(), steps=3).to_dict()
-    assert report["execution"] == "native"
-    assert report["recipes"]["highest"]["error"] < 1e-5 < report["recipes"]["autocast-bf16"]["error"] < 0.05
+def test_training_is_profiled_natively(device, needs, stand_in, figures):
+    needs(IN_BF16)
+    model, x = (mlp if stand_in else Block)(256).to(device), torch.randn(2, 32, 256, device=device)
+    recipes = native(model, x, train=True, loss=lambda output: output.square().mean(), steps=3).to_dict()["recipes"]
+    figures.expect("gradient's error under highest", recipes["highest"]["error"], 0, 1e-5)
+    figures.expect("gradient's error under autocast-bf16", recipes["autocast-bf16"]["error"], 1e-5, 0.05)
 
 
-def test_another_gpu_is_emulated_and_the_report_says_so():
-    other = "t4" if native.present_gpu().name != "t4" else "a100"
+def test_low_bit_layers_are_profiled_natively(gpu, figures):
+    model, x = mlp(128), torch.randn(64, 128)
+    options = {"formats": "int8-weights,int4-weights", "optimize": "memory", "budget": 0.03}
+    real, made_up = native(model, x, **options).to_dict()["plan"], emulated(gpu, model, x, **options)["plan"]
+    assert real["overrides"] == made_up["overrides"] == {"0": "int8-weights", "2": "int8-weights"}
+    figures.expect("error, emulated over device", made_up["error"] / real["error"], 0.85, 1.15)
+
+
+def test_another_gpu_is_emulated_and_the_report_says_so(gpu, figures):
+    other = "t4" if gpu.name != "t4" else "a100"
     report = fplint.profile(nn.Linear(256, 256).cuda(), torch.randn(64, 256).cuda(), gpu=other).to_dict()
     assert report["execution"] == "emulated"
-    assert 1e-4 < report["recipes"]["autocast-fp16"]["error"] < 1e-3
+    figures.expect("error under autocast-fp16", report["recipes"]["autocast-fp16"]["error"], 1e-4, 1e-3)
 
 
-def test_the_command_uses_the_device(tmp_path):
+def test_the_command_uses_the_device(tmp_path, stand_in, request):
+    pytest.importorskip("fplint.cli.profile")
+    if stand_in:  # it does not reach into another process
+        request.getfixturevalue("without_worker")
     (tmp_path / "model.py").write_text("from torch import nn\ndef get_model(): return nn.Linear(512, 512).cuda()\n")
     result = CliRunner().invoke(
         main, ["profile", str(tmp_path / "model.py"), "--input", "64x512", "--output-format=json"]

@@ -1,0 +1,107 @@
+"""The watcher on the device. These use the `Watcher` inside `fplint.watch`, whose settings import libcst."""
+
+import copy
+import linecache
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fplint.domain.schemes import SCHEMES
+from fplint.ops.private import function_modes, push_function_mode, remove_function_mode
+from fplint.watcher.watcher import Watcher
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+TARGET, LONG_STEP = 1.05, 0.025  # the watcher's cost is mostly fixed, so the target is for steps of this many seconds
+
+
+@contextmanager
+def watching(training):
+    watcher = Watcher(lambda run: None, lambda sample: None, None)
+    with ExitStack() as stack:
+        for mode in function_modes():  # the stand-in's, under which the watcher would not record the loss
+            remove_function_mode(mode)
+            stack.callback(push_function_mode, mode)
+        watcher.start()
+        stack.callback(watcher.finish)
+        watcher.add([training.model], [training.optimizer])
+        yield watcher
+
+
+class Training:
+    def __init__(self, model, half, loss=F.mse_loss):
+        self.model, self.dtype, self.loss = model.cuda(), HALVES[half], loss
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        self.scaler = torch.amp.GradScaler("cuda", 1024, enabled=half == "fp16")
+
+    def run(self, x, steps):
+        """Return the seconds that a step took."""
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            with torch.autocast("cuda", self.dtype):
+                output = self.model(x)
+            loss = self.loss(output, x.to(output.dtype))
+            self.optimizer.zero_grad()
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_watching_changes_no_weight(half, needs):
+    needs(SCHEMES[half])
+    model, x = mlp(), torch.randn(64, 32).cuda()
+    bare, watched = Training(copy.deepcopy(model), half), Training(model, half)
+    bare.run(x, 10)
+    with watching(watched) as watcher:
+        watched.run(x, 10)
+    assert (watcher.so_far.steps, watcher.so_far.failure, watcher.so_far.notes) == (10, None, ()), watcher.so_far
+    torch.testing.assert_close(watched.model.state_dict(), bare.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_late_failure_is_replayed_and_explained():
+    def loss(output, _):
+        return -(1 - output.sigmoid()).log().mean()
+
+    training, x = Training(mlp(), "fp16", loss), torch.randn(64, 32).cuda()
+    with watching(training) as watcher:
+        training.run(x, 3)
+        training.model[2].bias.data[0] = 10  # its sigmoid rounds to 1 in fp16
+        training.run(x, 1)
+    failure = watcher.so_far.failure
+    assert failure, watcher.so_far.notes
+    assert (failure.step, failure.cause) == (3, "precision"), failure.reason
+    assert "sigmoid" in linecache.getline(failure.file, failure.line)
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_watching_costs_little(half, needs, stand_in, figures):
+    def seconds(x, steps):
+        before = training.run(x, steps // 8)
+        with watching(training) as watcher:
+            watched = training.run(x, steps)
+        assert (watcher.so_far.steps, watcher.so_far.failure, watcher.so_far.notes) == (steps, None, ()), watcher.so_far
+        return {"bare": (before + training.run(x, steps // 8)) / 2, "watched": watched}
+
+    needs(SCHEMES[half])
+    width, steps, long_step = (16, 8, 0) if stand_in else (512, 400, LONG_STEP)
+    layers = (nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True, norm_first=True) for _ in range(2))
+    training, x = Training(nn.Sequential(*layers), half), torch.randn(2, width // 4, width).cuda()
+    seconds(x, 8)  # imports, and the choice of kernels
+    figures.note("seconds of a short step", seconds(x, steps))
+    while min(training.run(x, 2) for _ in range(2)) < long_step:
+        x = torch.randn(len(x) * 3 // 2, *x.shape[1:], device="cuda")
+    long = seconds(x, steps)
+    figures.note("seconds of a long step", long)
+    figures.expect("long step, watched over bare", long["watched"] / long["bare"], 0, TARGET, hardware_only=True)
