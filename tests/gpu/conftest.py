@@ -56,11 +56,15 @@ def cpu_as_h100():
     def mm(a, b, out_dtype=None):  # only CUDA takes `out_dtype`
         return a.to(out_dtype or a.dtype) @ b.to(out_dtype or b.dtype)
 
+    def scaled_mm(a, b, scale_a, scale_b, out_dtype, **_):  # an older torch has no scales for rows on the CPU
+        return (a.double() @ b.double() * scale_a * scale_b).to(out_dtype)
+
     with cuda_on_cpu(), emulate("highest", "h100"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", is_available)
         patch.setattr(torch.cuda, "get_device_name", lambda: "CPU as an H100")
         patch.setattr("fplint.targets.process.cuda._really_available", lambda: True)
         patch.setattr(torch, "mm", mm)
+        patch.setattr(torch, "_scaled_mm", scaled_mm)
         patch.setattr(torch, "compile", lambda model, **_: model)  # emulation runs nothing compiled
         patch.setattr("fplint.profiler.measure.native._LONG_ENOUGH", 0.005)
         yield

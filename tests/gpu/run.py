@@ -7,6 +7,7 @@ any failed or was not reached, and 2 if none could run.
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 import time
 from collections import Counter
@@ -113,11 +114,11 @@ def run_worker(results, pending, options, pytest_args):
 def run(results, options, pytest_args):
     if missing := [name for name in ("torch", "numpy", "pytest", "click") if not find_spec(name)]:
         raise Refusal(f"this Python lacks {', '.join(missing)}. Install that, or name another: make gpu PYTHON=...")
-    if not options.output.parent.is_dir() or (options.output.exists() and not options.output.is_file()):
+    if not os.access(options.output.parent, os.W_OK) or (options.output.exists() and not options.output.is_file()):
         raise Refusal(f"cannot write {options.output}")
     run_worker(results, None, options, pytest_args)
     if not results.checks:
-        raise Refusal("no check was found, or pytest did not start in time")
+        raise Refusal("no check was found, or pytest did not start")
     before = len(results.checks)
     while (
         0 < len(pending := results.having("not run")) < before and time.monotonic() < results.started + options.seconds

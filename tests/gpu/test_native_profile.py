@@ -132,6 +132,14 @@ def test_another_gpu_is_emulated_and_the_report_says_so(gpu, figures):
     figures.expect("error under autocast-fp16", report["recipes"]["autocast-fp16"]["error"], 1e-4, 1e-3)
 
 
+def test_another_gpu_is_emulated_in_the_backward_pass_too(gpu, figures):
+    """CUDA runs that pass in a thread of its own. These two cards have no TF32, which cuDNN would use here."""
+    other, model, x = "t4" if gpu.name != "t4" else "v100", nn.Conv2d(64, 64, 3), torch.randn(8, 64, 32, 32)
+    options = {"gpu": other, "formats": "fp32", "train": True, "loss": lambda output: output.square().mean()}
+    report = fplint.profile(model.cuda(), x.cuda(), **options).to_dict()
+    figures.expect("gradient's error under highest", report["recipes"]["highest"]["error"], 0, 1e-5)
+
+
 def test_the_command_uses_the_device(tmp_path, stand_in, request):
     pytest.importorskip("fplint.cli.profile")
     if stand_in:  # it does not reach into another process

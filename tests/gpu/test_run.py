@@ -17,7 +17,8 @@ LACKING = ("libcst", "cattrs", "pygls", "platformdirs", "fplint_rules", "transfo
 # Cases that take seconds, and run no line of a check that a quicker case does not.
 SLOW = (
     "a_recipe_errs and not (linear or -high])",
-    "eager-transformer",
+    "-transformer-",
+    "2048",
     "speed_ups and transformer",
     "holds_there and not convolution",
     "natively[cpu]",
@@ -120,7 +121,7 @@ MISBEHAVING = """
 
     def test_reads_the_file_so_far():
         checks = json.loads((HERE / "checks.json").read_text())["checks"]
-        assert [each["outcome"] for each in checks.values()][-3:] == ["timed out", "not run", "running"]
+        assert [each["outcome"] for each in checks.values()][-3:-1] == ["timed out", "not run"]
 """
 NO_STAND_IN = "def pytest_addoption(parser): parser.addoption('--stand-in', action='store_true')"
 

@@ -33,10 +33,10 @@ def watching(training):
 
 
 class Training:
-    def __init__(self, model, half, loss=F.mse_loss):
+    def __init__(self, model, half, loss=lambda output, x: F.mse_loss(output.float(), x)):
         self.model, self.dtype, self.loss = model.cuda(), HALVES[half], loss
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-        self.scaler = torch.amp.GradScaler("cuda", 1024, enabled=half == "fp16")
+        self.scaler = torch.amp.GradScaler("cuda", 2**15, enabled=half == "fp16")
 
     def run(self, x, steps):
         """Return the seconds that a step took."""
@@ -45,7 +45,7 @@ class Training:
         for _ in range(steps):
             with torch.autocast("cuda", self.dtype):
                 output = self.model(x)
-            loss = self.loss(output, x.to(output.dtype))
+            loss = self.loss(output, x)
             self.optimizer.zero_grad()
             self.scaler.scale(loss).backward()
             self.scaler.step(self.optimizer)

@@ -69,6 +69,9 @@ class Sender:
             result.update(outcome=report.outcome, reason=public(reason_of(call.excinfo.value)))
         return report
 
+    def pytest_internalerror(self, excrepr):
+        print(excrepr, file=sys.stderr)
+
     def device_works(self):
         """After some errors every CUDA call fails, until the process ends."""
         try:
