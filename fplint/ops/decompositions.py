@@ -33,7 +33,7 @@ def decomposition_of(op: OpOverload, args: Args = ()) -> Decomposition | None:
     Pass the call's arguments: whether an op decomposes can depend on them, as for convolution_backward, which is
     a matmul once it is asked for one gradient.
     """
-    if (parts := _parts_of(op)) is None:
+    if (parts := DECOMPOSITIONS.get(op) or composite_kernel(op)) is None:
         return None
     if op is aten.convolution_backward.default and args and sum(args[10][:2]) == 1 and not args[10][2]:
         return None
@@ -45,14 +45,9 @@ def decomposition_of(op: OpOverload, args: Args = ()) -> Decomposition | None:
 
 
 @cache
-def _parts_of(op: OpOverload) -> Decomposition | None:
-    return DECOMPOSITIONS.get(op) or composite_kernel(op)
-
-
-@cache
 def may_multiply(op: OpOverload) -> bool:
     """Whether any call of the op can hold a matmul. Most ops cannot, and need no closer look."""
-    return op in MATMULS or _parts_of(op) is not None or _is_opaque(op)
+    return op in MATMULS or op in DECOMPOSITIONS or composite_kernel(op) is not None or _is_opaque(op)
 
 
 def hides_matmul(op: OpOverload, args: Args = ()) -> bool:

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import torch
 
+from fplint.domain.wording import some
 from fplint.numerics.rounding import format_of
 from fplint.ops.flags import exact_host
 from fplint.ops.state import seeded
 from fplint.profiler.isolation import isolated
 from fplint.profiler.subject import Subject, Today, stored_tensors, widen_weights
 from fplint.runtime.emulate.halves import HALVES
-
-_NAMED = 3
 
 
 @contextmanager
@@ -46,8 +45,7 @@ def _about_weights(subject: Subject, today: Today, train: bool) -> str:
     formats = " and ".join(sorted({format_of(dtype).name for dtype in today.weights.values()}))
     which = "The weights are"
     if 2 * len(names) < sum(each.is_floating_point() for each in stored_tensors(subject.model).values()):
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        which = f"{', '.join(names[:_NAMED])}{more} {'is' if len(names) == 1 else 'are'}"
+        which = f"{some(names)} {'is' if len(names) == 1 else 'are'}"
     state = " The same goes for an optimizer's state that is loaded later." if train else ""
     return (
         f"{which} stored in {formats}, and taken as exact: fplint cannot see what a load, a merge or a cast has "

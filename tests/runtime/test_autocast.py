@@ -5,8 +5,9 @@ import torch
 import transformers
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
-from fplint.ops.private import aten_ops_with_kernel, base_name, tree_leaves, tree_map, tree_map_only
+from fplint.ops.private import aten_ops_with_kernel, base_name, tree_leaves, tree_map_only
 from fplint.runtime.emulate import emulate
 
 RECIPES = {"autocast-bf16": torch.bfloat16, "autocast-fp16": torch.float16}

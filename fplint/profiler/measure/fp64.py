@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST
-from fplint.domain.results import Outcome
+from fplint.domain.results import UNSTABLE, Outcome
 from fplint.ops.events import OpEvent
 from fplint.ops.sites import Site
 from fplint.profiler.measure.verify import Verifier
@@ -45,8 +45,7 @@ def try_fp64(verifier: Verifier, budget: float) -> Outcome:
     # FP64 agrees with itself even where its result is nothing but rounding.
     nudged = [replace(each, batch=each.batch.map(_nudged)) for each in verifier.references]
     if replace(verifier, references=nudged).verify([plan], "trying FP64")[0].error > budget:
-        why = "the result changes with the last digit of the inputs, so the formula itself is unstable"
-        return replace(outcome, verdict="unsafe", reason=why)
+        return replace(outcome, verdict="unsafe", reason=UNSTABLE)
     return outcome
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from fplint.domain.errors import FplintError
+from fplint.domain.wording import some
 from fplint.ops.events import OpId
 from fplint.profiler.capture.graph import Trace, consumers, info, producer
 
@@ -39,8 +40,7 @@ def judged_outputs(trace: Trace, *, logits: bool = False) -> tuple[JudgedOutput,
 
 
 def describe(judged: Sequence[JudgedOutput]) -> str:
-    names = [each.name + (" (each row's mean removed)" if each.logits is not None else "") for each in judged]
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return some(each.name + (" (each row's mean removed)" if each.logits is not None else "") for each in judged)
 
 
 def _class_axis(node: fx.Node, marked: bool) -> int | None:

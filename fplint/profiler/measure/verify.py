@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fplint.domain.formats import FP16
 from fplint.domain.hazards import REQUIRED_HEADROOM
 from fplint.domain.plans import Plan
-from fplint.domain.results import Objective, Outcome, Verdict
+from fplint.domain.results import OVERFLOWS, Objective, Outcome, Verdict
 from fplint.domain.schemes import (
     IN_FP16,
     IN_FP32,
@@ -83,7 +83,7 @@ class PlanResult:
         if self.failure:
             return Judgement("fails")
         if (self.headroom or math.inf) < 1:
-            return Judgement("unsafe", "overflows")
+            return Judgement("unsafe", OVERFLOWS)
         if any(trial.run.error == math.inf and not trial.run.has_other_shape for trial in self.trials):
             return Judgement("unsafe", "NaN or inf")
         if self.error == math.inf > budget:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fplint.domain.formats import FP32, FP64
 from fplint.domain.plans import Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
-from fplint.domain.results import UNDERFLOWS
+from fplint.domain.results import STAY_PUT, UNDERFLOWS
 from fplint.domain.training import Curve, TrainingResult, UpdateVerdict
 from fplint.profiler.measure.trial import Runner
 from fplint.profiler.measure.verify import Judgement, PlanResult
@@ -76,7 +76,7 @@ class TrainingJudge:
         if verdict == "breaks":
             return Judgement("unsafe", "the first step is NaN")
         if verdict != "keeps":
-            return Judgement("loses updates", None if lost is None else f"{lost:.0%} of its {fmt} weights stay put")
+            return Judgement("loses updates", None if lost is None else f"{lost:.0%} of its {fmt} {STAY_PUT}")
         kinds = (each.kind for each in self.training.cautions if fmt in each.formats and FP32.name not in each.formats)
         return next((Judgement("loses updates", _LOST[kind]) for kind in kinds if kind in _LOST), None)
 

@@ -38,7 +38,9 @@ def emulate(recipe: str, gpu: str = DEFAULT_GPU.name) -> Iterator[None]:
         flags.write(wanted)
         outer, state.mode = state.mode, mode
         try:
-            yield
+            # CUDA's backward pass would run in a thread of its own, which knows nothing of `state`.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             state.mode = outer
 
