@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fplint.ops import attention
+from fplint.ops.higher_order import written_out
 from fplint.ops.private import OpOverload, aten_op, base_name, composite_kernel, named_arguments, result_count
 from fplint.ops.table import MATMULS, Args, is_dense, matmul_of
 
@@ -96,6 +97,7 @@ def unfused() -> Iterator[None]:
     with switched_off(torch.backends.mkldnn), switched_off(torch.backends.cudnn), no_fast_path(), ExitStack() as stack:
         stack.callback(cuda.enable_mem_efficient_sdp, cuda.mem_efficient_sdp_enabled())
         cuda.enable_mem_efficient_sdp(False)
+        stack.enter_context(written_out())
         yield
 
 

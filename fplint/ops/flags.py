@@ -15,7 +15,8 @@ import torch
 
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import TF32, Format
-from fplint.ops.private import parent_precision, running_backward_number
+from fplint.ops.patches import Patches
+from fplint.ops.private import CUDNN_TF32_READERS, parent_precision, read_cudnn_tf32, running_backward_number
 
 Flags = Mapping[str, str]
 
@@ -142,7 +143,7 @@ def _saved_sum_flags() -> Iterator[None]:
 
 def _old_style_cudnn() -> bool | None:
     try:
-        return bool(_backends.cudnn.allow_tf32)
+        return read_cudnn_tf32()
     except RuntimeError:  # it disagrees with a new-style flag, which tells its value if those two agree
         return not allows_tf32("conv") if allows_tf32("conv") == allows_tf32("rnn") else None
 
@@ -221,7 +222,10 @@ def held_throughout(wanted: Flags) -> Iterator[None]:
 @contextmanager
 def exact_host() -> Iterator[None]:
     """Make FP32 matmuls and convolutions true FP32 on the CPU and on CUDA, and switch autocast off."""
-    with held_throughout(dict.fromkeys(_SETTINGS, "ieee")), autocast_off():
+    with held_throughout(dict.fromkeys(_SETTINGS, "ieee")), autocast_off(), Patches() as patches:
+        # The old-style flag now disagrees, and would raise in a model that reads it, as `cudnn.flags()` does.
+        for reader in CUDNN_TF32_READERS:
+            patches.set(*reader, lambda: allows_tf32("conv"))
         yield
 
 

@@ -246,6 +246,31 @@ def after_backward(callback: Callable[[], None]) -> None:
 # Attributes that emulation replaces, as (owner, name).
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 CAST_CUSTOM_INPUTS = (torch.amp.autocast_mode, "_cast")
+DISPATCH_HIGHER_ORDER = (torch._ops.HigherOrderOperator, "dispatch")
+# What `cudnn.flags()` and `cudnn.allow_tf32` call to read the old-style flag.
+CUDNN_TF32_READERS = ((torch._C, "_get_cudnn_allow_tf32"), (vars(type(torch.backends.cudnn))["allow_tf32"], "getter"))
+read_cudnn_tf32 = torch._C._get_cudnn_allow_tf32
+
+
+def set_script_autocast(enabled: bool) -> bool:
+    """Switch TorchScript's pass that inserts autocast's casts, and return how it was."""
+    return bool(torch._C._jit_set_autocast_mode(enabled))  # type: ignore[attr-defined]
+
+
+def unfused_flex_attention(*args: Any) -> Any:
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    return math_attention(*args)
+
+
+def flex_attention_switches(accept: Callable[..., None]) -> list[tuple[Any, str, Any]]:
+    """Return the attributes that make `flex_attention` skip the compiler, and take gradients on a CPU."""
+    module = sys.modules.get("torch.nn.attention.flex_attention")
+    return (
+        [(module, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True), (module, "_validate_device", accept)]
+        if module
+        else []
+    )
 
 
 def scaled_mm(*args: Any, **kwargs: Any) -> torch.Tensor:

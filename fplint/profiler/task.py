@@ -1,18 +1,22 @@
 """One run of the subject: its forward pass or, in training, its gradient."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fplint.domain.errors import FplintError
+from fplint.domain.errors import FplintError, shortage
 from fplint.domain.results import LOSS
 from fplint.ops.containers import map_tensors
 from fplint.ops.flags import autocast_off
 from fplint.ops.sites import named_outside
+from fplint.ops.state import seeded
+from fplint.profiler.isolation import isolated
 from fplint.profiler.subject import Batch, Subject
+from fplint.profiler.usercode import UserCodeError, our_limit, user_code
 from fplint.runtime.emulate.halves import HALVES
 
 
@@ -33,6 +37,28 @@ class Task:
             weight.grad = None
         (self.loss(model, batch).float() * self.loss_scale).backward()
         return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+    @contextmanager
+    def call(self, batch: Batch) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
+        """Yield the isolated model, and a function that runs it on a copy of the batch."""
+        advice = replace(self.subject, batches=(batch,)).input_advice
+        with isolated(self.subject.model, train=self.train) as model, seeded():
+            inputs = batch.copy()
+            with user_code(f"calling {self.subject.name}", advice):
+                yield model, lambda: self.run(model, inputs)
+
+    @contextmanager
+    def watched(self, batch: Batch, doing: str) -> Iterator[None]:
+        """Surround a run that fplint looks into. If that fails and a plain run does not, the fault is fplint's."""
+        try:
+            yield
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, UserCodeError) else error
+            if isinstance(cause, FplintError) or shortage(cause):
+                raise
+            with self.call(batch) as (_, run):
+                run()
+            raise FplintError(our_limit(f"{doing} {self.subject.name}", cause or error)) from error
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the training loss: a scalar that depends on the parameters."""

@@ -46,6 +46,19 @@ def failure(doing: str, error: BaseException, input_help: str = "") -> str:
     return "\n".join(filter(None, lines))
 
 
+def our_limit(doing: str, error: BaseException) -> str:
+    """Word the failure of something that only fplint does, in code that runs well without it."""
+    reason = re.split(r"(?<=[a-z>])\.\s?(?=[A-Z])|\n", str(error).strip())[0] or type(error).__name__
+    if found := re.search(r"HigherOrderOperator (\w+)", reason):
+        reason = f"it cannot look inside torch's `{found[1]}`"
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if code_owner(each.filename) != "machinery"]
+    where = f" It got as far as {Path(frames[-1].filename).name}:{frames[-1].lineno}." if frames else ""
+    return (
+        f"fplint cannot {doing}: {reason}.{where}\nThe model itself runs, so this is a limit of fplint's. "
+        "Profile the modules before and after that op on their own, or write the op with plain tensor ops."
+    )
+
+
 def _frames(error: BaseException) -> list[str]:
     frames = traceback.extract_tb(error.__traceback__)
     shown = [frame for frame in frames if code_owner(frame.filename) == "user"]

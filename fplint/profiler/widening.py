@@ -9,6 +9,7 @@ import torch
 from fplint.domain.wording import some
 from fplint.numerics.rounding import format_of
 from fplint.ops.flags import exact_host
+from fplint.ops.higher_order import written_out
 from fplint.ops.state import seeded
 from fplint.profiler.isolation import isolated
 from fplint.profiler.subject import Subject, Today, stored_tensors, widen_weights
@@ -23,6 +24,7 @@ def at_full_precision(subject: Subject, train: bool) -> Iterator[Subject]:
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
         exact_host(),
+        written_out(),
         seeded(),
         isolated(subject.model, train=train) as model,
     ):

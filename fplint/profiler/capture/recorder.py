@@ -104,8 +104,8 @@ class Recorder(OpStream):
             return op(*args, **kwargs)  # memory finds the new view by its layout
         if hides_matmul(op, args):
             self.uncovered[Uncovered(op.name(), self.site.layer, self.site.file, self.site.line)] = None
-        inputs = tree_map_only(Tensor, lambda tensor: self._read(op, tensor), (args, kwargs))
         written = written_tensors(op, args, kwargs)
+        inputs = tree_map_only(Tensor, lambda tensor: self._read(op, tensor, written), (args, kwargs))
         for tensor in written:
             self.memory.before_write(tensor)
         result = self._run(op, args, kwargs)
@@ -132,8 +132,10 @@ class Recorder(OpStream):
     def _run(self, op: OpOverload, args: Args, kwargs: dict[str, Any]) -> Any:
         return quickly(op, *args, **kwargs)
 
-    def _read(self, op: OpOverload, tensor: Tensor) -> fx.Node:
+    def _read(self, op: OpOverload, tensor: Tensor, written: list[Tensor]) -> fx.Node:
         node = self.memory.read(tensor)
+        if node.target is aten.empty.memory_format and not op.is_view and not any(tensor is each for each in written):
+            return self._constant(tensor.clone())  # native code has filled it unseen, as `ctc_loss` does its lengths
         if tensor.dtype == torch.bool and name_of(op) in _TAKES_MASK:
             # Later ops have the size of the selection built in, so a replay must select the same.
             if info(node).computed:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, fx
 
 from fplint.domain.errors import FplintError
 from fplint.numerics.magnitudes import norm
-from fplint.ops.state import seeded
 from fplint.profiler.capture.graph import Trace, info
 from fplint.profiler.capture.outputs import named_tensors
 from fplint.profiler.capture.recorder import capture
@@ -18,13 +17,11 @@ from fplint.profiler.capture.replay import Observe, Replay
 from fplint.profiler.hazards.choices import ReferenceChoices
 from fplint.profiler.hazards.faults import Faults, not_finite
 from fplint.profiler.hazards.values import ReferenceValues
-from fplint.profiler.isolation import isolated
 from fplint.profiler.measure.error import ErrorNorm
 from fplint.profiler.measure.judged import JudgedOutput, judged_outputs
 from fplint.profiler.measure.uses import Uses
 from fplint.profiler.subject import Batch
 from fplint.profiler.task import Task
-from fplint.profiler.usercode import user_code
 
 _NOISE = 1e6  # an output that is this many times larger in FP32 than in FP64 is zero but for rounding
 
@@ -64,7 +61,8 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = (), tr
             observer(node, args, result)
 
     replay = Replay(trace, [*(each.node for each in judged), *trace.outputs.values()])
-    tensors = replay.run(observe=observe)
+    with task.watched(batch, "replay"):
+        tensors = replay.run(observe=observe)
     outputs = dict(zip(trace.outputs, tensors[len(judged) :], strict=True))
     failure = _first_failure(trace) if _broken(dict(named_tensors(trace.output))) else ""
     if name := _broken(outputs):
@@ -83,11 +81,8 @@ def reference_of(task: Task, batch: Batch, observers: Sequence[Observe] = (), tr
 
 
 def _captured(task: Task, batch: Batch, *, every_float: bool) -> Trace:
-    subject = task.subject
-    with isolated(subject.model, train=task.train) as model, seeded():
-        inputs = batch.copy()
-        with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
-            return capture(model, lambda: task.run(model, inputs), every_float=every_float)
+    with task.watched(batch, "trace"), task.call(batch) as (model, run):
+        return capture(model, run, every_float=every_float)
 
 
 def _broken(outputs: Mapping[str, Tensor]) -> str | None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -192,7 +192,8 @@ class Runner:
     def try_plan(self, plan: Plan, reference: Reference, *, must_run: bool = False) -> Trial:
         """Run the plan on one batch. A failure in the user's code is a result, unless the plan `must_run`."""
         scale = self.task_under(plan).loss_scale
-        trial = self._run(plan, reference, scale, {}, must_run)
+        with self.task.watched(reference.batch, "emulate") if must_run else nullcontext():
+            trial = self._run(plan, reference, scale, {}, must_run)
         for _ in range(_RESCALES):
             overflow = trial.run.ranges.overflow
             if not (self.task.train and self.scales_loss and overflow and overflow.site.backward):

@@ -15,6 +15,7 @@ from fplint.domain.gpus import DEFAULT_GPU, GPUS, gpu_named
 from fplint.domain.recipes import Recipe, recipe_named
 from fplint.numerics.rounding import dtype_of
 from fplint.ops import flags
+from fplint.ops.higher_order import written_out
 from fplint.ops.private import RUN_BACKWARD, unregister
 from fplint.runtime.emulate import autocast, routes
 from fplint.runtime.emulate.arithmetic import Arithmetic, state
@@ -104,5 +105,6 @@ def _install() -> ExitStack:
             for op, kernel in kernels.items():
                 library.impl(op, kernel, key, allow_override=True)
         stack.enter_context(autocast.one_autocast())
+        stack.enter_context(written_out())
         stack.enter_context(patch.object(*RUN_BACKWARD, backward_outside_recipe))
         return stack.pop_all()
