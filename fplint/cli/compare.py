@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
+from fplint.cli.options import FILE, files_named, target_options
 from fplint.cli.output import emit, note
-from fplint.cli.profile import files_named
 from fplint.domain.comparisons import Comparison
 from fplint.domain.errors import FplintError
 from fplint.domain.files import check_output, write_atomically
@@ -21,38 +21,15 @@ from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
 from fplint.workspace.measurements import Recorder
 
-_FILE = click.Path(dir_okay=False, path_type=Path)
 _TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".npy", ".npz", ".safetensors")
 
 
 @click.command("compare", short_help="Say whether two models or results differ by a bug or by rounding.")
 @click.argument("a")
 @click.argument("b")
-@click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")
-@click.option(
-    "--input", "input_specs", multiple=True, metavar="SPEC",
-    help="A random input for both: 8x3x224x224, or 2x128:int64:50257 for token ids. Repeat for each argument.",
-)  # fmt: skip
-@click.option("--inputs", "inputs_file", type=_FILE, help="Real inputs, from a .pt, .npz or .safetensors file.")
+@target_options
 @click.option("--train", is_flag=True, help="Compare the gradients too.")
-@click.option(
-    "--max-batches", type=click.IntRange(1), metavar="N", help="Use up to N batches.  [default: 8; a script's 3]"
-)
-@click.option("--weights", type=click.Path(path_type=Path), help="A state dict or checkpoint to load into both.")
-@click.option("--text", "texts", multiple=True, help="A text for an hf: model. Each is one batch.")
-@click.option("--image", "images", multiple=True, type=_FILE, help="An image for an hf: model.")
-@click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
-@click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
-@click.option("--model", metavar="NAME", help="Which of a script's models to compare.")
-@click.option(
-    "--writable", multiple=True, type=click.Path(path_type=Path, file_okay=False), metavar="DIR",
-    help="A folder that your code may really change. All else that it writes is thrown away.",
-)  # fmt: skip
-@click.option(
-    "--allow-processes", is_flag=True,
-    help="Let the commands that your code starts, and its native code, really change your files.",
-)  # fmt: skip
-@click.option("--reference", type=_FILE, help="For files: a more accurate result, to say which side is closer.")
+@click.option("--reference", type=FILE, help="For files: a more accurate result, to say which side is closer.")
 @click.option(
     "--terms", type=click.IntRange(1, 2**40), metavar="K",
     help="For files: the length of the longest sum behind a value.  [default: 4096]",
@@ -63,7 +40,7 @@ _TENSOR_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".npy", ".npz", ".safet
     "[default: tf32,fp16,bf16 for files; for targets, those that they are seen to use]",
 )  # fmt: skip
 @click.option("--output-format", type=click.Choice(["text", "json", "html"]), default="text", show_default=True)
-@click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
+@click.option("-o", "--output", type=FILE, help="Write the report here and not to standard output.")
 def command(
     a: str,
     b: str,
@@ -78,9 +55,9 @@ def command(
 ) -> None:
     """Say whether A and B are identical, differ by rounding, or really differ, and where they part.
 
-    They are two targets, as for `fplint profile`, which run on a copy-on-write view of your files. Or they are two
-    .pt, .npy, .npz or .safetensors files with a tensor, or with dicts and lists of tensors. The exit status is 1 if
-    they really differ.
+    They are two targets, as for `fplint profile`, which run on a copy-on-write view of your files. The options for
+    inputs and weights apply to both. Or they are two .pt, .npy, .npz or .safetensors files with a tensor, or with
+    dicts and lists of tensors. The exit status is 1 if they really differ.
     """
     allowed = None if formats is None else [format_named(name) for name in formats.split(",")]
     if output:

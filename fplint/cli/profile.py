@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from fplint.cli.options import FILE, files_named, target_options
 from fplint.cli.output import emit, note
 from fplint.cli.progress import progress_bar
 from fplint.domain.errors import FplintError
@@ -24,41 +25,16 @@ from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
 from fplint.workspace.measurements import Recorder
 
-_FILE = click.Path(path_type=Path, dir_okay=False)
 _PROFILE_OPTIONS = (
     *("budget", "gpu", "formats", "method", "logits", "metric"),
     *("train", "lr", "steps", "max_batches", "explain"),
     *("evaluate", "max_drop", "optimize", "batch_size"),
 )
-_MODEL_FILES = (
-    *("*config.json", "*.index.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz"),
-)
 
 
 @click.command("profile")
 @click.argument("target")
-@click.argument("script_args", nargs=-1, metavar="[-- SCRIPT_ARGS]")
-@click.option(
-    "--input", "input_specs", multiple=True, metavar="SPEC",
-    help="A random input: 8x3x224x224, or 2x128:int64:50257 for token ids. Repeat for each argument.",
-)  # fmt: skip
-@click.option("--inputs", "inputs_file", type=_FILE, help="Real inputs, from a .pt, .npz or .safetensors file.")
-@click.option("--max-batches", type=int, metavar="N", help="Use up to N batches.  [default: 8; a script's 3]")
-@click.option("--weights", type=click.Path(path_type=Path), help="A state dict or training checkpoint to load.")
-@click.option("--text", "texts", multiple=True, help="A text for an hf: model. Each is one batch.")
-@click.option("--image", "images", multiple=True, type=_FILE, help="An image for an hf: model.")
-@click.option("--audio", multiple=True, type=_FILE, help="A recording for an hf: model.")
-@click.option("--trust-remote-code", is_flag=True, help="Let an hf: model run code from its repository.")
-@click.option("--model", metavar="NAME", help="Which of a script's models to profile.")
-@click.option(
-    "--writable", multiple=True, type=click.Path(path_type=Path, file_okay=False), metavar="DIR",
-    help="A folder that your code may really change, such as a data set's. All else that it writes is thrown away.",
-)  # fmt: skip
-@click.option(
-    "--allow-processes", is_flag=True,
-    help="Let the commands that your code starts, and its native code, really change your files.",
-)  # fmt: skip
+@target_options
 @click.option(
     "--budget",
     type=float,
@@ -92,14 +68,14 @@ _MODEL_FILES = (
 @click.option("--train", is_flag=True, help="Judge the gradient, loss scaling and the optimizer's updates.")
 @click.option("--lr", type=float, help="With --train: the learning rate.  [default: the schedule's peak]")
 @click.option("--steps", type=int, metavar="N", help="With --train: compare loss curves over N real steps.")
-@click.option("--save-plan", type=_FILE, help="Write the plan, for fplint.apply.")
-@click.option("--check", type=_FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
+@click.option("--save-plan", type=FILE, help="Write the plan, for fplint.apply.")
+@click.option("--check", type=FILE, metavar="PLAN", help="Exit with 1 unless this saved plan still holds.")
 @click.option(
     "--output-format", type=click.Choice(["text", "concise", "json", "sarif", "html"]), default="text",
     help="concise and sarif list the hazards and the lines to blame.  [default: text]",
 )  # fmt: skip
 @click.option("-v", "--verbose", is_flag=True, help="Also show every setting that was tried, the layers and all notes.")
-@click.option("-o", "--output", type=_FILE, help="Write the report here and not to standard output.")
+@click.option("-o", "--output", type=FILE, help="Write the report here and not to standard output.")
 def command(
     output_format: str,
     output: Path | None,
@@ -143,17 +119,6 @@ def command(
         for line in notes:
             note(line)
     sys.exit(0 if all(profile.plan.meets_budget for profile in profiles) else 1)
-
-
-def files_named(given: dict[str, Any]) -> Iterator[Path]:
-    """Yield the files that the command line names, and a model folder's own files."""
-    named = [Path(given["target"].removeprefix("hf:")), given["weights"], given["inputs_file"], given["check"]]
-    for path in filter(None, (*named, *given["images"], *given["audio"])):
-        yield path
-        if os.path.isdir(path):  # noqa: PTH112
-            yield from (file for pattern in _MODEL_FILES for file in path.glob(pattern))
-    for argument in given["script_args"]:
-        yield from (Path(argument), Path(argument.partition("=")[2]))
 
 
 def _check_outputs(output: Path | None, save_plan: Path | None, inputs: list[Path]) -> None:
