@@ -15,7 +15,8 @@ from fplint.cli.output import emit, note
 from fplint.domain.errors import FplintError
 from fplint.domain.files import check_output
 from fplint.domain.located import Located
-from fplint.report.findings.formats import FORMATS, STATISTICS, counted, summary
+from fplint.domain.wording import count
+from fplint.report.findings.formats import FORMATS, STATISTICS, summary
 from fplint.report.findings.text import diff
 from fplint.workspace.baseline import record
 from fplint.workspace.cache import Cache, default_folder
@@ -110,7 +111,7 @@ def command(**arguments: Any) -> None:
     findings = [located for result in results for located in result.new]
     if options.write_baseline:
         record(options.write_baseline, [(result.job.path, result.codes_run, result.new) for result in results])
-        note(f"Recorded {counted(len(findings), 'finding')} in {options.write_baseline}")
+        note(f"Recorded {count(len(findings), 'finding')} in {options.write_baseline}")
         findings = []
     elif results or not problems:
         _show(results, fixed, findings, options)

@@ -1,6 +1,11 @@
-"""Put several names into a sentence."""
+"""Put counts and lists of names into a sentence."""
 
 from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    """Return the number with its noun: "1 batch", "1,024 batches"."""
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def some(items: Iterable[str], most: int = 3) -> str:

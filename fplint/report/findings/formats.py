@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from fplint.domain.located import Located
+from fplint.domain.wording import count
 from fplint.report.findings.ci import github, gitlab
 from fplint.report.findings.data import as_json
 from fplint.report.findings.sarif import Documented, sarif
@@ -29,11 +30,11 @@ def _counts(findings: Sequence[Located]) -> list[tuple[str, int]]:
 
 def _statistics_text(findings: Sequence[Located], rules: Rules) -> str:
     width = len(str(len(findings)))
-    return "".join(f"{count:>{width}}  {code}  {rules[code].name}\n" for code, count in _counts(findings))
+    return "".join(f"{number:>{width}}  {code}  {rules[code].name}\n" for code, number in _counts(findings))
 
 
 def _statistics_json(findings: Sequence[Located], rules: Rules) -> str:
-    rows = [{"code": code, "name": rules[code].name, "count": count} for code, count in _counts(findings)]
+    rows = [{"code": code, "name": rules[code].name, "count": number} for code, number in _counts(findings)]
     return json.dumps(rows, indent=2) + "\n"
 
 
@@ -44,7 +45,7 @@ def summary(findings: Sequence[Located], *, files: int, hidden: int, applied: in
     """Return the line that closes a run."""
     if not files:
         return "No Python files or notebooks to check."
-    parts = [f"{counted(len(findings), 'finding') if findings else 'No findings'} in {counted(files, 'file')}"]
+    parts = [f"{count(len(findings), 'finding') if findings else 'No findings'} in {count(files, 'file')}"]
     if applied:
         parts.append(f"{applied} {'fixed' if written else 'would be fixed'}")
     if hidden:
@@ -54,7 +55,3 @@ def summary(findings: Sequence[Located], *, files: int, hidden: int, applied: in
         flags = {True: "--fix", False: "--fix --unsafe-fixes"}
         parts += [f"{safety[safe]} fixable with {flag}" for safe, flag in flags.items() if safety[safe]]
     return "; ".join(parts) + "."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -16,7 +16,7 @@ from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import OVERFLOWS, Outcome, Profile, Verdict
 from fplint.domain.schemes import SCHEMES
 from fplint.domain.training import Curve
-from fplint.domain.wording import listed
+from fplint.domain.wording import count, listed
 from fplint.report.profile import blame_words, training_answers, training_words, words
 from fplint.report.profile.words import PLAN, TODAY, label, percent
 
@@ -64,7 +64,7 @@ def scope(profile: Profile) -> str:
     """Say what the answers cover."""
     if profile.training:
         steps = training_words.steps(profile.training.curves)
-        span = f"for {words.count(steps, 'step')} from these weights" if steps else "at these weights, not later on"
+        span = f"for {count(steps, 'step')} from these weights" if steps else "at these weights, not later on"
         return f"training on these batches, {span}"
     if (profile.plan.judged_with or {}).get("train"):
         return "the gradient on these batches, at these weights"
@@ -174,7 +174,7 @@ def _advice(profile: Profile) -> str:
     if plan.recipe == HIGHEST.name and not plan.overrides:
         return f"{widen}{'Use' if today else 'Stay with'} FP32: nothing {better} is good enough."
     if plan.recipe == HIGHEST.name and set(plan.overrides.values()) == {"fp32"}:
-        layers = words.count(len(plan.overrides), "layer")
+        layers = count(len(plan.overrides), "layer")
         return (
             f"{widen}Use FP32, and switch off TF32 in {layers}: PyTorch uses it for convolutions and RNNs by default."
         )

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 
 from fplint.domain.results import NO_WEIGHT, Profile
-from fplint.domain.wording import listed, some
+from fplint.domain.wording import count, listed, some
 from fplint.report.profile import torchao_code
 from fplint.report.profile.words import (
-    count,
     error,
     folded,
     formats,

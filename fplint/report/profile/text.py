@@ -10,7 +10,7 @@ from fplint.domain.blame import Blame, Line
 from fplint.domain.gpus import GPUS
 from fplint.domain.hazards import Hazard
 from fplint.domain.results import Profile
-from fplint.domain.wording import some
+from fplint.domain.wording import count, some
 from fplint.report.plain import plain, quoted
 from fplint.report.profile import answers, blame_words, remarks, snippets, tables, torchao_code, training_text, words
 from fplint.report.table import paragraph
@@ -115,7 +115,7 @@ def _on_one_screen(profile: Profile, found: answers.Answers, width: int, room: i
                 if len(_joined(sections())) + 2 > room:  # the last line, and a blank one
                     counts[place] -= 1
     left = len(groups) + len(notes) - counts[len(own)] - counts[-1]
-    more = f"{words.count(left, 'more note')}, " if left else ""
+    more = f"{count(left, 'more note')}, " if left else ""
     return [
         tables.recipes(profile, answers.asked_rows(profile), width, has_key=False),
         training_text.curves(answers.own_curves(profile), width),
@@ -144,7 +144,7 @@ def _hazards(groups: Sequence[Sequence[Hazard]], most: int, width: int) -> Itera
         sentence = f"Under {words.under(worst)}, at {where or 'the root'}: {worst.message} ({worst.code})."
         yield from paragraph(sentence, width, rest="  ")
     if len(groups) > most:
-        yield f"--output-format concise lists {words.count(len(groups) - most, 'more place')}."
+        yield f"--output-format concise lists {count(len(groups) - most, 'more place')}."
 
 
 def _notes(notes: Iterable[str], width: int) -> Iterator[str]:

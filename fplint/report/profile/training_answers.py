@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fplint.domain.recipes import RECIPES
 from fplint.domain.results import STAY_PUT, UNDERFLOWS, Outcome, Profile
 from fplint.domain.training import TrainingResult
-from fplint.domain.wording import listed
+from fplint.domain.wording import count, listed
 from fplint.report.profile import training_words, words
 from fplint.report.profile.training_words import share
 
@@ -61,7 +61,7 @@ def _trains(profile: Profile, training: TrainingResult, name: str) -> str:
     if exact and not exact[-1] - exact[0] <= abs(exact[0]):
         return f"No: the loss goes from {exact[0]:.3g} to {exact[-1]:.3g} even in FP64. Check the learning rate."
     if name in training.curves and (gap := training_words.curve_gaps(training.curves)[name]) is not None:
-        steps = words.count(training_words.steps(training.curves), "real step")
+        steps = count(training_words.steps(training.curves), "real step")
         return f"Yes: after {steps}, its loss is {abs(gap):.2%} from FP64's."
     if training.diverged:
         return (

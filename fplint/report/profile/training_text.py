@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from click import style
 
 from fplint.domain.training import Curve, TrainingResult
-from fplint.domain.wording import some
+from fplint.domain.wording import count, some
 from fplint.report.profile import training_words as words
-from fplint.report.profile.words import count, folded
+from fplint.report.profile.words import folded
 from fplint.report.table import paragraph, table
 
 _CURVE_ROWS, _NAMES = 6, 2  # at most

@@ -13,7 +13,7 @@ from fplint.domain.plans import WIDE, Plan
 from fplint.domain.recipes import HIGHEST, RECIPES
 from fplint.domain.results import Layer, Outcome, Profile
 from fplint.domain.schemes import SCHEMES
-from fplint.domain.wording import listed, some
+from fplint.domain.wording import count, listed, some
 
 PLAN, TODAY = "the plan", "today"
 
@@ -29,10 +29,6 @@ def error(value: float | None) -> str:
 
 def times(value: float | None) -> str:
     return "-" if value is None else f"{value:.{2 if value < 0.95 else 1 if value < 99.5 else 0}f}x"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def score(value: float | None) -> str:

@@ -10,8 +10,8 @@ from fplint.domain.findings import Finding, Position
 from fplint.domain.hazards import FAILED_STEP, HAZARDS
 from fplint.domain.located import Located
 from fplint.domain.watching import Failure, RunHazard, WatchedRun
+from fplint.domain.wording import count
 from fplint.report.plain import plain
-from fplint.report.profile.words import count
 
 
 def when(found: RunHazard | Failure) -> str:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from fplint.domain.gpus import GPUS
 from fplint.domain.results import Profile
-from fplint.domain.wording import some
+from fplint.domain.wording import count, some
 from fplint.report.plain import plain
 from fplint.report.profile import answers, blame_words, remarks, snippets, training_words, words
 from fplint.report.profile.html import layers, source, summary, tradeoff, training
@@ -51,7 +51,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(words=words, some=some, training_words=training_words, gpus=GPUS, source_line=_source_line)
-_TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training)
+_TEMPLATES.globals.update(summary=summary, tradeoff=tradeoff, layers=layers, training=training, count=count)
 _TEMPLATES.globals.update(
     blame_words=blame_words, annotated=source, remarks=remarks, answers=answers, snippets=snippets
 )
