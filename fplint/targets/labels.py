@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fplint.profiler.subject import Batch, Subject
-from fplint.targets.signatures import function_of
-from fplint.targets.sizing.dry_run import NeedsValues, dry_run
+from fplint.targets.signatures import accepts, function_of
 
 Split = Callable[[Batch], Batch]
 
@@ -26,7 +25,8 @@ def with_labels_apart(subject: Subject) -> Subject:
         return subject
     fitting = [split for split in _splits(first, signature) if _binds(signature, split(first))]
     # An optional argument, such as a mask, may take the labels by mistake. Only a call shows that.
-    split = fitting[0] if len(fitting) == 1 else next((each for each in fitting if _runs(subject, each(first))), None)
+    running = (each for each in fitting if accepts(subject.model, subject.call, each(first), train=False))
+    split = fitting[0] if len(fitting) == 1 else next(running, None)
     if split is None or not split(first).targets:
         return subject
     count = len(split(first).targets)
@@ -59,13 +59,3 @@ def _binds(signature: inspect.Signature, batch: Batch) -> bool:
         # A label of one element would pass for a flag.
         return not any(isinstance(value, Tensor) and value.dtype != torch.bool for value in flags)
     return False
-
-
-def _runs(subject: Subject, batch: Batch) -> bool:
-    try:
-        dry_run(subject.model, subject.call, batch, train=False)
-    except NeedsValues as error:
-        return not error.is_about_shapes
-    except Exception:
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""Read which arguments the user's models and functions take."""
+"""Find which arguments the user's models and functions take."""
 
 import inspect
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from fplint.ops.wrappers import unwrap
+from fplint.profiler.subject import Batch
+from fplint.targets.sizing.dry_run import CHEAP, Cost, Forward, NeedsValues, dry_run
 
 
 def function_of(model: Any) -> Any:
@@ -34,3 +36,12 @@ def takes_any_keyword(function: Callable[..., Any]) -> bool:
 
 def takes_any_positional(function: Callable[..., Any]) -> bool:
     return any(p.kind is p.VAR_POSITIONAL for p in signature_of(function).parameters.values())
+
+
+def accepts(model: nn.Module, call: Forward, batch: Batch, *, train: bool, real_up_to: Cost = CHEAP) -> bool:
+    """Return whether the model runs on the batch. A dry run that fails only for want of values counts as running."""
+    try:
+        dry_run(model, call, batch, train=train, real_up_to=real_up_to)
+    except Exception as error:
+        return isinstance(error, NeedsValues) and not error.is_about_shapes
+    return True

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from fplint.ops.containers import map_tensors, tensors_in
 from fplint.profiler.subject import Batch, call_forward
 from fplint.targets.process.cuda import has_cuda
+from fplint.targets.signatures import accepts
 from fplint.targets.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
-from fplint.targets.sizing.dry_run import CHEAP, Cost, NeedsValues, dry_run
+from fplint.targets.sizing.dry_run import CHEAP, Cost, dry_run
 
 _AFFORDABLE = Cost(50e9, 3e9)
+_REAL = CHEAP * 0.25  # how much of a dry run is really computed
 _SLOW_SECONDS = 5  # spent on one model's calls, after which an evaluation gets its last output again
 _MOST_FILLED_BYTES = 2**28
 _TINY_GRADIENT = 1e-20  # moves no weight, and still shows whether the script has zeroed its gradients
@@ -59,23 +61,19 @@ class Shortcuts:
 
     def _plan(self, batch: Batch) -> _Shortcut | None:
         with suppress(Exception), torch.no_grad():  # The real call will show what is wrong, if anything is.
-            whole = dry_run(self._model, call_forward, batch, train=self._model.training, real_up_to=CHEAP * 0.25)
+            train = self._model.training
+            whole = dry_run(self._model, call_forward, batch, train=train, real_up_to=_REAL)
             share = whole.cost.share_of(_AFFORDABLE)
             if share <= 1:
                 return None
             dims = (1, 0) if is_sequence_first(self._model) and 2 <= lead(batch).dim() <= 3 else (0,)
             for cut in (cut for dim in dims for cut in cuts_along(batch, dim)):
                 samples = max(2, int(cut.samples(batch) / share))
-                if samples < cut.samples(batch) and self._accepts(cut.keep(batch, slice(samples))):
+                if samples >= cut.samples(batch):
+                    continue
+                if accepts(self._model, call_forward, cut.keep(batch, slice(samples)), train=train, real_up_to=_REAL):
                     return _Shortcut(cut, samples, [tensor.shape for tensor in tensors_in(whole.output)])
         return None
-
-    def _accepts(self, batch: Batch) -> bool:
-        try:
-            dry_run(self._model, call_forward, batch, train=self._model.training, real_up_to=CHEAP * 0.25)
-        except Exception as error:
-            return isinstance(error, NeedsValues) and not error.is_about_shapes
-        return True
 
     def _from_few_samples(self, run: Callable[..., Any], batch: Batch, plan: _Shortcut) -> Any:
         few, shapes = plan.cut.keep(batch, slice(plan.samples)), iter(plan.shapes)
