@@ -15,10 +15,15 @@ def as_tensor(value: Any) -> Tensor:
     if not hasattr(value, "__array__"):
         return torch.tensor(value, dtype=torch.float64)
     array = value.__array__()
-    array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.dtype.name.startswith(("bfloat", "float8")):
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array)
+    try:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+        if array.dtype.name.startswith(("bfloat", "float8")):
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+        return torch.from_numpy(array)
+    except (TypeError, AttributeError) as error:
+        raise FplintError(
+            f"torch has no dtype for an array of {array.dtype}: convert it first, as with .astype('float64')"
+        ) from error
 
 
 def dense(value: Any) -> Any:
