@@ -1,9 +1,9 @@
-"""Name files, and write a result to one without harming what is there."""
+"""Name files, unify their line ends, and write a result to one without harming what is there."""
 
 import os
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from fplint.domain.errors import FplintError
 
@@ -20,6 +20,15 @@ def check_output(option: str, path: Path, inputs: Iterable[Path] = ()) -> None:
         raise FplintError(f"{option} would replace the Python file {path}: name another file")
     if any(os.path.isfile(given) and path.samefile(given) for given in inputs):  # noqa: PTH113
         raise FplintError(f"{option} would replace {path}, which this command reads: name another file")
+
+
+def is_notebook(path: PurePath) -> bool:
+    return path.suffix.lower() == ".ipynb"
+
+
+def with_line_feeds(text: str) -> str:
+    """Return the text with `\\n` as its only line end. Rows and columns stay the same."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def display_path(path: Path) -> str:

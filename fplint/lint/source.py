@@ -10,6 +10,7 @@ from pathlib import PurePath
 import libcst as cst
 
 from fplint.domain.errors import FplintError
+from fplint.domain.files import with_line_feeds
 from fplint.domain.findings import Position
 
 # Brackets, chained operators, calls, adjacent strings or `elif`s. The parser overflows its stack past 2,000.
@@ -79,15 +80,6 @@ def is_test(path: PurePath) -> bool:
         or name == "conftest"
         or path.parent.name == "tests"
     )
-
-
-def is_notebook(path: PurePath) -> bool:
-    return path.suffix.lower() == ".ipynb"
-
-
-def with_line_feeds(text: str) -> str:
-    """Returns the text with `\\n` as its only line end. Rows and columns stay the same."""
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def code_only(text: str) -> str:

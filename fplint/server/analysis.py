@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fplint.domain.errors import FplintError
+from fplint.domain.files import is_notebook
 from fplint.domain.findings import Finding
 from fplint.domain.hazards import HAZARDS
 from fplint.domain.measurements import Hint, Measurements
-from fplint.lint.source import is_notebook
 from fplint.server.following import follow
 from fplint.workspace.baseline import BaselineEntry
 from fplint.workspace.checking import CheckResult, Job

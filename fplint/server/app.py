@@ -11,7 +11,7 @@ from pygls.lsp.server import LanguageServer
 from pygls.uris import to_fs_path
 
 from fplint import __version__
-from fplint.lint.source import is_notebook
+from fplint.domain.files import is_notebook
 from fplint.server.analysis import Analysis, BackgroundLinter
 from fplint.server.protocol import Protocol
 from fplint.server.view import FIX_ALL, FIX_NOTEBOOK, LspView

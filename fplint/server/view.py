@@ -9,9 +9,9 @@ from pathlib import Path
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
+from fplint.domain.files import with_line_feeds
 from fplint.domain.findings import Cause, Edit, Finding, Position
 from fplint.domain.hazards import ERROR_SOURCE
-from fplint.lint.source import with_line_feeds
 from fplint.server.analysis import Analysis
 from fplint.workspace.noqa import Suppressions
 from fplint.workspace.notebooks import Notebook

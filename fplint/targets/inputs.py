@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from fplint.domain.errors import FplintError
-from fplint.ops.files import load_tensors
 from fplint.profiler.subject import Batch
 from fplint.profiler.usercode import user_code
 from fplint.targets.request import Request
@@ -93,6 +92,8 @@ def _random(spec: re.Match[str], generator: torch.Generator) -> torch.Tensor:
 
 
 def _from_file(path: Path) -> Batch:
+    from fplint.ops.files import load_tensors  # it needs safetensors
+
     value = load_tensors(path)
     if isinstance(value, Mapping) and list(value) == [f"arr_{index}" for index in range(len(value))]:
         value = tuple(value.values())  # What np.savez calls its positional arguments.

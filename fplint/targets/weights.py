@@ -11,7 +11,6 @@ from torch import nn
 
 from fplint.domain.errors import FplintError
 from fplint.domain.wording import some
-from fplint.ops.files import load_tensors
 from fplint.profiler.usercode import user_code
 
 NARROW_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -21,6 +20,8 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")
 
 def load_weights(model: nn.Module, path: Path, train: bool = False) -> tuple[str, ...]:
     """Fill the model from the file, and return what the report should say about it."""
+    from fplint.ops.files import load_tensors  # it needs safetensors
+
     own = model.state_dict(keep_vars=True)
     names = {_WRAPPERS.sub("", name): name for name in own}
     contents = load_tensors(path)

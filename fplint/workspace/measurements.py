@@ -16,8 +16,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import platformdirs
-
 from fplint.domain.errors import FplintError
 from fplint.domain.files import write_atomically
 from fplint.domain.findings import Finding
@@ -102,8 +100,10 @@ def _folder() -> Path:
     if named := os.environ.get("FPLINT_MEASUREMENTS_DIR"):
         return Path(named).absolute()
     try:
+        import platformdirs
+
         return platformdirs.user_cache_path("fplint", appauthor=False) / "measurements"
-    except RuntimeError:  # a user without a home, as in a container, keeps nothing
+    except (ImportError, RuntimeError):  # nothing is kept without the package, or without a home, as in a container
         return Path(os.devnull)
 
 

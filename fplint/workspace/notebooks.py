@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from fplint.domain.files import with_line_feeds
 from fplint.domain.findings import Edit, Position
 from fplint.domain.located import Cell
-from fplint.lint.source import with_line_feeds
 from fplint.workspace.magics import is_cell_magic, mask
 from fplint.workspace.notices import UNREADABLE, Uncheckable
 from fplint.workspace.text import apply_edits, split_lines

@@ -1,16 +1,26 @@
 """Finds the rules, and chooses among them by code."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fplint.domain.errors import FplintError
 from fplint.domain.hazards import HAZARDS, HazardKind
-from fplint.lint import Rule
 from fplint.workspace.notices import NOTICES, Notice
 
+if TYPE_CHECKING:
+    from fplint.lint import Rule
+
 _PACKAGE = "fplint_rules"
+# Without libcst there are no rules, but a watched run still reads settings, which may name some.
+_HAS_LINTER = find_spec("libcst") is not None
+_LIKE_A_RULE = re.compile(r"FP[0-8]\d{0,2}|\w+(-\w+)+")
 
 
 def rules_folder() -> Path:
@@ -36,18 +46,19 @@ def catalogue() -> dict[str, Rule | Notice]:
 @cache
 def documented() -> dict[str, Rule | Notice | HazardKind]:
     """Returns everything that has a code and a page: what `check` reports, and what runs measure."""
-    return {**catalogue(), **HAZARDS}
+    return {**(catalogue() if _HAS_LINTER else {}), **HAZARDS}
 
 
 def default_codes() -> frozenset[str]:
-    return frozenset(code for code, entry in catalogue().items() if entry.default).union(HAZARDS)
+    return frozenset(code for code, entry in documented().items() if isinstance(entry, HazardKind) or entry.default)
 
 
 def codes_of(selector: str) -> frozenset[str]:
     """Returns the codes that "FP201", a prefix such as "FP2", a rule's name or "ALL" stands for."""
     prefix = _prefix(selector)
     codes = frozenset(code for code in documented() if code.startswith(prefix))
-    if not codes or not prefix.startswith("FP"):
+    may_be_unloaded = not _HAS_LINTER and _LIKE_A_RULE.fullmatch(prefix)
+    if not (codes and prefix.startswith("FP")) and not may_be_unloaded:
         raise FplintError(f"no rule matches {selector!r}: `fplint rule` lists the codes")
     return codes
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fplint.domain.errors import FplintError
-from fplint.lint.symbolic.dtypes import BFLOAT16, FLOAT16
 from fplint.workspace.notices import UNCHECKED
 from fplint.workspace.patterns import Patterns, is_pattern
 from fplint.workspace.rules import apply_selectors, codes_of, default_codes
 
 _KEYS = ("select", "extend-select", "ignore", "exclude", "per-file-ignores", "baseline", "assume")
-_HALF_DTYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+_HALF_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)

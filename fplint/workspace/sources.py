@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fplint.domain.files import is_notebook
 from fplint.domain.findings import Edit
 from fplint.domain.located import Cell
-from fplint.lint.source import is_notebook
 from fplint.workspace.notebooks import Notebook
 from fplint.workspace.notices import TOO_COMPLEX, UNREADABLE, Uncheckable
 from fplint.workspace.text import apply_edits

@@ -141,7 +141,7 @@ def test_another_gpu_is_emulated_in_the_backward_pass_too(gpu, figures):
 
 
 def test_the_command_uses_the_device(tmp_path, stand_in, request):
-    pytest.importorskip("fplint.cli.profile")
+    pytest.importorskip("rich", reason="rich is not installed")
     if stand_in:  # it does not reach into another process
         request.getfixturevalue("without_worker")
     (tmp_path / "model.py").write_text("from torch import nn\ndef get_model(): return nn.Linear(512, 512).cuda()\n")

@@ -57,8 +57,7 @@ def test_every_check_runs_on_the_stand_in_or_names_what_it_lacks(make_gpu):
     files = set(HERE.glob("test_*.py")) - {Path(__file__)}
     written = {name for file in files for name in re.findall(r"^def (test_\w+)", file.read_text(), re.MULTILINE)}
     needy = {"test_an_architecture_errs_as_much_as_on_the_device", "test_a_scheme_errs_as_much_as_in_torchao"}
-    passed = functions(found["checks"], "passed") | {"test_the_command_uses_the_device"}  # it needs platformdirs
-    assert passed == written - needy
+    assert functions(found["checks"], "passed") == written - needy
     timed = found["checks"]["test_watching.py::test_watching_costs_little[fp16]"]["figures"]
     assert timed["long step, watched over bare"]["within"] is None
 
@@ -80,10 +79,10 @@ def test_a_planted_mismatch_is_named_and_can_be_traced(make_gpu):
             monkeypatch.setattr(arithmetic, "multiply", multiply)
     """
     # The others are the checks that need a package which the test above hides.
-    cases = "[convolution-high] or DistilBertModel-bf16 or in_torchao[int8] or the_command"
+    cases = "[convolution-high] or DistilBertModel-bf16 or in_torchao[int8]"
     done, found = make_gpu(f"--stand-in -p plant -k '{cases}'", plant=plant)
     assert done.returncode != 0
-    assert found["counts"] == {"failed": 1, "passed": 3}, done.stdout
+    assert found["counts"] == {"failed": 1, "passed": 2}, done.stdout
     name, check = next(iter(found["checks"].items()))
     assert name == "test_emulation.py::test_a_recipe_errs_as_much_as_on_the_device[convolution-high]"
     assert re.fullmatch(r"backward error, emulated over device is [\d.]+, outside 0.6667 to 1.5 .*", check["reason"])

@@ -1,4 +1,4 @@
-"""The watcher on the device. These use the `Watcher` inside `fplint.watch`, whose settings import libcst."""
+"""The watcher on the device."""
 
 import copy
 import linecache
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import fplint
 from fplint.domain.schemes import SCHEMES
 from fplint.ops.private import function_modes, push_function_mode, remove_function_mode
-from fplint.watcher.watcher import Watcher
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,15 +21,16 @@ TARGET, LONG_STEP = 1.05, 0.025  # the watcher's cost is mostly fixed, so the ta
 
 @contextmanager
 def watching(training):
-    watcher = Watcher(lambda run: None, lambda sample: None, None)
     with ExitStack() as stack:
         for mode in function_modes():  # the stand-in's, under which the watcher would not record the loss
             remove_function_mode(mode)
             stack.callback(push_function_mode, mode)
-        watcher.start()
-        stack.callback(watcher.finish)
-        watcher.add([training.model], [training.optimizer])
-        yield watcher
+        yield stack.enter_context(fplint.watch(training.model, training.optimizer))
+
+
+def assert_uneventful(watch, steps):
+    run = watch.to_dict()
+    assert (run["steps"], run["failure"], list(run["notes"])) == (steps, None, []), run
 
 
 class Training:
@@ -64,9 +65,9 @@ def test_watching_changes_no_weight(half, needs):
     model, x = mlp(), torch.randn(64, 32).cuda()
     bare, watched = Training(copy.deepcopy(model), half), Training(model, half)
     bare.run(x, 10)
-    with watching(watched) as watcher:
+    with watching(watched) as watch:
         watched.run(x, 10)
-    assert (watcher.so_far.steps, watcher.so_far.failure, watcher.so_far.notes) == (10, None, ()), watcher.so_far
+    assert_uneventful(watch, 10)
     torch.testing.assert_close(watched.model.state_dict(), bare.model.state_dict(), rtol=0, atol=0)
 
 
@@ -75,12 +76,12 @@ def test_a_late_failure_is_replayed_and_explained():
         return -(1 - output.sigmoid()).log().mean()
 
     training, x = Training(mlp(), "fp16", loss), torch.randn(64, 32).cuda()
-    with watching(training) as watcher:
+    with watching(training) as watch:
         training.run(x, 3)
         training.model[2].bias.data[0] = 10  # its sigmoid rounds to 1 in fp16
         training.run(x, 1)
-    failure = watcher.so_far.failure
-    assert failure, watcher.so_far.notes
+    failure = watch.failure
+    assert failure, watch.to_dict()["notes"]
     assert (failure.step, failure.cause) == (3, "precision"), failure.reason
     assert "sigmoid" in linecache.getline(failure.file, failure.line)
 
@@ -89,9 +90,9 @@ def test_a_late_failure_is_replayed_and_explained():
 def test_watching_costs_little(half, needs, stand_in, figures):
     def seconds(x, steps):
         before = training.run(x, steps // 8)
-        with watching(training) as watcher:
+        with watching(training) as watch:
             watched = training.run(x, steps)
-        assert (watcher.so_far.steps, watcher.so_far.failure, watcher.so_far.notes) == (steps, None, ()), watcher.so_far
+        assert_uneventful(watch, steps)
         return {"bare": (before + training.run(x, steps // 8)) / 2, "watched": watched}
 
     needs(SCHEMES[half])

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
+from fplint.domain.files import with_line_feeds
 from fplint.lint.project.names import EVERYTHING, Names, Resolved
 from fplint.lint.project.neighbours import Neighbours, Symbol
 from fplint.lint.project.outline import Outline
 from fplint.lint.project.uses import outline_python
-from fplint.lint.source import SourceError, SourceFile, parse, with_line_feeds
+from fplint.lint.source import SourceError, SourceFile, parse
 from fplint.lint.stubs import modules
 from fplint.lint.symbolic.callables import LexicalScope, Partial, UserClass, UserFunction
 from fplint.lint.symbolic.context import Context, Root

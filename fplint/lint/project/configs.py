@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from fplint.domain.files import with_line_feeds
 from fplint.lint.project.neighbours import FlatSpan, Mode
 from fplint.lint.project.outline import Definition, Outline
 from fplint.lint.project.settings import Setting, setting
-from fplint.lint.source import with_line_feeds
 
 _SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch")
 SUFFIXES = (".yaml", ".yml", ".json", ".toml", *_SCRIPTS)

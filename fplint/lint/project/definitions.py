@@ -10,10 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from fplint.domain.files import with_line_feeds
 from fplint.lint.project.neighbours import FlatSpan
 from fplint.lint.project.outline import BODY, BUILT_BY_NAME, Definition, Outline
 from fplint.lint.project.settings import HALF_WORDS
-from fplint.lint.source import code_only, with_line_feeds
+from fplint.lint.source import code_only
 
 NOT_FIRST_PARTY = sys.stdlib_module_names | {"torch", "numpy", "builtins"}
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

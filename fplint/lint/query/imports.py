@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from fplint.domain.files import with_line_feeds
 from fplint.lint.query.program import Program
-from fplint.lint.source import code_only, with_line_feeds
+from fplint.lint.source import code_only
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|.*)", re.MULTILINE)
 _MAX_MODULES = 200

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import TypeVar
 
-from fplint.lint.source import SourceFile, is_notebook, is_test
+from fplint.domain.files import is_notebook
+from fplint.lint.source import SourceFile, is_test
 from fplint.lint.symbolic.dtypes import FLOAT64, DTypeInfo
 from fplint.lint.symbolic.events import DefaultDtypeSet, Event
 from fplint.lint.symbolic.values import Seq, Value

@@ -13,7 +13,8 @@ Action = Callable[[ModuleType], None]
 def when_imported(names: Collection[str], act: Action) -> None:
     sys.meta_path.insert(0, _Finder(names, act))
     for name in sys.modules.keys() & names:
-        act(sys.modules[name])
+        if module := sys.modules[name]:  # None blocks the import
+            act(module)
 
 
 @dataclass(eq=False)
