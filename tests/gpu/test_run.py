@@ -72,9 +72,9 @@ def test_a_planted_mismatch_is_named_and_can_be_traced(make_gpu):
         def weight_gradients_in_fp32(gpu, monkeypatch):
             device, usual = arithmetic.state.mode, arithmetic.multiply
 
-            def multiply(op, args, kwargs, scheme, gpu):
+            def multiply(op, args, kwargs, scheme, gpu, **options):
                 is_planted = arithmetic.state.mode is device and "convolution_backward" in op.name() and args[10][1]
-                return usual(op, args, kwargs, IN_FP32 if is_planted else scheme, gpu)
+                return usual(op, args, kwargs, IN_FP32 if is_planted else scheme, gpu, **options)
 
             monkeypatch.setattr(arithmetic, "multiply", multiply)
     """
