@@ -76,7 +76,12 @@ def profiled(path, flags, loading):
         return found | {"outcome": "out of time"}
     if out.startswith("{"):
         report = json.loads(out)
-        return found | {"outcome": "report", "expected": report.get("expected_seconds"), "method": report["method"]}
+        return found | {
+            "outcome": "report",
+            "expected": report.get("expected_seconds"),
+            "method": report["method"],
+            "feat": errors.partition("FEAT ")[2].partition("\n")[0],
+        }
     return found | {"outcome": "traceback" if "Traceback" in errors else "refusal", "message": errors[-1500:]}
 
 

@@ -153,6 +153,7 @@ class Profile:
     asked: tuple[str, ...] = ()  # the schemes that the user named
     explained: str | None = None  # the recipe that they asked about
     details: tuple[str, ...] = ()  # notes on the method, which change nothing that a user would do
+    expected_seconds: float | None = None  # that the profile itself was forecast to take
 
     @property
     def is_timed(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fplint.ops import attention
+from fplint.ops.flags import switched
 from fplint.ops.higher_order import written_out
 from fplint.ops.private import OpOverload, aten_op, base_name, composite_kernel, named_arguments, result_count
 from fplint.ops.table import MATMULS, Args, is_dense, matmul_of
@@ -67,16 +68,6 @@ def _is_opaque(op: OpOverload) -> bool:
 
 
 @contextmanager
-def switched_off(backend: Any) -> Iterator[None]:
-    """Disable torch.backends.mkldnn or cudnn. Their own `flags` contexts also reset the precision flags."""
-    before, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = before
-
-
-@contextmanager
 def no_fast_path() -> Iterator[None]:
     """Keep nn.TransformerEncoder off its fused path.
 
@@ -94,7 +85,12 @@ def no_fast_path() -> Iterator[None]:
 def unfused() -> Iterator[None]:
     """Avoid the kernels that cannot be decomposed: RNNs, CUDA's FP32 attention with dropout, nested tensors."""
     cuda = torch.backends.cuda
-    with switched_off(torch.backends.mkldnn), switched_off(torch.backends.cudnn), no_fast_path(), ExitStack() as stack:
+    with (
+        switched(torch.backends.mkldnn, False),
+        switched(torch.backends.cudnn, False),
+        no_fast_path(),
+        ExitStack() as stack,
+    ):
         stack.callback(cuda.enable_mem_efficient_sdp, cuda.mem_efficient_sdp_enabled())
         cuda.enable_mem_efficient_sdp(False)
         stack.enter_context(written_out())

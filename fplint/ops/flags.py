@@ -229,6 +229,16 @@ def exact_host() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def switched(backend: Any, enabled: bool) -> Iterator[None]:
+    """Switch torch.backends.mkldnn or cudnn. Their own `flags` contexts also reset the precision flags."""
+    before, backend.enabled = backend.enabled, enabled
+    try:
+        yield
+    finally:
+        backend.enabled = before
+
+
 def autocast_off() -> AbstractContextManager[None]:
     return autocast_set(False)
 

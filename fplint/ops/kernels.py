@@ -1,13 +1,16 @@
-"""The quickest FP32 matmul that the CPU has, for results whose order of summation does not matter.
+"""The quickest matmuls and convolutions that the CPU has, for results whose order of summation does not matter.
 
-torch's own goes to MKL, which on AMD's processors runs at half the speed of oneDNN.
+torch's own FP32 matmul goes to MKL, which on AMD's processors runs at half the speed of oneDNN. A convolution that does
+not go to oneDNN, as none in FP64 does, first copies out every patch of the whole batch.
 """
 
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fplint.ops.flags import switched
 from fplint.ops.private import onednn_linear
 from fplint.ops.table import Args
 
@@ -15,18 +18,42 @@ aten = torch.ops.aten
 
 _LEAST_PRODUCTS = 2**23  # oneDNN compiles a kernel for each new shape
 _LEAST_SIDE = 8
+_MOST_PATCHES = 2**22  # elements
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
 
 def quickly(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run the op beneath autograd, as a dispatch mode does. A large FP32 `mm` or `addmm` goes to oneDNN."""
+    if op in _CONVOLUTIONS and not kwargs:
+        return _convolution(op, args)
     return _with_bias(_product(*args[-2:]), args) if _suits_onednn(op, args, kwargs) else op(*args, **kwargs)
 
 
 def differentiably(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Do the same above autograd, in the backward pass too."""
     if not _suits_onednn(op, args, kwargs):
-        return op(*args, **kwargs)
+        return quickly(op, *args, **kwargs)
     return _with_bias(_Product.apply(*args[-2:]), args)  # type: ignore[no-untyped-call]
+
+
+def _convolution(op: Any, args: Args) -> Any:
+    """Run a convolution, or take one of its gradients: by oneDNN, or in FP64 a few samples at a time."""
+    if args[0].dtype is not torch.float64 or not args[0].is_cpu:
+        with switched(torch.backends.mkldnn, True):
+            return op(*args)
+    batched = 1 if op is aten.convolution.default else 2
+    patches = max(each.numel() for each in args[:batched]) * prod(args[batched].shape[2:])
+    parts = min(len(args[0]), patches // _MOST_PATCHES + 1)
+    if parts <= 1:
+        return op(*args)
+    chunks = zip(*(each.tensor_split(parts) for each in args[:batched]), strict=True)
+    results = [op(*chunk, *args[batched:]) for chunk in chunks]
+    if batched == 1:
+        return torch.cat(results)
+    of_input, *of_weights = zip(*results, strict=True)
+    return torch.cat(of_input) if args[10][0] else None, *(
+        sum(each) if wanted else None for each, wanted in zip(of_weights, args[10][1:], strict=True)
+    )
 
 
 def _with_bias(product: Tensor, args: Args) -> Tensor:

@@ -64,12 +64,22 @@ def _taps(weight: Tensor, stride: Sequence[int], groups: int, *, transposed: boo
     return weight.shape[0] // groups * prod(-(-size // by) for size, by in zip(weight.shape[2:], strides, strict=False))
 
 
+def patch_elements(args: Args, result: Tensor) -> int:
+    """Count the elements that a convolution copies out, or in if it is transposed, where it runs as a matmul."""
+    return int((result if args[6] else args[0]).shape[1] * prod(args[1].shape[2:])) * _positions(
+        args[0] if args[6] else result
+    )
+
+
+def _positions(tensor: Tensor) -> int:
+    return tensor.shape[0] * prod(tensor.shape[2:])
+
+
 def _backward_terms(args: Args) -> int:
     grad, source, weight, _, stride, _, _, transposed, _, groups, wanted = args
     if wanted[0]:
         return _taps(weight, stride, groups, transposed=not transposed)
-    positions = source if transposed else grad
-    return int(positions.shape[0] * prod(positions.shape[2:]))
+    return _positions(source if transposed else grad)
 
 
 MATMULS: dict[OpOverload, MatmulOp] = {
@@ -158,7 +168,7 @@ def is_draw(op: OpOverload) -> bool:
 def written_tensors(op: OpOverload, args: Args, kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Return the tensors that this call writes into."""
     written = [args[place] if place < len(args) else kwargs.get(name) for place, name, _ in written_arguments(op)]
-    return written and [tensor for tensor in tree_leaves(written) if tensor is not None]
+    return [tensor for tensor in tree_leaves(written) if tensor is not None]
 
 
 def is_quantised_call(types: Sequence[type]) -> bool:

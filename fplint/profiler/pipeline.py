@@ -103,7 +103,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
             "Make that formula stable, and profile again."
         )
     try:
-        training = assess(prepared, verifier.runner, options, ranks) if prepared else None
+        training = assess(prepared, verifier.runner, options, ranks, references[0].trace.work) if prepared else None
     except NoFiniteStep:
         if verifier.verify([Plan(HIGHEST.name)], "running the recipes")[0].judge(budget).verdict != "unsafe":
             raise
@@ -172,6 +172,7 @@ def _profile(task: Task, options: Options, ranks: Ranks) -> Profile:
         scoring=scorer.summary(options.evaluate or "") if scorer else None,
         optimize=options.optimize,
         batch_size=batch_size,
+        expected_seconds=subject.expected_seconds,
         quantisation=quantisation_of(chosen.plan, subject.model, frequency_holders(references[0].trace, subject.model)),
     )
 

@@ -125,6 +125,7 @@ class Subject:
     full_batch: int | None = None  # the real batch size, where the batches were cut to fit
     batch: int | None = None  # the size that they were cut to
     samples: int = 1  # in the first batch
+    expected_seconds: float | None = None  # that its profile will take
     keeps_batches: bool = False  # their number was asked for, so none is dropped to save time
     warnings: tuple[str, ...] = ()  # shown above the answer: random weights or inputs
     assumptions: tuple[str, ...] = ()  # what was guessed, cut or widened

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import torch
@@ -96,7 +97,10 @@ class Trace:
     def work(self) -> float:
         """What a run costs, in FLOPs that would take as long."""
         weights = sum(self.constants[node].numel() for node in self.weights)
-        return sum(info(node).flops for node in self.matmuls) + 32 * weights + 4e6 * max(len(self.steps), 1)
+        made = sum(prod(info(node).shape or ()) for node in self.steps if not info(node).moves)
+        return (
+            sum(info(node).flops for node in self.matmuls) + 32 * weights + 100 * made + 4e6 * max(len(self.steps), 1)
+        )
 
     @cached_property
     def layers(self) -> Mapping[str, tuple[fx.Node, ...]]:

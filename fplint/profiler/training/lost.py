@@ -14,10 +14,9 @@ from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
 from fplint.profiler.training.run import RecordedSteps, record
 
-_STALLS, _KEEPS = 0.5, 0.9  # progress
+_SURELY_STALLS, _STALLS, _KEEPS = 0.4, 0.5, 0.9  # progress
 _MANY_LOST = 0.5  # a few large steps can make up the progress while most weights stand still
 _UNSETTLED = 0.2  # the first part of a run, whose steps are unlike the later ones
-_SECOND_RUN = 5_000_000  # parameters, up to which fp16 gets a run of its own
 
 
 class NoFiniteStep(FplintError):
@@ -40,17 +39,25 @@ class Losses:
     layers: tuple[LayerUpdates, ...]
 
 
-def record_runs(task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = False) -> dict[str, RecordedSteps]:
+def record_runs(
+    task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = False, is_costly: bool = False
+) -> dict[str, RecordedSteps]:
     """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ.
 
     If the optimizer sees to it that each step `is_kept`, one run in FP32 stands for both.
     """
-    run = record(task, FP32 if is_kept else BF16, lr, ranks)
+    stops = _has_stalled if is_costly and not is_kept else None
+    run = record(task, FP32 if is_kept else BF16, lr, ranks, stops)
     if not run.updates:
         raise NoFiniteStep("the optimizer's first step is not finite: try a lower learning rate, with --lr")
-    small = sum(weight.numel() for weight in task.subject.model.parameters()) <= _SECOND_RUN
-    second = record(task, FP16, lr, ranks) if small and not is_kept else run
+    second = run if is_costly or is_kept else record(task, FP16, lr, ranks)
     return {BF16.name: run, FP16.name: run if second.diverged else second}
+
+
+def _has_stalled(run: RecordedSteps) -> bool:
+    """Whether the weights hardly move. Their gradients then stay as they are, and so do the later steps."""
+    scheme = StorageScheme(BF16)
+    return not run.memorised and 0 < follow(run, scheme, scheme.start(run.start)).progress < _SURELY_STALLS
 
 
 def follow(run: RecordedSteps, scheme: StorageScheme, state: State) -> Followed:

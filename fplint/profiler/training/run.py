@@ -1,8 +1,9 @@
 """A short real run with weights stored in 16 bits, and the steps that the optimizer asked for on the way."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fplint.profiler.training.gradients import plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, fuse, take_step, weights_of
 from fplint.profiler.usercode import UserCodeError
 
-_STEPS = 54
+_STEPS, _FIRST_STEPS = 54, 12
 _SETTLED = 9  # the last steps, around the 50th
 _MEMORISED = 0.1  # of the first loss
 _SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and besides that of every parameter
@@ -33,6 +34,11 @@ class RecordedSteps:
     counts: Tensor  # how many elements each stands for
     parameters: Mapping[str, slice]  # where each lies in the sample
     groups: Sequence[Mapping[str, Any]]  # the optimizer's settings
+    real_steps: int  # any later ones repeat these
+
+    @property
+    def measured_at(self) -> tuple[int, int]:
+        return max(self.real_steps - _SETTLED, 0) + 1, self.real_steps
 
     @property
     def settled(self) -> range:
@@ -47,8 +53,13 @@ class RecordedSteps:
         return float((values[at] * self.counts[at]).sum() / self.counts[at].sum())
 
 
-def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedSteps:
-    """Train with weights stored in `fmt`. All else is FP32, so that only their storage can be to blame."""
+def record(
+    task: Task, fmt: Format, lr: float | None, ranks: Ranks, stops: Callable[[RecordedSteps], bool] | None = None
+) -> RecordedSteps:
+    """Train with weights stored in `fmt`. All else is FP32, so that only their storage can be to blame.
+
+    If the run `stops` after its first steps, the last of those are repeated in place of the rest.
+    """
     with plain_copy(task) as (model, batches):
         optimizer = build_optimizer(task, model, lr)[0]
         were_fused = [group.get("fused") for group in optimizer.param_groups]
@@ -65,7 +76,20 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedS
             return torch.cat([_real(x).take(at).float().cpu() for x, at in zip(tensors, picks.values(), strict=True)])
 
         trained = list(weights.values())
-        start, updates, losses, first_gradient = sample(trained), [], [], torch.empty(0)
+        start, first_gradient = sample(trained), torch.empty(0)
+        updates: list[Tensor] = []
+        losses: list[float] = []
+
+        def so_far() -> RecordedSteps:
+            memorised = 0 < sum(losses[-len(batches) :]) < _MEMORISED * sum(losses[: len(batches)])
+            groups = [
+                {key: value for key, value in group.items() if key != "params"} | {"fused": fused}
+                for group, fused in zip(optimizer.param_groups, were_fused, strict=False)
+            ]
+            return RecordedSteps(
+                start, updates, first_gradient, memorised, *_layout(weights, picks), groups, len(updates)
+            )
+
         for step in range(_STEPS):
             ranks.progress(f"training with {fmt.name} weights", step, _STEPS)
             for values in map(_real, trained):
@@ -84,17 +108,19 @@ def record(task: Task, fmt: Format, lr: float | None, ranks: Ranks) -> RecordedS
             losses.append(loss)
             if not step:
                 first_gradient = sample([torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in trained])
-        groups = [
-            {key: value for key, value in group.items() if key != "params"} | {"fused": fused}
-            for group, fused in zip(optimizer.param_groups, were_fused, strict=False)
-        ]
+            if stops and len(updates) == _FIRST_STEPS and stops(run := so_far()):
+                repeated = cycle(updates[-(_SETTLED - _SETTLED % min(len(batches), _SETTLED)) :])
+                return replace(run, updates=[*updates, *islice(repeated, _STEPS - _FIRST_STEPS)])
+        return so_far()
 
+
+def _layout(weights: Mapping[str, Tensor], picks: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, slice]]:
+    """Return how many elements each of the sample stands for, and where each parameter lies in it."""
     counts, parameters, taken = [], {}, 0
     for name, at in picks.items():
         counts.append(torch.full(at.shape, _real(weights[name]).numel() / len(at), dtype=torch.float64))
         parameters[name] = slice(taken, taken := taken + len(at))
-    memorised = 0 < sum(losses[-len(batches) :]) < _MEMORISED * sum(losses[: len(batches)])
-    return RecordedSteps(start, updates, first_gradient, memorised, torch.cat(counts), parameters, groups)
+    return torch.cat(counts), parameters
 
 
 def _real(tensor: Tensor) -> Tensor:

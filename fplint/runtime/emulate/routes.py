@@ -12,7 +12,7 @@ from fplint.domain.schemes import (
 )
 from fplint.numerics.rounding import format_of
 from fplint.ops.backward import in_both_passes
-from fplint.ops.decompositions import switched_off
+from fplint.ops.flags import switched
 from fplint.ops.private import OpOverload, aten_op, composite_kernel
 from fplint.runtime.emulate.arithmetic import casting, forced, fuses_attention, permitted, state
 from fplint.runtime.emulate.autocast import cast_eligible
@@ -27,7 +27,7 @@ def _rnn(usual: Kernel, *args: Any) -> Any:
     if dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
         dtype = torch.float16  # whichever dtype autocast was given
     scheme = permitted("rnn") if dtype == torch.float32 else scheme_of(format_of(dtype))
-    with switched_off(torch.backends.mkldnn), casting():
+    with switched(torch.backends.mkldnn, False), casting():
         wide = cast_eligible(args, torch.float32)
         return cast_eligible(in_both_passes(partial(forced, scheme), partial(usual, *wide)), dtype)
 

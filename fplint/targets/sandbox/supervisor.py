@@ -24,6 +24,7 @@ _WORKER = (
     "from fplint.targets.sandbox.worker import main; main(pathlib.Path(scratch))"
 )
 _SECONDS_TO_STOP = 1
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def run_sandboxed(
@@ -50,6 +51,8 @@ def run_sandboxed(
         settings = Settings(scratch, [str(folder) for folder in real], allow_processes, use_landlock, cleaner.pid, made)
         Path(scratch, JOB).write_bytes(pickle.dumps(settings) + pickle.dumps(job))
         variables = {name: settings.path("compilers", name) for name, cache in compilers.items() if cache is None}
+        if _HUGE_PAGES.exists():  # on large tensors, faulting small pages in takes longer than the arithmetic
+            variables["THP_MEM_ALLOC_ENABLE"] = os.environ.get("THP_MEM_ALLOC_ENABLE", "1")
         with _standard_error() as stderr:
             status = _run_worker(scratch, variables, cast(IO[bytes], cleaner.stdin), stderr)
         pickled = Path(scratch, RESULT).read_bytes() if Path(scratch, RESULT).exists() else b""

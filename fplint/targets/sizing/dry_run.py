@@ -3,9 +3,9 @@
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,7 @@ from fplint.ops.decompositions import Decomposition, decomposition_of, unfused
 from fplint.ops.events import OpId, OpStream
 from fplint.ops.kernels import quickly
 from fplint.ops.state import seeded
-from fplint.ops.table import matmul_of, written_tensors
+from fplint.ops.table import is_dense, matmul_of, patch_elements, written_tensors
 from fplint.profiler.isolation import isolated
 from fplint.profiler.subject import Batch
 
@@ -27,14 +27,23 @@ Forward = Callable[[nn.Module, Batch], Any]
 
 @dataclass(frozen=True)
 class Cost:
-    flops: float = 0  # of one forward pass's matmuls and convolutions
-    bytes: float = 0  # of all its floating results, in FP64
+    """Counts the work of one forward pass. Bytes are those of FP64."""
+
+    flops: float = 0  # of its matmuls and convolutions
+    bytes: float = 0  # of its inputs and all its floating results
+    products: float = 0  # the bytes of those results that are a matmul's
+    gathered: float = 0  # the bytes of the patches that its convolutions copy out
+    largest: float = 0  # the bytes of its largest tensor
+    ops: int = 0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+        sums = (self.flops + other.flops, self.bytes + other.bytes, self.products + other.products)
+        return Cost(*sums, self.gathered + other.gathered, max(self.largest, other.largest), self.ops + other.ops)
 
     def __mul__(self, factor: float) -> "Cost":
-        return Cost(self.flops * factor, self.bytes * factor)
+        """Return the cost of a batch that is this many times as large."""
+        sizes = (self.flops, self.bytes, self.products, self.gathered, self.largest)
+        return Cost(*(size * factor for size in sizes), ops=self.ops)  # type: ignore[misc]
 
     def share_of(self, limit: "Cost") -> float:
         return max(self.flops / limit.flops, self.bytes / limit.bytes)
@@ -75,7 +84,7 @@ def dry_run(model: nn.Module, call: Forward, batch: Batch, *, train: bool, real_
             if stream.left_values:
                 raise NeedsValues(str(error)) from error
             raise
-        return DryRun(stream.cost, output)
+        return DryRun(stream.cost + _holding(batch.tensors()), output)
 
 
 def _own_copy(tensor: torch.Tensor, weights: set[torch.dtype]) -> torch.Tensor:
@@ -154,8 +163,14 @@ def _is_surely_small(op: Any, args: Any) -> bool:
 
 def _cost(op: Any, args: Any, result: Any) -> Cost:
     matmul = matmul_of(op, args)
-    made = [] if private.written_arguments(op) else tensors_in(result)
-    return Cost(
-        matmul.flops(args, result) if matmul else 0,
-        sum(8 * tensor.numel() for tensor in made if tensor.is_floating_point() and tensor.layout == torch.strided),
-    )
+    made = _holding([] if private.written_arguments(op) else tensors_in(result))
+    if matmul is None:
+        return replace(made, ops=1)
+    flops = matmul.flops(args, result)
+    gathered = 8 * patch_elements(args, result) if op is torch.ops.aten.convolution.default else 0
+    return replace(made, flops=flops, products=made.bytes, gathered=gathered, ops=1)
+
+
+def _holding(tensors: Iterable[torch.Tensor]) -> Cost:
+    sizes = [8 * tensor.numel() for tensor in tensors if tensor.is_floating_point() and is_dense(tensor)]
+    return Cost(bytes=sum(sizes), largest=max(sizes, default=0))

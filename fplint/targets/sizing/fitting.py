@@ -16,23 +16,13 @@ from fplint.profiler.subject import Batch, Subject
 from fplint.profiler.usercode import user_code
 from fplint.targets.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
 from fplint.targets.sizing.dry_run import Cost, DryRun, Forward, NeedsValues, dry_run
-from fplint.targets.sizing.weights import BYTES_PER_WEIGHT, memory_of
+from fplint.targets.sizing.forecast import Forecast, duration
 
-_PASSES = 50  # FP64 forward passes that a profile costs
-_TRAINING_FACTOR = 3
-_FLOPS_PER_SECOND = {"cpu": 40e9, "cuda": 400e9}
-_QUICK_SECONDS, _MOST_SECONDS = 30, 3600
-_QUICK_BYTES = 1e9
-_HELD = 0.6  # of the FP64 activations that an inference makes, the most that its profile holds at once
+_QUICK_SECONDS, _MOST_SECONDS = 20, 3600  # of the time that depends on the batch
+_QUICK_BYTES = 3e9
+_SLOW_SECONDS = 60
 _SAMPLES_FOR_NOISE = 4
-_SLOW = 4  # times what is quick
-
-
-@dataclass(frozen=True)
-class _Limits:
-    quick: Cost
-    most: Cost
-    seconds_per_flop: float
+_CHEAP = Cost(2e10, 5e8)  # up to here, computing is quicker than working out shapes
 
 
 def fit(subject: Subject, train: bool) -> Subject:
@@ -45,8 +35,8 @@ def fit(subject: Subject, train: bool) -> Subject:
 
 def _fitted(subject: Subject, train: bool) -> Subject:
     batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
-    limits = _limits(subject.model, batch, train)
-    trials = _DryRuns(subject, train, limits.quick * 2, limits.most)
+    forecast = Forecast.of(subject.model, batch, train)
+    trials = _DryRuns(subject, train, _most(forecast))
     with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
         try:
             cost = trials.estimate(batch)
@@ -55,29 +45,29 @@ def _fitted(subject: Subject, train: bool) -> Subject:
             with isolated(subject.model, train=train) as twin, seeded():
                 subject.call(twin.float(), batch.copy(torch.float32))
             return subject
-    if cost and cost.share_of(limits.quick) <= 1:
-        return subject
+    if cost and _share_of_quick(cost, forecast) <= 1:
+        return _timed(subject, cost, forecast)
 
     fewest = 2 if train and _has_batch_norm(subject.model) else 1
     found = trials.find_cut(batch, fewest)
     if found is None:
         with user_code(f"calling {subject.name}", subject.input_advice):
             cost = cost or trials.run(batch).cost
-        _refuse_if_over(cost, limits, subject, batch, "fplint found no smaller batch to cut from it")
-        return _few_batches(subject, cost, limits)
+        _refuse_if_over(cost, forecast, subject, batch, "fplint found no smaller batch to cut from it")
+        return _timed(subject, cost, forecast)
 
     cut, smallest = found
-    _refuse_if_over(smallest, limits, subject, cut.keep(batch, slice(fewest)), "that is the smallest batch")
+    _refuse_if_over(smallest, forecast, subject, cut.keep(batch, slice(fewest)), "that is the smallest batch")
     full, each = cut.samples(batch), smallest * (1 / fewest)
     cost = cost or each * full
-    size = max(fewest, int(1 / max(each.share_of(limits.quick), 1e-9)))
-    if train and (each * _SAMPLES_FOR_NOISE).share_of(limits.quick) <= _TRAINING_FACTOR:
+    size = max(fewest, int(1 / max(_share_of_quick(each, forecast), 1e-9)))
+    if train and _share_of_quick(each * _SAMPLES_FOR_NOISE, forecast) <= 2:
         size = max(size, _SAMPLES_FOR_NOISE)
     if size >= full:
-        return _few_batches(subject, cost, limits)
+        return _timed(subject, cost, forecast)
     note = (
         f"The batch was cut from {full} to {size} (dimension {cut.dim}): in full it makes about "
-        f"{cost.bytes / 1e9:.3g} GB of FP64 activations and would take about {_duration(cost, limits)}."
+        f"{cost.bytes / 1e9:.3g} GB of FP64 activations and would take about {duration(forecast.seconds(cost))}."
     )
     subject = replace(
         subject,
@@ -86,62 +76,65 @@ def _fitted(subject: Subject, train: bool) -> Subject:
         batch=size,
         assumptions=(*subject.assumptions, note),
     )
-    return _few_batches(subject, each * size, limits)
+    return _timed(subject, each * size, forecast)
 
 
-def _few_batches(subject: Subject, cost: Cost, limits: _Limits) -> Subject:
-    """Where one batch is slow however it is cut, keep one to plan on and one to check."""
-    if len(subject.batches) <= 2 or subject.keeps_batches or cost.flops <= _SLOW * limits.quick.flops:
-        return subject
-    note = f"Only 2 of the {len(subject.batches)} batches are used, since each is slow: --max-batches raises that."
-    return replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
+def _share_of_quick(cost: Cost, forecast: Forecast) -> float:
+    room = min(_QUICK_BYTES, _room(forecast))
+    return max(forecast.batch_seconds(cost) / _QUICK_SECONDS, forecast.batch_bytes(cost) / room)
 
 
-def _limits(model: nn.Module, batch: Batch, train: bool) -> _Limits:
-    weights = list(model.parameters())
-    device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
-    factor = _TRAINING_FACTOR if train else 1
-    seconds_per_flop = _PASSES * factor / _FLOPS_PER_SECOND[device.type]
-    spare = memory_of(device) - BYTES_PER_WEIGHT * factor * sum(weight.numel() for weight in weights)
-    spare /= 1 if train else _HELD
-    quick = Cost(_QUICK_SECONDS / seconds_per_flop, _QUICK_BYTES)
-    return _Limits(quick, Cost(_MOST_SECONDS / seconds_per_flop, max(spare, _QUICK_BYTES)), seconds_per_flop)
+def _room(forecast: Forecast) -> float:
+    return max(forecast.spare_bytes, _QUICK_BYTES / 3)  # weights alone are refused before they are made
+
+
+def _most(forecast: Forecast) -> Cost:
+    """Return a cost from which a call is surely refused."""
+    return Cost(
+        _MOST_SECONDS / forecast.batch_seconds(Cost(flops=1)), _room(forecast) / forecast.batch_bytes(Cost(bytes=1))
+    )
+
+
+def _timed(subject: Subject, cost: Cost, forecast: Forecast) -> Subject:
+    """Add the expected time. Where one batch is slow however it is cut, keep one to plan on and one to check."""
+    count = len(subject.batches)
+    if count > 2 and not subject.keeps_batches and forecast.batch_seconds(cost) > _SLOW_SECONDS:
+        note = f"Only 2 of the {count} batches are used, since each is slow: --max-batches raises that."
+        subject = replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
+    import os
+    import sys
+
+    os.environ.get("FEAT") and print("FEAT", [*vars(cost).values(), forecast.weights], file=sys.stderr)
+    return replace(subject, expected_seconds=round(forecast.seconds(cost, len(subject.batches)), 1))
 
 
 def _has_batch_norm(model: nn.Module) -> bool:
     return any("BatchNorm" in type(part).__name__ for part in model.modules())
 
 
-def _refuse_if_over(cost: Cost, limits: _Limits, subject: Subject, batch: Batch, why_not_cut: str) -> None:
-    if cost.share_of(limits.most) > 1:
+def _refuse_if_over(cost: Cost, forecast: Forecast, subject: Subject, batch: Batch, why_not_cut: str) -> None:
+    if forecast.batch_seconds(cost) > _MOST_SECONDS or forecast.batch_bytes(cost) > _room(forecast):
         raise FplintError(
             f"{subject.name} is too large to profile here. On {batch}, and {why_not_cut}, it makes about "
-            f"{cost.bytes / 1e9:,.1f} GB of FP64 activations and would take about {_duration(cost, limits)}; the "
-            f"limits are {limits.most.bytes / 1e9:,.1f} GB and an hour.\n"
+            f"{cost.bytes / 1e9:,.1f} GB of FP64 activations, and would need about "
+            f"{forecast.batch_bytes(cost) / 1e9:,.1f} GB and {duration(forecast.seconds(cost))}; the limits are "
+            f"{_room(forecast) / 1e9:,.1f} GB and an hour.\n"
             "fplint never shortens a sequence or shrinks an image itself, since errors depend on their size. Shrink "
             f"one of those, or profile fewer layers or one block. {subject.input_help}"
         )
-
-
-def _duration(cost: Cost, limits: _Limits) -> str:
-    # Ops that only move data cost about as much per byte as ten FLOPs.
-    seconds = (cost.flops + 10 * cost.bytes) * limits.seconds_per_flop
-    unit, length = ("hours", 3600) if seconds >= 7200 else ("minutes", 60) if seconds >= 120 else ("seconds", 1)
-    return f"{seconds / length:,.0f} {unit}"
 
 
 @dataclass(frozen=True)
 class _DryRuns:
     subject: Subject
     train: bool
-    cheap: Cost  # up to here, computing is quicker than working out shapes
     most: Cost
 
     def estimate(self, batch: Batch, call: Forward | None = None) -> Cost | None:
         """Return the call's cost, or None for a call that is not cheap and depends on values."""
         try:
             return dry_run(
-                self.subject.model, call or self.subject.call, batch, train=self.train, real_up_to=self.cheap
+                self.subject.model, call or self.subject.call, batch, train=self.train, real_up_to=_CHEAP
             ).cost
         except NeedsValues:
             return None

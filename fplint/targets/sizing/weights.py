@@ -1,8 +1,10 @@
 """Refuse a model whose weights alone are too large, before they are made."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +53,14 @@ def refuse_if_weights_too_large(name: str, model: nn.Module) -> None:
 
 
 def memory_of(device: torch.device) -> float:
+    """Return the bytes that this process may use."""
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16e9
+    if sys.platform == "win32":
+        return 16e9
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    with suppress(OSError, ValueError):  # a container's
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(each for each in limits if each > 0)])

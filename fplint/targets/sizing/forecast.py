@@ -1,0 +1,77 @@
+"""Forecast the time and memory of a profile from the cost of one call.
+
+The rates are for one core of a recent CPU, and were fitted by `benchmarks/any_model.py --tuning`. They are fixed, and
+not timed here, so that every machine cuts a batch alike.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fplint.profiler.subject import Batch
+from fplint.targets.sizing.dry_run import Cost
+from fplint.targets.sizing.weights import BYTES_PER_WEIGHT, memory_of
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Holds the seconds that a whole profile takes for each of these in one forward pass."""
+
+    flop: float
+    byte: float
+    product: float
+    gathered: float
+    op: float
+    weight: float
+    start: float
+
+
+RATES = {
+    False: Rates(flop=4e-10, byte=2e-8, product=6e-8, gathered=2e-9, op=3e-3, weight=6e-8, start=2.0),
+    True: Rates(flop=3e-9, byte=8e-8, product=2e-7, gathered=1e-8, op=1e-2, weight=4e-7, start=4.0),
+}
+_GPU_SPEED_UP = 10  # a guess, which no GPU has checked
+_TRAINING_WEIGHTS = 6  # times the memory that they take in inference
+_HELD = {False: 0.6, True: 2.0}  # of the FP64 activations, the most that a profile holds at once
+_COPIES = 7  # of the largest tensor, while it is compared
+
+
+@dataclass(frozen=True)
+class Forecast:
+    train: bool
+    weights: int
+    speed: float
+    memory: float  # that the machine has
+
+    @classmethod
+    def of(cls, model: nn.Module, batch: Batch, train: bool) -> "Forecast":
+        weights = list(model.parameters())
+        device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
+        speed = _GPU_SPEED_UP if device.type == "cuda" else 1
+        return cls(train, sum(map(torch.numel, weights)), speed, memory_of(device))
+
+    def batch_seconds(self, cost: Cost) -> float:
+        """Return the part of the time that a smaller batch would shorten."""
+        rates = RATES[self.train]
+        moved = rates.byte * cost.bytes + rates.product * cost.products + rates.gathered * cost.gathered
+        return (rates.flop * cost.flops + moved) / self.speed
+
+    def seconds(self, cost: Cost, batches: int = 1) -> float:
+        rates = RATES[self.train]
+        one = self.batch_seconds(cost) + rates.op * cost.ops + rates.weight * self.weights / self.speed
+        # About half of the work is done on every batch. A gradient is judged on two.
+        return rates.start + one * (1 + min(batches, 2 if self.train else batches)) / 2
+
+    def batch_bytes(self, cost: Cost) -> float:
+        return _HELD[self.train] * cost.bytes + _COPIES * cost.largest
+
+    @property
+    def spare_bytes(self) -> float:
+        """The memory that is left for the activations."""
+        return self.memory - BYTES_PER_WEIGHT * (_TRAINING_WEIGHTS if self.train else 1) * self.weights
+
+
+def duration(seconds: float) -> str:
+    unit, length = ("hours", 3600) if seconds >= 7200 else ("minutes", 60) if seconds >= 120 else ("seconds", 1)
+    return f"{seconds / length:,.0f} {unit}"
