@@ -45,12 +45,13 @@ print(loaded, sum(each.numel() for each in model.parameters()))
 
 
 def sources(args):
-    """Yield each model's name, its file's text, and what to add to that for training."""
+    """Yield each model's name, its file's text, and what to add to that for training, or None."""
     for name in architectures.names(held_out=not args.tuning) if args.transformers else ():
         yield f"transformers/{name}", ARCHITECTURE.format(folder=str(Path(__file__).resolve().parent), name=name), ""
     for path in sorted(args.kernelbench.glob("level[123]/*.py")) if args.kernelbench else ():
-        if int(path.name.partition("_")[0]) % 5 in ((0,) if args.tuning else (1, 3)):
-            yield f"{path.parent.name}/{path.stem}", path.read_text(), LOSS
+        number = int(path.name.partition("_")[0])
+        if number % 5 in ((0,) if args.tuning else (1, 3)):
+            yield f"{path.parent.name}/{path.stem}", path.read_text(), LOSS if number % args.train_every < 2 else None
 
 
 def limited(command, memory):
@@ -58,7 +59,7 @@ def limited(command, memory):
 
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS + 5))
 
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         env = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -72,7 +73,7 @@ def profiled(path, flags, loading):
     command = ["-m", "fplint", "profile", str(path), "--output-format", "json", *flags]
     _, out, errors, seconds, gigabytes = limited(command, BYTES)
     found = {"seconds": round(seconds, 1), "loading": round(loading, 1), "gigabytes": round(gigabytes, 1)}
-    if seconds >= SECONDS - 1:
+    if seconds >= SECONDS or "SIGXCPU" in errors:
         return found | {"outcome": "out of time"}
     if out.startswith("{"):
         report = json.loads(out)
@@ -94,7 +95,7 @@ def runs_of(source, loss):
             return {"bare": {"outcome": "does not run bare", "message": errors[-200:]}}
         loading, weights = map(float, out.split()[-2:])
         runs = {"forward": profiled(path, [], loading)}
-        if weights:
+        if weights and loss is not None:
             path.write_text(source + loss)
             runs["train"] = profiled(path, ["--train"], loading)
         return runs
@@ -117,6 +118,7 @@ def main():
     parser.add_argument("--transformers", action="store_true")
     parser.add_argument("--kernelbench", type=Path)
     parser.add_argument("--tuning", action="store_true", help="the models that fplint was tuned on, and not the others")
+    parser.add_argument("--train-every", type=int, default=1, metavar="N", help="train files 1, N, N + 1, 2N and so on")
     parser.add_argument("--only", default="")
     args = parser.parse_args()
     args.results.touch()

@@ -9,6 +9,8 @@ RateSource = Literal["given", "schedule", "optimizer", "assumed"]
 UpdateVerdict = Literal["keeps", "slows", "stalls", "breaks"]
 ScalingVerdict = Literal["fits", "underflows", "overflows", "no scale fits", "forward fails"]
 
+STEPS = 54  # of a whole run that measures lost updates
+
 
 @dataclass(frozen=True)
 class OptimizerUsed:

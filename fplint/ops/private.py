@@ -216,7 +216,7 @@ def shapes_only_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
-def has_no_values(tensor: torch.Tensor) -> bool:
+def has_no_values(tensor: object) -> bool:
     """Whether the tensor came from `shapes_only_mode`."""
     return isinstance(tensor, torch._subclasses.FakeTensor)
 

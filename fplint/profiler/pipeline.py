@@ -55,18 +55,20 @@ _FP32_MATTERS = 1e-4  # to budgets under this
 def run_profile(subject: Subject, options: Options, ranks: Ranks, fit: Callable[[Subject, bool], Subject]) -> Profile:
     """Profile the subject. `fit` is given it at full precision, and whether it trains, and may cut its batches."""
     subject = replace(subject, keeps_batches=bool(options.max_batches))
-    with _sparing_old_objects(), at_full_precision(subject, options.train) as widened:
+    with _less_collection(), at_full_precision(subject, options.train) as widened:
         ranks.announce("sizing the batch")
         return _profile(Task(fit(widened, options.train), options.train, options.logits), options, ranks)
 
 
 @contextmanager
-def _sparing_old_objects() -> Iterator[None]:
-    """Keep the garbage collector from walking torch and Transformers again and again as the graphs grow."""
+def _less_collection() -> Iterator[None]:
+    """Keep the garbage collector from walking torch, Transformers and the graphs again and again as those grow."""
     with ExitStack() as stack:
         if not gc.get_freeze_count():  # otherwise the caller has frozen some, which must stay so
             gc.freeze()
             stack.callback(gc.unfreeze)
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(10 * gc.get_threshold()[0])
         yield
 
 

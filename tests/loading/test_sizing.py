@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from fplint.domain.errors import FplintError
 from fplint.profiler.subject import Batch, Training, call_forward
-from fplint.targets.sizing import fit, fitting
+from fplint.targets.sizing import fit, forecast
 from fplint.targets.sizing.dry_run import Cost, dry_run
 from fplint.targets.subjects import subject_of
 
@@ -15,7 +15,8 @@ from fplint.targets.subjects import subject_of
 @pytest.fixture
 def slow_machine(monkeypatch):
     """One on which a forward pass of 60,000 FLOPs is the most that is quick."""
-    monkeypatch.setitem(fitting._FLOPS_PER_SECOND, "cpu", 1e5)
+    rates = forecast.Rates(flop=1 / 3000, byte=0, product=0, gathered=0, op=0, weight=0, start=0)
+    monkeypatch.setattr(forecast, "RATES", {False: rates, True: replace(rates, flop=3 * rates.flop)})
 
 
 class Recurrent(nn.Module):
@@ -37,7 +38,7 @@ def test_a_small_batch_is_left_alone():
 def test_the_cost_is_counted_without_being_paid():
     outer = subject_of(lambda x: (x[:, None] * x) @ x[:, None])
     cost = dry_run(outer.model, call_forward, Batch((torch.ones(10**6),)), train=False).cost
-    assert cost == Cost(2e12, 8e12 + 8e6)
+    assert cost == Cost(flops=2e12, bytes=8e6 + 8e12 + 8e6, products=8e6, largest=8e12, ops=2)
 
 
 def test_in_place_ops_run_once_and_never_on_the_callers_weights():
@@ -104,3 +105,18 @@ def test_what_cannot_fit_is_refused_with_the_estimate():
     subject = subject_of(lambda x: (x @ x.mT).softmax(-1) @ x, [torch.ones(1, 10**6, 4)])
     with pytest.raises(FplintError, match=r"(?s)[\d,]{6}\.\d GB of FP64 activations.*never shortens a sequence"):
         fit(subject, train=False)
+
+
+def test_a_batch_with_few_flops_and_many_bytes_is_cut():
+    images = torch.ones(1, 8, 512, 512).expand(16, -1, -1, -1)
+    fitted = fit(subject_of(nn.Conv2d(8, 8, (3, 1), groups=8), [images]), train=False)
+    assert fitted.batch < fitted.full_batch == 16
+    assert 10 < fitted.expected_seconds < 30
+
+
+def test_the_cut_fits_a_limit_on_the_process(monkeypatch):
+    resource = pytest.importorskip("resource")
+    subject = subject_of(nn.Conv2d(8, 8, 1), [torch.ones(1, 8, 512, 512).expand(16, -1, -1, -1)])
+    usual = fit(subject, train=False).batch
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (10**9, 10**9))
+    assert fit(subject, train=False).batch < usual

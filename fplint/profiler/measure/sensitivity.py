@@ -29,6 +29,7 @@ Method = Literal["adjoint", "exact", "direct"]
 
 _SPARE_FLOPS = 1e12  # for replays, where first order fails
 _FEWEST_GROUPS = 3
+_QUICK_RUN = 5e10  # FLOPs. A real run takes five times as long as a replay
 _SPOT_FACTOR = 2.5  # how far an estimate may be from a replay of its layer
 _WHOLE_FACTOR = 3.0  # how far the whole model's error may exceed what the estimates add up to
 _NOISE = 16 * FP32.epsilon  # differences under this are the FP32 replay's own
@@ -147,7 +148,7 @@ class SensitivityEstimator:
 
     def _error(self, replays: Replays, layers: Sequence[str], scheme: Scheme) -> float:
         trace = self.reference.trace
-        if trace.decides and scheme is not IN_FP32:
+        if trace.decides and scheme is not IN_FP32 and trace.work < _QUICK_RUN:
             return self.real_run_error(layers, scheme)
         return replays.error([node for layer in layers for node in trace.layers[layer]], scheme)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,7 @@ from fplint.runtime.emulate.arithmetic import is_cudnn_rnn, matmul_scheme
 INPUT = "."  # starts the name of an input, as no path of a weight does
 _RESCALES = 3
 _MOST_EXCUSED = 4
+_NO_CPU_KERNEL = re.compile("(not implemented for '|Unsupported dtype )(Half|BFloat16)")
 
 _Highs = Mapping[tuple[Site, str], float]  # the size that these ops' large fp16 results are given instead
 
@@ -250,7 +252,9 @@ class Runner:
             except UserCodeError as error:
                 if must_run or error.is_shortage:
                     raise
-                return Trial(detectors.found(math.inf, error.reason, stream.site), meter.work)
+                is_ours = not self.native and _NO_CPU_KERNEL.search(error.reason)
+                reason = f"{error.reason} on a CPU, so fplint cannot emulate it" if is_ours else error.reason
+                return Trial(detectors.found(math.inf, reason, stream.site), meter.work)
             finally:
                 reference.trace.restore()
 

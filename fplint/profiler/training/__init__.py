@@ -30,7 +30,6 @@ __all__ = ["Prepared", "TrainingJudge", "assess", "prepare"]
 
 _LOOSEST_BUDGET = 1e-1  # noise averages out over the steps, and an error that repeats does not
 _SHARE_OF_NOISE = 1 / 3
-_COSTLY_STEP = 2e10  # FLOPs
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _notes(task: Task, options: Options, noise: float | None) -> Iterator[str]:
 def assess(prepared: Prepared, runner: Runner, options: Options, ranks: Ranks, work: float) -> TrainingJudge:
     """Take real optimizer steps, each of this `work`, on a copy of the model, and see what 16-bit storage keeps."""
     task, is_kept = replace(prepared.task, loss_scale=1.0), prepared.optimizer.keeps_small_steps
-    runs = lost.record_runs(task, options.lr, ranks, is_kept=is_kept, is_costly=work > _COSTLY_STEP)
+    runs = lost.record_runs(task, options.lr, ranks, is_kept=is_kept, work=work)
     losses = lost.measure(runs, is_kept=is_kept)
     run, stored = runs[BF16.name], BF16 if options.gpu.has(BF16) else FP16
     cautions = find_cautions(task.subject.model, prepared.optimizer, run)

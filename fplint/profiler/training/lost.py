@@ -12,11 +12,12 @@ from fplint.domain.training import LayerUpdates, UpdateVerdict
 from fplint.numerics.updates import Master, State, StorageScheme
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
-from fplint.profiler.training.run import RecordedSteps, record
+from fplint.profiler.training.run import ENOUGH_STEPS, RecordedSteps, record
 
 _SURELY_STALLS, _STALLS, _KEEPS = 0.4, 0.5, 0.9  # progress
 _MANY_LOST = 0.5  # a few large steps can make up the progress while most weights stand still
 _UNSETTLED = 0.2  # the first part of a run, whose steps are unlike the later ones
+_COSTLY_STEP, _SLOW_STEP = 2e10, 6e10  # FLOPs
 
 
 class NoFiniteStep(FplintError):
@@ -40,17 +41,20 @@ class Losses:
 
 
 def record_runs(
-    task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = False, is_costly: bool = False
+    task: Task, lr: float | None, ranks: Ranks, *, is_kept: bool = False, work: float = 0.0
 ) -> dict[str, RecordedSteps]:
-    """Record a run for each format, if that is quick. Weights that stall keep their gradients, so runs differ.
+    """Record a run for each format. Weights that stall keep their gradients, so runs differ.
 
-    If the optimizer sees to it that each step `is_kept`, one run in FP32 stands for both.
+    One run stands for both if the `work` of a step is large, or if the optimizer sees to it that each `is_kept`.
     """
-    stops = _has_stalled if is_costly and not is_kept else None
-    run = record(task, FP32 if is_kept else BF16, lr, ranks, stops)
+
+    def stops(run: RecordedSteps) -> bool:
+        return (work > _SLOW_STEP and run.real_steps >= ENOUGH_STEPS) or (not is_kept and _has_stalled(run))
+
+    run = record(task, FP32 if is_kept else BF16, lr, ranks, stops if work > _COSTLY_STEP else None)
     if not run.updates:
         raise NoFiniteStep("the optimizer's first step is not finite: try a lower learning rate, with --lr")
-    second = run if is_costly or is_kept else record(task, FP16, lr, ranks)
+    second = run if work > _COSTLY_STEP or is_kept else record(task, FP16, lr, ranks)
     return {BF16.name: run, FP16.name: run if second.diverged else second}
 
 

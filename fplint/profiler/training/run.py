@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fplint.domain.formats import Format
+from fplint.domain.training import STEPS
 from fplint.numerics.rounding import dtype_of
 from fplint.profiler.ranks import Ranks
 from fplint.profiler.task import Task
@@ -17,7 +18,7 @@ from fplint.profiler.training.gradients import plain_copy
 from fplint.profiler.training.optimizers import build_optimizer, fuse, take_step, weights_of
 from fplint.profiler.usercode import UserCodeError
 
-_STEPS, _FIRST_STEPS = 54, 12
+_FIRST_STEPS, ENOUGH_STEPS = 12, 18  # after which a costly run may stop
 _SETTLED = 9  # the last steps, around the 50th
 _MEMORISED = 0.1  # of the first loss
 _SAMPLE, _SAMPLE_EACH = 2**17, 512  # elements followed: shared out by size, and besides that of every parameter
@@ -46,7 +47,7 @@ class RecordedSteps:
 
     @property
     def diverged(self) -> bool:
-        return len(self.updates) < _STEPS
+        return len(self.updates) < STEPS
 
     def mean(self, values: Tensor, at: Tensor | slice = slice(None)) -> float:
         """Estimate the mean over all trainable elements, or over those that a part of the sample stands for."""
@@ -90,8 +91,8 @@ def record(
                 start, updates, first_gradient, memorised, *_layout(weights, picks), groups, len(updates)
             )
 
-        for step in range(_STEPS):
-            ranks.progress(f"training with {fmt.name} weights", step, _STEPS)
+        for step in range(STEPS):
+            ranks.progress(f"training with {fmt.name} weights", step, STEPS)
             for values in map(_real, trained):
                 values.copy_(values.to(dtype_of(fmt)))
             before = sample(trained)
@@ -108,9 +109,9 @@ def record(
             losses.append(loss)
             if not step:
                 first_gradient = sample([torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in trained])
-            if stops and len(updates) == _FIRST_STEPS and stops(run := so_far()):
+            if stops and len(updates) in (_FIRST_STEPS, ENOUGH_STEPS) and stops(run := so_far()):
                 repeated = cycle(updates[-(_SETTLED - _SETTLED % min(len(batches), _SETTLED)) :])
-                return replace(run, updates=[*updates, *islice(repeated, _STEPS - _FIRST_STEPS)])
+                return replace(run, updates=[*updates, *islice(repeated, STEPS - len(updates))])
         return so_far()
 
 

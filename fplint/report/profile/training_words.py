@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from fplint.domain.training import Caution, Curve, LossScaling, TrainingResult
+from fplint.domain.training import STEPS, Caution, Curve, LossScaling, TrainingResult
 from fplint.report.profile.words import label
 
 _SCHEMES = {
@@ -56,6 +56,9 @@ def idle(training: TrainingResult) -> str:
         f"{share(training.idle)} of the weights get no step in FP32 either.": training.idle >= 0.005,
         "The optimizer itself keeps steps that are too small for 16 bits.": training.optimizer.keeps_small_steps,
         "The loss fell tenfold on the repeated batches, so fresh data may lose less.": training.memorised,
+        "Each step is slow, so this is from steps {} to {}; later ones often lose more.".format(
+            *training.measured_at
+        ): (training.measured_at[1] < STEPS and not training.diverged and training.verdicts["bf16"] != "stalls"),
         f"The run diverged after step {training.measured_at[1]}: the rate may need a warm-up.": training.diverged,
     }
     return " ".join(remark for remark, holds in remarks.items() if holds)

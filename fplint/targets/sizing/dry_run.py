@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fplint.ops import private
-from fplint.ops.containers import leaves_in, map_tensors, tensors_in
+from fplint.ops.containers import map_tensors, tensors_in
 from fplint.ops.decompositions import Decomposition, decomposition_of, unfused
 from fplint.ops.events import OpId, OpStream
 from fplint.ops.kernels import quickly
@@ -112,7 +112,9 @@ class _DryRunStream(OpStream):
     def execute(self, op: Any, op_id: OpId, args: Any, kwargs: Any) -> Any:
         if op.namespace == "prim":
             return op(*args, **kwargs)
-        if any(map(private.has_no_values, tensors_in((args, kwargs)))) or self._changes_weight(op, args, kwargs):
+        if any(map(private.has_no_values, private.tree_leaves((args, kwargs)))) or self._changes_weight(
+            op, args, kwargs
+        ):
             result = self._without_values(op, args, kwargs)
         else:
             result = self._with_values_if_cheap(op, args, kwargs)
@@ -154,11 +156,12 @@ class _DryRunStream(OpStream):
 
 def _is_surely_small(op: Any, args: Any) -> bool:
     """Bound the op's size cheaply, which spares most ops of a small model the cost of working out their shapes."""
-    sizes = {tensor.numel() for tensor in tensors_in(args)} - {0, 1}
-    if torch.Tag.pointwise in op.tags and len({tensor.shape for tensor in tensors_in(args) if tensor.dim()}) <= 1:
-        return max(sizes, default=1) <= _SMALL
-    numbers = [abs(number) for number in leaves_in(int, args) if number]
-    return math.prod((*(tensor.numel() for tensor in tensors_in(args)), *numbers)) <= _SMALL
+    leaves = private.tree_leaves(args)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if torch.Tag.pointwise in op.tags and len({tensor.shape for tensor in tensors if tensor.dim()}) <= 1:
+        return max(map(torch.numel, tensors), default=1) <= _SMALL
+    numbers = [abs(leaf) for leaf in leaves if isinstance(leaf, int) and leaf]
+    return math.prod((*map(torch.numel, tensors), *numbers)) <= _SMALL
 
 
 def _cost(op: Any, args: Any, result: Any) -> Cost:
