@@ -1,6 +1,6 @@
 """The profiler's time and memory, as ratios within one run.
 
-python benchmarks/profile_speed.py [passes] [exact] [explain] [layers] [memory]
+python benchmarks/profile_speed.py [passes] [exact] [train] [generate] [explain] [layers] [memory]
 
 Times are CPU times. `memory` needs about 12 GB.
 """
@@ -10,6 +10,8 @@ import copy
 import multiprocessing
 import resource
 import time
+from collections import Counter
+from itertools import pairwise
 from unittest import mock
 
 import models
@@ -19,6 +21,7 @@ from torch import nn
 
 import fplint
 from fplint.profiler.explaining import Explanations
+from fplint.profiler.ranks import Ranks
 
 
 def seconds(function):
@@ -51,10 +54,39 @@ def explain():
         print(f"SmolLM2-135M, 128 tokens: explaining {recipe} costs {cost}; its shares sum to {blame.total:.3f}")
 
 
+def staged(title, unit, profile):
+    """Print the profile's time, and that of each stage that its progress bar names. Return the time."""
+    marks, stages, announce, share = [("starting", time.process_time())], Counter(), Ranks.announce, Ranks.map
+
+    def marked(method):
+        return lambda ranks, label, *args: marks.append((label, time.process_time())) or method(ranks, label, *args)
+
+    with mock.patch.multiple(Ranks, announce=marked(announce), map=marked(share)):
+        profile()
+    for (label, start), (_, end) in pairwise([*marks, ("", time.process_time())]):
+        stages[label] += end - start
+    print(f"SmolLM2-135M, {title} costs {stages.total() / unit:.0f} times its call in FP64, which takes {unit:.2f} s")
+    for label, spent in stages.items():
+        print(f"  {spent / unit:6.1f}  {label}")
+    return stages.total()
+
+
+def train():
+    model, ids, forward = smollm2_and_its_forward_pass()
+    staged("128 tokens: --train", forward, lambda: fplint.profile(model, ids, labels=ids, train=True))
+
+
+def generate():
+    model, ids = models.load("smollm2"), models.tokens("smollm2", models.TEXTS[0])[:, :32]
+    call = {"input_ids": ids, "max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "use_cache": True}
+    wide = copy.deepcopy(model).double()
+    once = sorted(seconds(lambda: wide.generate(**call)) for _ in range(3))[1]
+    staged("32 tokens and 16 new ones: `generate`", once, lambda: fplint.profile(model.generate, **call))
+
+
 def smollm2(with_exact):
     model, ids, forward = smollm2_and_its_forward_pass()
-    default = seconds(lambda: fplint.profile(model, ids))
-    print(f"SmolLM2-135M, 128 tokens: the default profile costs {default / forward:.0f} FP64 forward passes")
+    default = staged("128 tokens: the default profile", forward, lambda: fplint.profile(model, ids))
     if with_exact:
         exact = seconds(lambda: fplint.profile(model, ids, method="exact"))
         print(f"  and is {exact / default:.1f}x faster than --method exact")
@@ -84,15 +116,15 @@ def memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["passes", "exact", "explain", "layers", "memory"])
+    every = ["passes", "exact", "train", "generate", "explain", "layers", "memory"]
+    parser.add_argument("parts", nargs="*", default=every)
     parts = parser.parse_args().parts
     fplint.profile(nn.Linear(8, 8), torch.randn(8, 8))  # torch imports much on first use
     if {"passes", "exact"} & set(parts):
         smollm2("exact" in parts)
-    if "explain" in parts:
-        explain()
-    if "layers" in parts:
-        layers()
+    for part in (train, generate, explain, layers):
+        if part.__name__ in parts:
+            part()
     if "memory" in parts:  # in a process of its own, whose peak is this profile's
         process = multiprocessing.get_context("spawn").Process(target=memory)
         process.start()

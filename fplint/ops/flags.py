@@ -224,8 +224,8 @@ def exact_host() -> Iterator[None]:
     """Make FP32 matmuls and convolutions true FP32 on the CPU and on CUDA, and switch autocast off."""
     with held_throughout(dict.fromkeys(_SETTINGS, "ieee")), autocast_off(), Patches() as patches:
         # The old-style flag now disagrees, and would raise in a model that reads it, as `cudnn.flags()` does.
-        for reader in CUDNN_TF32_READERS:
-            patches.set(*reader, lambda: allows_tf32("conv"))
+        for owner, name in CUDNN_TF32_READERS:
+            patches.set(owner, name, lambda: allows_tf32("conv"))
         yield
 
 

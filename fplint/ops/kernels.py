@@ -20,6 +20,7 @@ _LEAST_PRODUCTS = 2**23  # oneDNN compiles a kernel for each new shape
 _LEAST_SIDE = 8
 _MOST_PATCHES = 2**22  # elements
 _CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
+_ONE_GRADIENT = ([True, False, False], [False, True, False])  # of the input, or of the weight
 
 
 def quickly(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +32,8 @@ def quickly(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def differentiably(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Do the same above autograd, in the backward pass too."""
+    if op is aten.convolution_backward.default and not kwargs and list(args[10]) in _ONE_GRADIENT:
+        return _ConvolutionGradient.apply(*args)  # type: ignore[no-untyped-call]
     if not _suits_onednn(op, args, kwargs):
         return quickly(op, *args, **kwargs)
     return _with_bias(_Product.apply(*args[-2:]), args)  # type: ignore[no-untyped-call]
@@ -90,3 +93,26 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         left, right = ctx.saved_tensors
         return None if right is None else _product(grad, right.T), None if left is None else _product(left.T, grad)
+
+
+class _ConvolutionGradient(torch.autograd.Function):
+    """Takes one gradient of a convolution. torch's own derivative of that loops over the groups."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, source: Tensor, weight: Tensor, *rest: Any) -> Any:
+        ctx.options, ctx.of_weight = rest[1:-1], rest[-1][1]
+        ctx.save_for_backward(grad, source if ctx.of_weight else weight)
+        return _convolution(aten.convolution_backward.default, (grad, source, weight, *rest))
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        # The result is linear in `grad` and in one operand. What comes in takes the place of the other operand.
+        (grad, operand), own = ctx.saved_tensors, int(ctx.of_weight)
+        pair = (operand, incoming[1]) if ctx.of_weight else (incoming[0], operand)
+        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if ctx.needs_input_grad[0]:
+            found[0] = _convolution(aten.convolution.default, (*pair, None, *ctx.options))
+        if ctx.needs_input_grad[2 - own]:
+            args = (grad, *pair, None, *ctx.options, _ONE_GRADIENT[1 - own])
+            found[2 - own] = _convolution(aten.convolution_backward.default, args)[1 - own]
+        return tuple(found)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler
 from torch._ops import OpOverload as OpOverload
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,17 +22,19 @@ dispatch_modes_off = _disable_current_modes
 weights_only_unpickler: Any = _weights_only_unpickler  # `ops/unpickler.py` extends its class
 
 # torch's walkers take longer than most ops. These handle an op's arguments, and leave any other type to them.
-_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype, torch.device})
+_OPTIONS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, torch.fx.Node, int, float, bool, str, type(None), *_OPTIONS})
+_SEQUENCES, _DICTS = frozenset({tuple, list, immutable_list}), frozenset({dict, immutable_dict})
 
 
 def tree_leaves(tree: Any) -> list[Any]:
     kind = type(tree)
     if kind in _LEAVES:
         return [tree]
-    if kind is not tuple and kind is not list and kind is not dict:
+    if kind not in _SEQUENCES and kind not in _DICTS:
         return _pytree.tree_leaves(tree)
     found = []
-    for item in tree.values() if kind is dict else tree:
+    for item in tree.values() if kind in _DICTS else tree:
         if type(item) in _LEAVES:
             found.append(item)
         else:
@@ -43,9 +46,9 @@ def tree_map(change: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind in _LEAVES:
         return change(tree)
-    if kind is tuple or kind is list:
+    if kind in _SEQUENCES:
         return kind([tree_map(change, item) for item in tree])
-    if kind is dict:
+    if kind in _DICTS:
         return {key: tree_map(change, item) for key, item in tree.items()}
     return _pytree.tree_map(change, tree)
 
@@ -254,7 +257,7 @@ read_cudnn_tf32 = torch._C._get_cudnn_allow_tf32
 
 def set_script_autocast(enabled: bool) -> bool:
     """Switch TorchScript's pass that inserts autocast's casts, and return how it was."""
-    return bool(torch._C._jit_set_autocast_mode(enabled))  # type: ignore[attr-defined]
+    return bool(torch._C._jit_set_autocast_mode(enabled))
 
 
 def unfused_flex_attention(*args: Any) -> Any:

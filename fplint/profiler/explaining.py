@@ -35,7 +35,7 @@ class Explanations:
     def fastest_miss(self) -> str | None:
         missing = {name: self.recipes[name] for name in _USUAL_FIRST if name in self.recipes}
         missing = {name: each for name, each in missing.items() if self.misses(each)}
-        if self.verifier.references[0].trace.work > _SPARE_FLOPS / 2 and self.misses(self.recipes[HIGHEST.name]):
+        if self.verifier.references[0].trace.work > _SPARE_FLOPS / 10 and self.misses(self.recipes[HIGHEST.name]):
             return None  # one explanation is all that a costly model gets, and FP32's says more
         least = min((each.seconds for each in missing.values()), default=math.inf)
         return next((name for name, each in missing.items() if each.seconds <= (1 + TIE) * least), None)

@@ -42,3 +42,21 @@ def test_an_fp64_convolution_in_parts_is_the_whole_one(monkeypatch, wanted):
         found, torch.autograd.grad(exact, (source, weight, bias), grad), wanted, strict=True
     ):
         torch.testing.assert_close(ours, theirs if is_wanted else None)
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize(("transposed", "groups", "extra"), [(False, 1, 0), (False, 4, 0), (True, 2, 1)])
+def test_a_convolutions_gradient_has_torchs_own_derivatives(place, transposed, groups, extra):
+    torch.manual_seed(0)
+    source, weight = torch.randn(3, 4, 10, 9).double(), torch.randn(4, 4 // groups, 3, 2).double()
+    options = [2, 3], [1, 0], [1, 2], transposed, [extra, 0], groups
+    grad = torch.randn_like(aten.convolution(source, weight, None, *options))
+    leaves = [each.requires_grad_() for each in (grad, source, weight)]
+    args = *leaves, None, *options, [place == 0, place == 1, False]
+    ours, theirs = differentiably(aten.convolution_backward.default, *args), aten.convolution_backward(*args)
+    torch.testing.assert_close(ours[place], theirs[place])
+    direction = torch.randn_like(theirs[place])
+    found, expected = (
+        torch.autograd.grad(each[place], leaves, direction, materialize_grads=True) for each in (ours, theirs)
+    )
+    torch.testing.assert_close(found, expected)

@@ -45,7 +45,7 @@ class Setup:
         prepared = self.prepare()
         recipes = {name: None for name, recipe in RECIPES.items() if recipe.scheme in self.options.schemes}
         runner = Runner(prepared.task, self.options.gpu)
-        judge = assess(prepared, runner, self.options, Ranks())
+        judge = assess(prepared, runner, self.options, Ranks(), work=0.0)
         judge.train_leading(recipes)
         return replace(judge.training, curves=judge.curves | judge.trainer.curves({"the plan": plan} if plan else {}))
 

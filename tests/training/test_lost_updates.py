@@ -47,7 +47,7 @@ def test_the_share_is_what_real_fp16_steps_lose(setup, sgd):
 
 
 def test_a_large_model_is_sampled_and_run_once(setup, sgd, monkeypatch):
-    monkeypatch.setattr(lost, "_SECOND_RUN", 0)
+    monkeypatch.setattr(lost, "_COSTLY_STEP", -1)
     model = nn.Sequential(nn.Linear(16, 400), nn.Tanh(), nn.Linear(400, 400), nn.Tanh(), nn.Linear(400, 4))
     case = setup(sgd(1e-3), model, inputs=[torch.randn(4, 16) for _ in range(8)])
     result = case.assess()

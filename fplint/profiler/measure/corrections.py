@@ -122,7 +122,7 @@ class Sampler:
     def corrections(self, measured: Mapping[fx.Node, Local]) -> Corrections:
         by_length: dict[int, list[Group]] = defaultdict(list)
         for group in self._samples:
-            by_length[group.terms].append(group)
+            by_length[group.terms.bit_length()].append(group)  # the model takes its time by the term, not by the row
         found = {}
         for groups in by_length.values():
             samples = [self._samples[group] for group in groups]
@@ -140,8 +140,8 @@ class Sampler:
         """Return each sample's exact sums of rounded operands, and what the hardware adds, from one call for all."""
         scales, fmt = [sample.scales[scheme] for sample in samples], scheme.multiplier
         mode: Any = "truncate" if self._gpu.truncates(fmt) else "nearest"
-        left = torch.cat([sample.left / by[0] for sample, by in zip(samples, scales, strict=True)])
-        right = torch.cat([sample.right / by[1] for sample, by in zip(samples, scales, strict=True)])
+        left = _stacked([sample.left / by[0] for sample, by in zip(samples, scales, strict=True)])
+        right = _stacked([sample.right / by[1] for sample, by in zip(samples, scales, strict=True)])
         left, right = round_to(left, scheme.activation.format, mode), round_to(right, scheme.weight.format, mode)
         cheap = (left.double() * right).sum(1)
         if fmt.bytes == 1:
@@ -154,6 +154,12 @@ class Sampler:
         sizes = [len(sample.left) for sample in samples]
         parts = zip(cheap.split(sizes), excess.split(sizes), scales, strict=True)
         return [(sums * math.prod(by), added * math.prod(by)) for sums, added, by in parts]
+
+
+def _stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Join rows of different lengths. Zeros at the end change no sum."""
+    longest = max(each.shape[1] for each in parts)
+    return torch.cat([functional.pad(each, (0, longest - each.shape[1])) for each in parts])
 
 
 def _patches(args: Sequence[Any], at: Sequence[Tensor]) -> Tensor:

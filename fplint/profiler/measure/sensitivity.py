@@ -27,7 +27,7 @@ Table = dict[str, dict[Scheme, float]]  # by layer
 ByRole = Mapping[str, Mapping[Role, dict[Scheme, float]]]
 Method = Literal["adjoint", "exact", "direct"]
 
-_SPARE_FLOPS = 1e12  # for replays, where first order fails
+_SPARE_FLOPS = 5e11  # for replays, where first order fails
 _FEWEST_GROUPS = 3
 _QUICK_RUN = 5e10  # FLOPs. A real run takes five times as long as a replay
 _SPOT_FACTOR = 2.5  # how far an estimate may be from a replay of its layer

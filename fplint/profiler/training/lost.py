@@ -17,7 +17,7 @@ from fplint.profiler.training.run import ENOUGH_STEPS, RecordedSteps, record
 _SURELY_STALLS, _STALLS, _KEEPS = 0.4, 0.5, 0.9  # progress
 _MANY_LOST = 0.5  # a few large steps can make up the progress while most weights stand still
 _UNSETTLED = 0.2  # the first part of a run, whose steps are unlike the later ones
-_COSTLY_STEP, _SLOW_STEP = 2e10, 6e10  # FLOPs
+_COSTLY_STEP, _SLOW_STEP = 1e10, 6e10  # FLOPs
 
 
 class NoFiniteStep(FplintError):

@@ -34,7 +34,7 @@ class Cost:
     products: float = 0  # the bytes of those results that are a matmul's
     gathered: float = 0  # the bytes of the patches that its convolutions copy out
     largest: float = 0  # the bytes of its largest tensor
-    ops: int = 0
+    ops: float = 0
 
     def __add__(self, other: "Cost") -> "Cost":
         sums = (self.flops + other.flops, self.bytes + other.bytes, self.products + other.products)
