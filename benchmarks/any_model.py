@@ -74,15 +74,10 @@ def profiled(path, flags, loading):
     _, out, errors, seconds, gigabytes = limited(command, BYTES)
     found = {"seconds": round(seconds, 1), "loading": round(loading, 1), "gigabytes": round(gigabytes, 1)}
     if seconds >= SECONDS or "SIGXCPU" in errors:
-        return found | {"outcome": "out of time"}
+        return found | {"outcome": "out of time, as it warned" if "will take about" in errors else "out of time"}
     if out.startswith("{"):
         report = json.loads(out)
-        return found | {
-            "outcome": "report",
-            "expected": report.get("expected_seconds"),
-            "method": report["method"],
-            "feat": errors.partition("FEAT ")[2].partition("\n")[0],
-        }
+        return found | {"outcome": "report", "expected": report["expected_seconds"], "method": report["method"]}
     return found | {"outcome": "traceback" if "Traceback" in errors else "refusal", "message": errors[-1500:]}
 
 

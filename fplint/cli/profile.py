@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -25,6 +25,10 @@ from fplint.targets.request import Request, file_of
 from fplint.targets.sandbox.supervisor import run_sandboxed
 from fplint.workspace.measurements import Recorder
 
+if TYPE_CHECKING:
+    from fplint.profiler.subject import Subject
+
+_SLOW_SECONDS = 120
 _PROFILE_OPTIONS = (
     *("budget", "gpu", "formats", "method", "logits", "metric"),
     *("train", "lr", "steps", "max_batches", "explain"),
@@ -142,7 +146,6 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
     from fplint.profiler.pipeline import run_profile
     from fplint.profiler.ranks import launched_ranks
     from fplint.targets.loading import load, load_callable, load_scorer
-    from fplint.targets.sizing import fit
 
     plan = Plan.load(check) if check else None
     if plan:
@@ -156,8 +159,21 @@ def _profiles(*, one_model: bool, check: Path | None, **given: Any) -> list[Prof
             options = replace(options, scorer=load_scorer(options.evaluate, given["target"], subjects[0]))
         options = replace(options, metric=load_callable(given["metric"]) if given["metric"] else None)
         with progress_bar() as progress, launched_ranks(progress) as ranks:
-            profiles = [run_profile(subject, options, ranks, fit) for subject in subjects]
+            profiles = [run_profile(subject, options, ranks, partial(_fit, ranks.rank)) for subject in subjects]
     return profiles if ranks.rank == 0 else []
+
+
+def _fit(rank: int, subject: "Subject", train: bool) -> "Subject":
+    """Size the subject, and say at once if its profile will be slow."""
+    from fplint.targets.sizing import duration, fit
+
+    fitted = fit(subject, train)
+    if rank == 0 and (seconds := fitted.expected_seconds or 0) >= _SLOW_SECONDS:
+        note(
+            f"The profile of {subject.name} will take about {duration(seconds)} on one core. "
+            "For a quicker one, use fewer layers, a shorter sequence or a smaller image."
+        )
+    return fitted
 
 
 def _rendered(

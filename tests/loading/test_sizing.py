@@ -120,3 +120,14 @@ def test_the_cut_fits_a_limit_on_the_process(monkeypatch):
     usual = fit(subject, train=False).batch
     monkeypatch.setattr(resource, "getrlimit", lambda _: (10**9, 10**9))
     assert fit(subject, train=False).batch < usual
+
+
+def test_training_that_cannot_fit_is_refused_until_layers_are_frozen(monkeypatch):
+    model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 10))
+    subject = subject_of(model, [torch.ones(2, 1000)])
+    monkeypatch.setattr(forecast, "memory_of", lambda _: 20e6)  # five times the weights
+    assert fit(subject, train=False).expected_seconds
+    with pytest.raises(FplintError, match=r"training 1 million weights.*freeze some"):
+        fit(subject, train=True)
+    model[0].requires_grad_(False)
+    assert fit(subject, train=True).expected_seconds

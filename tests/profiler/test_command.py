@@ -4,11 +4,13 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 import fplint
+from fplint.targets.sizing.forecast import RATES
 
 MODEL = """
 class Model(nn.Module):
@@ -31,6 +33,14 @@ OVERFLOWS = MODEL.format(depth=1, gain=1e5)
 
 def strict(text):
     return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_a_slow_profile_says_so_before_it_starts(profile_file, monkeypatch):
+    assert "will take" not in profile_file(SMALL).stderr
+    monkeypatch.setitem(RATES, False, replace(RATES[False], start=300))
+    result = profile_file(SMALL, "--output-format", "json")
+    assert "The profile of Model will take about 5 minutes" in result.stderr
+    assert strict(result.stdout)["expected_seconds"] == pytest.approx(300, abs=1)
 
 
 def test_json_is_alone_on_stdout_and_has_the_documented_keys(profile_file):

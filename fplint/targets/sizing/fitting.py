@@ -36,6 +36,12 @@ def fit(subject: Subject, train: bool) -> Subject:
 def _fitted(subject: Subject, train: bool) -> Subject:
     batch = max(subject.batches, key=lambda batch: sum(tensor.numel() for tensor in batch.tensors()))
     forecast = Forecast.of(subject.model, batch, train)
+    if forecast.trained and forecast.weight_bytes > forecast.memory:
+        raise FplintError(
+            f"{subject.name} is too large to profile here with --train: training {forecast.trained / 1e6:,.0f} million "
+            f"weights needs about {forecast.weight_bytes / 1e9:,.1f} GB, and there are {forecast.memory / 1e9:,.1f}. "
+            "Profile fewer layers, or freeze some with requires_grad_(False)"
+        )
     trials = _DryRuns(subject, train, _most(forecast))
     with user_code(f"calling {subject.name}", replace(subject, batches=(batch,)).input_advice):
         try:
@@ -85,7 +91,7 @@ def _share_of_quick(cost: Cost, forecast: Forecast) -> float:
 
 
 def _room(forecast: Forecast) -> float:
-    return max(forecast.spare_bytes, _QUICK_BYTES / 3)  # weights alone are refused before they are made
+    return max(forecast.memory - forecast.weight_bytes, _QUICK_BYTES / 3)  # weights alone are refused earlier
 
 
 def _most(forecast: Forecast) -> Cost:
@@ -101,10 +107,6 @@ def _timed(subject: Subject, cost: Cost, forecast: Forecast) -> Subject:
     if count > 2 and not subject.keeps_batches and forecast.batch_seconds(cost) > _SLOW_SECONDS:
         note = f"Only 2 of the {count} batches are used, since each is slow: --max-batches raises that."
         subject = replace(subject, batches=subject.batches[:2], assumptions=(*subject.assumptions, note))
-    import os
-    import sys
-
-    os.environ.get("FEAT") and print("FEAT", [*vars(cost).values(), forecast.weights], file=sys.stderr)
     return replace(subject, expected_seconds=round(forecast.seconds(cost, len(subject.batches)), 1))
 
 

@@ -28,11 +28,11 @@ class Rates:
 
 
 RATES = {
-    False: Rates(flop=4e-10, byte=2e-8, product=6e-8, gathered=2e-9, op=3e-3, weight=6e-8, start=2.0),
-    True: Rates(flop=3e-9, byte=8e-8, product=2e-7, gathered=1e-8, op=1e-2, weight=4e-7, start=4.0),
+    False: Rates(flop=4e-10, byte=2e-8, product=6e-8, gathered=2e-9, op=6e-3, weight=6e-8, start=2.0),
+    True: Rates(flop=1.5e-9, byte=8e-8, product=2e-7, gathered=1e-8, op=2e-2, weight=7e-7, start=4.0),
 }
 _GPU_SPEED_UP = 10  # a guess, which no GPU has checked
-_TRAINING_WEIGHTS = 6  # times the memory that they take in inference
+_BYTES_TO_TRAIN = 28  # more for each trained weight: its gradient in FP64 and FP32, a stepped copy and Adam's moments
 _HELD = {False: 0.6, True: 2.0}  # of the FP64 activations, the most that a profile holds at once
 _COPIES = 7  # of the largest tensor, while it is compared
 
@@ -41,6 +41,7 @@ _COPIES = 7  # of the largest tensor, while it is compared
 class Forecast:
     train: bool
     weights: int
+    trained: int  # of those weights
     speed: float
     memory: float  # that the machine has
 
@@ -49,7 +50,8 @@ class Forecast:
         weights = list(model.parameters())
         device = next((tensor.device for tensor in (*weights, *batch.tensors()) if tensor.is_cuda), torch.device("cpu"))
         speed = _GPU_SPEED_UP if device.type == "cuda" else 1
-        return cls(train, sum(map(torch.numel, weights)), speed, memory_of(device))
+        trained = sum(each.numel() for each in weights if train and each.requires_grad)
+        return cls(train, sum(map(torch.numel, weights)), trained, speed, memory_of(device))
 
     def batch_seconds(self, cost: Cost) -> float:
         """Return the part of the time that a smaller batch would shorten."""
@@ -67,9 +69,8 @@ class Forecast:
         return _HELD[self.train] * cost.bytes + _COPIES * cost.largest
 
     @property
-    def spare_bytes(self) -> float:
-        """The memory that is left for the activations."""
-        return self.memory - BYTES_PER_WEIGHT * (_TRAINING_WEIGHTS if self.train else 1) * self.weights
+    def weight_bytes(self) -> float:
+        return BYTES_PER_WEIGHT * self.weights + _BYTES_TO_TRAIN * self.trained
 
 
 def duration(seconds: float) -> str:
