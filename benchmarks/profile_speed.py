@@ -56,12 +56,9 @@ def explain():
 
 def staged(title, unit, profile):
     """Print the profile's time, and that of each stage that its progress bar names. Return the time."""
-    marks, stages, announce, share = [("starting", time.process_time())], Counter(), Ranks.announce, Ranks.map
-
-    def marked(method):
-        return lambda ranks, label, *args: marks.append((label, time.process_time())) or method(ranks, label, *args)
-
-    with mock.patch.multiple(Ranks, announce=marked(announce), map=marked(share)):
+    marks, stages = [("starting", time.process_time())], Counter()
+    ranks = Ranks(lambda label, *_: marks.append((label.partition(" of 2^")[0], time.process_time())))
+    with mock.patch("fplint.api.profiling.Ranks", lambda: ranks):
         profile()
     for (label, start), (_, end) in pairwise([*marks, ("", time.process_time())]):
         stages[label] += end - start

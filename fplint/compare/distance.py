@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fplint.domain.comparisons import Distance, Element, Tolerance
 from fplint.domain.formats import FP64, Format
+from fplint.numerics.magnitudes import norm
 from fplint.numerics.rounding import spacing
 
 _PIECE_ELEMENTS = 1 << 21  # a larger tensor is worked on in slices, to bound the memory of its FP64 copies
@@ -49,14 +50,6 @@ def unequal(a: Tensor, b: Tensor) -> Tensor:
         wide = torch.float64 if a.is_floating_point() or b.is_floating_point() else torch.int64
         a, b = a.to(wide), b.to(wide)
     return (a != b) & ((a == a) | (b == b))
-
-
-def norm(x: Tensor) -> float:
-    """Return the L2 norm, even where the squares would overflow or underflow."""
-    if x.dtype == torch.float64 and 1e-100 < (plain := float(torch.linalg.vector_norm(x))) < math.inf:
-        return plain
-    largest = x.abs().amax().item() if x.numel() else 0.0
-    return largest * float((x / largest).norm()) if 0 < largest < math.inf else largest
 
 
 def ratio(x: float, y: float) -> float:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.compare.distance import norm, pieces, ratio, tolerance, unequal
+from fplint.compare.distance import pieces, ratio, tolerance, unequal
 from fplint.compare.pair import DEFAULT_FORMATS, coarsest_of, dtype_name, held_in, judge_pair
 from fplint.domain.comparisons import VERDICTS, Closeness, Comparison, PairResult
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP32, FP64, Format
+from fplint.numerics.magnitudes import norm
 from fplint.numerics.tensors import as_tensor, dense
 from fplint.ops.containers import named_leaves
 

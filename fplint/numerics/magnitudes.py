@@ -7,11 +7,15 @@ from torch import Tensor
 
 
 def norm(tensor: Tensor) -> float:
+    """Return the L2 norm, even where the squares would overflow or underflow."""
     tensor = tensor.detach()
     if tensor.dtype == torch.float32 and 1e-12 < (quick := float(torch.linalg.vector_norm(tensor))) < 1e18:
         return quick
-    # Squares of FP32 values neither overflow nor vanish in FP64.
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.complex128 if tensor.is_complex() else torch.float64))
+    wide = tensor.abs().double() if tensor.is_complex() else tensor.double()
+    if 1e-100 < (plain := float(torch.linalg.vector_norm(wide))) < math.inf:
+        return plain
+    largest = peak(wide)
+    return largest * float(torch.linalg.vector_norm(wide / largest)) if 0 < largest < math.inf else largest
 
 
 def peak(tensor: Tensor) -> float:

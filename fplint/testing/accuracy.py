@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fplint.compare.distance import measure, norm
+from fplint.compare.distance import measure
 from fplint.domain.comparisons import Inaccuracy
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP32, FP64, Format, format_named
+from fplint.numerics.magnitudes import norm
 from fplint.numerics.rounding import dtype_of, format_of
 from fplint.ops.containers import tensors_in
 from fplint.ops.promotion import Promotion

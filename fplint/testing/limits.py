@@ -6,8 +6,9 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from fplint.compare.distance import norm, unequal
+from fplint.compare.distance import unequal
 from fplint.domain.formats import FP32, FP64, Format
+from fplint.numerics.magnitudes import norm
 from fplint.numerics.rounding import format_of
 
 _STABILITY_MARGIN = 16  # over the effect of rounding only the inputs

@@ -15,7 +15,7 @@ from fplint.targets.subjects import subject_of
 @pytest.fixture
 def slow_machine(monkeypatch):
     """One on which a forward pass of 60,000 FLOPs is the most that is quick."""
-    rates = forecast.Rates(flop=1 / 3000, byte=0, product=0, gathered=0, op=0, weight=0, start=0)
+    rates = forecast.Rates(flop=1 / 4000, byte=0, product=0, gathered=0, op=0, weight=0, start=0)
     monkeypatch.setattr(forecast, "RATES", {False: rates, True: replace(rates, flop=3 * rates.flop)})
 
 

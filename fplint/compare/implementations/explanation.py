@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fplint.compare.distance import norm, ratio
+from fplint.compare.distance import ratio
 from fplint.compare.implementations.divergence import MOST_LINES, Mismatch, OperandClues
 from fplint.compare.implementations.graph import FileLine, Value
 from fplint.compare.implementations.patterns import distance, is_reordered, laid_out_like, pattern, unmasked
@@ -16,6 +16,7 @@ from fplint.compare.implementations.proof import Proof
 from fplint.compare.implementations.sides import layer_name
 from fplint.compare.implementations.weights import is_weight
 from fplint.domain.comparisons import Divergence, Place, SourceLine
+from fplint.numerics.magnitudes import norm
 
 _CANDIDATES = 16
 _NEAR, _UNRELATED = 0.05, 0.9

@@ -7,10 +7,10 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from fplint.compare.distance import norm
 from fplint.compare.implementations.patterns import distance, sample, unmasked
 from fplint.compare.results import compare
 from fplint.domain.formats import FP32, FP64, Format
+from fplint.numerics.magnitudes import norm
 from fplint.numerics.rounding import dtype_of
 
 _QUANTISATION = 0.3  # the largest relative error to expect of one quantised layer

@@ -8,8 +8,9 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from fplint.compare.distance import norm, ratio
+from fplint.compare.distance import ratio
 from fplint.domain.wording import some
+from fplint.numerics.magnitudes import norm
 from fplint.ops.table import MASK_VALUE
 
 _SAMPLE = 256

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from fplint.compare.distance import norm, ratio
+from fplint.compare.distance import ratio
 from fplint.compare.implementations.alignment import Follower, Leader
 from fplint.compare.implementations.divergence import Mismatch
 from fplint.compare.implementations.eager import EagerRun
@@ -20,6 +20,7 @@ from fplint.compare.implementations.trace import Fp64Run
 from fplint.compare.implementations.weights import StoredValues, Weights, is_integral, is_table, is_weight, stored_in
 from fplint.domain.errors import FplintError
 from fplint.domain.formats import FP64, Format
+from fplint.numerics.magnitudes import norm
 from fplint.ops.table import MASK_VALUE
 
 _NOISE = 1e-11  # FP64's own rounding stays far below this, unless the problem magnifies errors

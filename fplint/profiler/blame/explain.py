@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fplint.domain import hazards as kinds
 from fplint.domain.blame import Blame, Place, Repair
 from fplint.domain.recipes import RECIPES
+from fplint.domain.wording import count
 from fplint.profiler.blame import attribution, lines
 from fplint.profiler.blame.attribution import Attribution
 from fplint.profiler.blame.edits import edit_for
@@ -120,8 +121,8 @@ class Explainer:
         ranking = dict.fromkeys((*needed, *ranked_parts(found, dtype, known)))
         parts = search.smallest(within_limits(list(ranking), found), needed)
         if search.reruns <= 0:
-            better = "a smaller one" if parts else "one"
-            note = f"The search for a repair stopped after {len(search.tried)} runs, and may have missed {better}."
+            runs, better = count(len(search.tried), "run"), "a smaller one" if parts else "one"
+            note = f"The search for a repair stopped after {runs}, and may have missed {better}."
             blame = replace(blame, notes=(*blame.notes, note))
         if parts and len(self.verifier.references) > 1:
             search.tried[parts] = self._rerun(self._region(parts), self.verifier.references)

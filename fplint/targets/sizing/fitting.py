@@ -18,7 +18,7 @@ from fplint.targets.sizing.cuts import Cut, cuts_along, is_sequence_first, lead
 from fplint.targets.sizing.dry_run import Cost, DryRun, Forward, NeedsValues, dry_run
 from fplint.targets.sizing.forecast import Forecast, duration
 
-_QUICK_SECONDS, _MOST_SECONDS = 20, 3600  # of the time that depends on the batch
+_QUICK_SECONDS, _MOST_SECONDS = 15, 3600  # of the time that depends on the batch
 _QUICK_BYTES = 3e9
 _SLOW_SECONDS = 60
 _SAMPLES_FOR_NOISE = 4

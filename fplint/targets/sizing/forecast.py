@@ -28,8 +28,8 @@ class Rates:
 
 
 RATES = {
-    False: Rates(flop=4e-10, byte=2e-8, product=6e-8, gathered=2e-9, op=6e-3, weight=6e-8, start=2.0),
-    True: Rates(flop=1.5e-9, byte=8e-8, product=2e-7, gathered=1e-8, op=2e-2, weight=7e-7, start=4.0),
+    False: Rates(flop=3e-10, byte=1.5e-8, product=4.5e-8, gathered=1.5e-9, op=6e-3, weight=6e-8, start=2.0),
+    True: Rates(flop=9e-10, byte=4.5e-8, product=1.1e-7, gathered=6e-9, op=2e-2, weight=7e-7, start=4.0),
 }
 _GPU_SPEED_UP = 10  # a guess, which no GPU has checked
 _BYTES_TO_TRAIN = 28  # more for each trained weight: its gradient in FP64 and FP32, a stepped copy and Adam's moments
