@@ -17,6 +17,7 @@ from unittest import mock
 import models
 import torch
 import transformers
+from scipy.stats import spearmanr
 from torch import nn
 
 import fplint
@@ -83,10 +84,14 @@ def generate():
 
 def smollm2(with_exact):
     model, ids, forward = smollm2_and_its_forward_pass()
-    default = staged("128 tokens: the default profile", forward, lambda: fplint.profile(model, ids))
+    reports = []
+    default = staged("128 tokens: the default profile", forward, lambda: reports.append(fplint.profile(model, ids)))
     if with_exact:
-        exact = seconds(lambda: fplint.profile(model, ids, method="exact"))
+        exact = seconds(lambda: reports.append(fplint.profile(model, ids, method="exact")))
         print(f"  and is {exact / default:.1f}x faster than --method exact")
+        for fmt in ("tf32", "bf16", "fp16"):
+            correlation = spearmanr(*([layer.sensitivity[fmt] for layer in each.layers] for each in reports))[0]
+            print(f"  whose sensitivities in {fmt} have a rank correlation of {correlation:.3f} with its own")
 
 
 def layers():
