@@ -43,6 +43,12 @@ def test_a_slow_profile_says_so_before_it_starts(profile_file, monkeypatch):
     assert strict(result.stdout)["expected_seconds"] == pytest.approx(300, abs=1)
 
 
+def test_fp32_is_not_kept_for_its_accuracy_where_every_setting_is_accurate():
+    report = " ".join(str(fplint.profile(torch.nn.BatchNorm2d(8).eval(), torch.rand(2, 8, 32, 32))).split())
+    assert "Every usual setting is accurate enough" in report
+    assert "Stay with FP32: nothing that was tried is faster." in report
+
+
 def test_json_is_alone_on_stdout_and_has_the_documented_keys(profile_file):
     result = profile_file(OVERFLOWS, "--output-format", "json")
     report = strict(result.stdout)

@@ -168,11 +168,13 @@ def _advice(profile: Profile) -> str:
         return f"{problem}No setting will do, and model.double() does not help: " + (
             f"{fp64.reason}." if fp64.reason else f"it is off by {percent(fp64.error)}."
         )
+    all_hold = all(map(_holds, (*profile.recipes.values(), *profile.uniform.values())))
+    why = f"nothing that was tried is {better}" if all_hold else f"nothing {better} is good enough"
     if _keeps_today(profile):
-        return f"Keep what you run today: nothing {better} is good enough."
+        return f"Keep what you run today: {why}."
     widen = "Keep the weights in FP32. " if profile.training and plan.widen_to_fp32 else ""
     if plan.recipe == HIGHEST.name and not plan.overrides:
-        return f"{widen}{'Use' if today else 'Stay with'} FP32: nothing {better} is good enough."
+        return f"{widen}{'Use' if today else 'Stay with'} FP32: {why}."
     if plan.recipe == HIGHEST.name and set(plan.overrides.values()) == {"fp32"}:
         layers = count(len(plan.overrides), "layer")
         return (
